@@ -1,0 +1,1 @@
+"""The launcher's settings, under the names that PopXL programs use."""

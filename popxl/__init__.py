@@ -1,0 +1,64 @@
+"""The PopXL API, compiled onto JAX and XLA.
+
+Build an `Ir` from the functions in `popxl.ops`, then run it in a `Session`.
+"""
+
+from popxl import dtypes, errors, fp8_utils, ops, tensor, testing, transforms, utils
+from popxl._tensor_spec import TensorSpec
+from popxl._variables import (
+    remote_replica_sharded_variable,
+    remote_variable,
+    replica_sharded_variable,
+    variable,
+)
+from popxl._version import __version__
+from popxl.context import (
+    gcg,
+    get_current_graph,
+    get_ir,
+    get_main_graph,
+    gir,
+    gmg,
+    in_sequence,
+    io_tiles,
+    ipu,
+    name_scope,
+)
+from popxl.dtypes import (
+    bfloat16,
+    bool,
+    complex64,
+    complex128,
+    double,
+    dtype,
+    float,
+    float8_143,
+    float8_152,
+    float16,
+    float32,
+    float64,
+    half,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from popxl.graph import Graph
+from popxl.ir import Ir
+from popxl.module import Module
+from popxl.random_seed import create_seeds
+from popxl.remote_buffer import RemoteBuffer, remote_buffer, replica_sharded_buffer
+from popxl.replica_grouping import ReplicaGrouping
+from popxl.streams import DeviceToHostStream, HostToDeviceStream, d2h_stream, h2d_stream
+from popxl.tensor import Tensor, TensorByRef, constant, graph_input, graph_output
+from popxl.tensor_location import (
+    ExecutionContext,
+    ReplicatedTensorSharding,
+    TensorLocation,
+    TensorStorage,
+    TileSet,
+)

@@ -1,0 +1,1 @@
+"""The IR as plain data. Internal: nothing here is supported API."""

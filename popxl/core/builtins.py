@@ -1,0 +1,42 @@
+"""The ops that are not functions of their operands. Each has its own rule in `lowering/`.
+
+| Op | Operands | Attributes |
+|---|---|---|
+| `CALL` | the callee's inputs | |
+| `REPEAT` | the callee's inputs; the first `len(outputs)` are carried | `count` |
+| `CONDITIONAL` | the condition, the then inputs, the else inputs | `then_inputs`, a count |
+| `HOST_LOAD` | the tensor to fill | `stream` |
+| `HOST_STORE` | the tensor | `stream` |
+| `REMOTE_LOAD` | the tensor to fill, the offset | `buffer` |
+| `REMOTE_STORE` | the tensor, the offset | `buffer` |
+| `CODE_LOAD` | | `graph`, a name |
+"""
+
+from typing import Any, NoReturn
+
+from popxl.core.ir import Value
+from popxl.core.op import Op
+
+
+def _has_its_own_rule(*operands: Any, **attrs: Any) -> NoReturn:
+    raise AssertionError("A built-in op was treated as a function of its operands.")
+
+
+def _first_operand(t: Value, *others: Value, **attrs: Any) -> Value:
+    return t
+
+
+def _nothing(*operands: Value, **attrs: Any) -> list[Value]:
+    return []
+
+
+CALL = Op("call", _has_its_own_rule, _has_its_own_rule)
+REPEAT = Op("repeat", _has_its_own_rule, _has_its_own_rule)
+CONDITIONAL = Op("conditional", _has_its_own_rule, _has_its_own_rule)
+HOST_LOAD = Op("host_load", _has_its_own_rule, _first_operand)
+HOST_STORE = Op("host_store", _has_its_own_rule, _nothing)
+REMOTE_LOAD = Op("remote_load", _has_its_own_rule, _first_operand)
+REMOTE_STORE = Op("remote_store", _has_its_own_rule, _nothing)
+CODE_LOAD = Op("remote_code_load", _has_its_own_rule, _nothing)
+
+TRANSFERS = frozenset({HOST_LOAD, HOST_STORE, REMOTE_LOAD, REMOTE_STORE, CODE_LOAD})

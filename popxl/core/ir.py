@@ -1,0 +1,278 @@
+"""The IR: a `Program` holds `Body`s, a body holds `Node`s, and nodes connect `Value`s.
+
+A value names storage, not a number: an in-place node overwrites it, and a view shares it. Nodes
+run in the order in which they were added. Each object keeps the public `handle` that wraps it.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from popxl import dtypes
+from popxl.core.op import Op, Shape, Spec
+from popxl.core.options import SessionOptions
+from popxl.replica_grouping import Assignment
+
+
+class Kind(enum.Enum):
+    """Where a value's content comes from."""
+
+    RESULT = enum.auto()
+    INPUT = enum.auto()
+    CONSTANT = enum.auto()
+    VARIABLE = enum.auto()
+    SHARD = enum.auto()  # The piece of a sharded variable that lives on a replica.
+    STREAM = enum.auto()  # A placeholder that gives a stream its name and type.
+
+
+class Mode(enum.Enum):
+    """How a node's first result relates to its operands."""
+
+    FRESH = enum.auto()
+    IN_PLACE = enum.auto()  # Overwrites the first operand, and is another name for it.
+    VIEW = enum.auto()  # Shares elements with the operands, and writes nothing.
+
+
+class Place(NamedTuple):
+    """Where PopXL would put a node. It has no effect on values."""
+
+    ipu: int | None = 0
+    tile_set: str = "compute"
+
+
+class Origin(NamedTuple):
+    """Where the user's program made a node."""
+
+    file: str
+    line: int
+    scope: str
+    place: Place
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Value:
+    """A tensor of one body."""
+
+    body: Body
+    name: str
+    shape: Shape
+    dtype: dtypes.dtype
+    meta_shape: Shape
+    kind: Kind
+    producer: Node | None = None
+    first_consumer: Node | None = None
+    place: Place | None = None
+    by_ref: bool = False
+    data: np.ndarray | None = None  # A constant's content, or a variable's host copy.
+    handle: Any = None
+
+    @property
+    def id(self) -> str:
+        """The name, qualified by the body's."""
+        return f"{self.body.name}/{self.name}" if self.body.name else self.name
+
+    @property
+    def rank(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def nelms(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def spec(self) -> Spec:
+        """The type."""
+        return Spec(self.shape, self.dtype, self.meta_shape)
+
+    def __repr__(self) -> str:
+        return f"'{self.name}' ({self.dtype.name}, shape {self.shape})"
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    """One use of an op. A node with `callees` is a site: a call, a repeat or a conditional."""
+
+    op: Op
+    inputs: tuple[Value, ...]
+    attrs: dict[str, Any]
+    origin: Origin
+    mode: Mode = Mode.FRESH
+    outputs: tuple[Value, ...] = ()
+    callees: tuple[Body, ...] = ()
+    by_ref: frozenset[int] = frozenset()  # The inputs of a site that are written back.
+    after: Sequence[Node] = ()  # What `in_sequence` orders before this node.
+    merged_into: Node | None = None  # The last transfer of this one's `merge_exchange` group.
+
+    @property
+    def name(self) -> str:
+        """The name of the public function that made this node."""
+        aliases = self.mode is not Mode.FRESH and not self.op.is_var_update
+        return self.op.name + "_" if aliases else self.op.name
+
+    @property
+    def written(self) -> tuple[Value, ...]:
+        """The operands that this node may overwrite."""
+        if self.mode is Mode.IN_PLACE:
+            return self.inputs[:1]
+        if self.op.updates is not None:
+            return (self.inputs[self.op.updates],)
+        return tuple(self.inputs[i] for i in sorted(self.by_ref))
+
+    def arguments(self, callee: int) -> tuple[Value, ...]:
+        """Return the operands that a site binds to the inputs of one of its callees."""
+        if len(self.callees) == 1:
+            return self.inputs
+        split = 1 + self.attrs["then_inputs"]
+        return self.inputs[split:] if callee else self.inputs[1:split]
+
+    def __repr__(self) -> str:
+        return f"`{self.name}` at {self.origin}"
+
+
+@dataclass(eq=False, repr=False)
+class Body:
+    """A graph. It stays open to edits until a Session is made, and its sites follow."""
+
+    program: Program
+    name: str
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    values: dict[str, Value] = field(default_factory=dict)
+    sites: list[tuple[Body, Node]] = field(default_factory=list)  # Who runs this body, and where.
+    callees: dict[Body, Node] = field(default_factory=dict)  # What it runs, and the first site.
+    hooks: dict[int, Callable[[Node], None]] = field(default_factory=dict)
+    differentiable_as_callee: bool = True
+    handle: Any = None
+
+    def add_value(self, name: str, spec: Spec | Value, kind: Kind) -> Value:
+        """Add a value. A name that is taken gets a suffix."""
+        unique = name
+        while unique in self.values:
+            unique = f"{name}__t{next(self.program.clashes)}"
+        value = self.values[unique] = Value(
+            self, unique, spec.shape, spec.dtype, spec.meta_shape, kind
+        )
+        return value
+
+    def add_input(self, name: str, spec: Spec | Value, by_ref: bool = False) -> Value:
+        """Append an input."""
+        value = self.add_value(name, spec, Kind.INPUT)
+        value.by_ref = by_ref
+        self.inputs.append(value)
+        return value
+
+    def add_constant(self, name: str, data: np.ndarray) -> Value:
+        """Add a constant that owns `data`."""
+        value = self.add_value(
+            name, Spec(data.shape, dtypes.dtype.as_dtype(data.dtype)), Kind.CONSTANT
+        )
+        value.data = data
+        return value
+
+    def add_node(self, node: Node) -> Node:
+        """Append `node`. Its results follow, through `add_result`."""
+        self.nodes.append(node)
+        for value in node.inputs:
+            if value.first_consumer is None:
+                value.first_consumer = node
+        for callee in node.callees:
+            callee.sites.append((self, node))
+            self.callees.setdefault(callee, node)
+        return node
+
+    def add_result(self, node: Node, name: str, spec: Spec | Value) -> Value:
+        """Give `node` one more result."""
+        value = self.add_value(name, spec, Kind.RESULT)
+        value.producer, value.place = node, node.origin.place
+        node.outputs += (value,)
+        return value
+
+    def __repr__(self) -> str:
+        return f"graph '{self.name}'" if self.name else "the main graph"
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A remote buffer: on each replica, `entries` slots of one type."""
+
+    id: int
+    shape: Shape
+    dtype: dtypes.dtype
+    entries: int
+    meta_shape: Shape = ()
+    shards: int | None = None  # Known only if `replica_sharded_buffer` made it.
+
+
+class Slot(NamedTuple):
+    """One entry of a remote buffer."""
+
+    buffer: Buffer
+    offset: int
+
+
+@dataclass(eq=False)
+class Weight:
+    """A variable: the value that names it and holds its host copy, and where replicas keep it."""
+
+    value: Value
+    home: Value | Slot
+    assignment: Assignment | None  # None is one group, however many replicas there turn out to be.
+    all_replicas: bool
+    pieces: tuple[int, ...] | None = None  # If it is sharded, the shard of each replica.
+
+    @property
+    def host(self) -> np.ndarray:
+        """The host copy: one row for each group, with no such axis if there is only one."""
+        assert self.value.data is not None
+        return self.value.data
+
+
+class Program:
+    """All that an Ir holds."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+        self.options = SessionOptions()
+        self.main = Body(self, "")
+        self.bodies = {"": self.main}
+        self.weights: dict[Value, Weight] = {}
+        self.buffers: list[Buffer] = []
+        self.streams: dict[Value, Any] = {}  # Each placeholder, and the handle of its stream.
+        self.transfers = 1
+        self.has_session = False
+        self.host_is_current = True  # Whether no run has happened since the last download.
+        self.has_places = False  # Whether any node is off the default IPU or tile set.
+        self.clashes: Iterator[int] = itertools.count()
+        self.subgraph_numbers: Iterator[int] = itertools.count()
+
+    @property
+    def replicas(self) -> int:
+        """The number of replicas over all processes."""
+        if self.options.enableDistributedReplicatedGraphs:
+            return self.options.globalReplicationFactor
+        return self.local_replicas
+
+    @property
+    def local_replicas(self) -> int:
+        """The number of replicas in this process."""
+        return self.options.replicatedGraphCount
+
+    def add_body(self, name: str) -> Body:
+        """Add an empty body. A name that is taken gets a counter."""
+        candidates = itertools.chain([name], (f"{name}_{k}" for k in itertools.count(1)))
+        unique = next(candidate for candidate in candidates if candidate not in self.bodies)
+        body = self.bodies[unique] = Body(self, unique)
+        return body

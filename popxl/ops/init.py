@@ -1,0 +1,32 @@
+"""Making a tensor from nothing."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+import jax.numpy as jnp
+from jax import Array
+
+from popxl import dtypes
+from popxl._tensor_spec import as_spec
+from popxl.core.gradient import STOP
+from popxl.core.op import Spec, define_op
+from popxl.ops._emit import emit
+from popxl.tensor import Tensor
+
+
+@define_op(infer=lambda *, spec: spec, grad=STOP)
+def _init(*, spec: Spec) -> Array:
+    return jnp.zeros(spec.shape, spec.dtype._native)
+
+
+def init(
+    shape: Iterable[int],
+    dtype: dtypes.dtype,
+    name: str | None = None,
+    init_type: Literal["zero", "undef"] = "zero",
+    meta_shape: Iterable[int] | None = None,
+) -> Tensor:
+    """Return a tensor that is set to zeros every time this op runs, whichever `init_type`."""
+    if init_type not in ("zero", "undef"):
+        raise ValueError(f'`init_type` is "zero" or "undef", not {init_type!r}.')
+    return emit(_init, name=name, spec=as_spec(shape, dtype, meta_shape))

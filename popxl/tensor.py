@@ -1,0 +1,394 @@
+"""The public handles of tensors, and the functions that add constants, inputs and outputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+import popxl
+from popxl import dtypes
+from popxl._host_data import is_torch_tensor
+from popxl._tensor_spec import TensorSpec, as_spec
+from popxl.context import get_current_context
+from popxl.core.ir import Body, Kind, Value, Weight
+from popxl.core.op import Shape
+from popxl.core.places import place_of
+from popxl.errors import UndefinedValue
+from popxl.replica_grouping import ReplicaGrouping
+from popxl.tensor_location import ReplicatedTensorSharding, TensorLocation, TensorStorage
+from popxl.utils import to_numpy
+
+if TYPE_CHECKING:
+    from popxl.ir import Ir
+
+
+class _IsTorchTensor(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return is_torch_tensor(instance)
+
+
+class _TorchTensor(metaclass=_IsTorchTensor):
+    """Stands for `torch.Tensor` in `isinstance`, so that torch need not be imported."""
+
+
+HostTensor = np.ndarray | Iterable[Any] | _TorchTensor
+host_tensor_types = (np.ndarray, Iterable, _TorchTensor)
+
+
+class _ByRefMarker:
+    """Annotates a parameter of a graph function as an input that is passed by reference."""
+
+    def __call__(self) -> NoReturn:
+        raise TypeError("`TensorByRef` is only for annotations and cannot be instantiated.")
+
+    def __or__(self, other: object) -> _ByRefMarker:
+        return self
+
+    __ror__ = __or__
+
+    def __repr__(self) -> str:
+        return "popxl.TensorByRef"
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
+    def method(self: Tensor, other: Any) -> Tensor:
+        other = self._coerce(other)
+        function = getattr(popxl.ops, op)
+        return function(other, self) if reflected else function(self, other)
+
+    return method
+
+
+class Tensor:
+    """A piece of storage in a graph. It shows every in-place write that ran before it is read.
+
+    The operators `+ - * / % ** @ & | ~` build ops. An operand that is not a Tensor becomes a
+    constant of this tensor's dtype. Only `+=` works in place, and `==` compares identity.
+    """
+
+    _value: Value
+    __array_ufunc__ = None
+
+    def __init__(self) -> None:
+        raise RuntimeError(
+            "A Tensor cannot be constructed directly. Use `popxl.variable`, `popxl.constant`, "
+            "`popxl.graph_input` or an op."
+        )
+
+    @staticmethod
+    def _of(value: Value) -> Any:
+        if value.handle is None:
+            value.handle = object.__new__(_HANDLE_TYPES.get(value.kind, Tensor))
+            value.handle._value = value
+        return value.handle
+
+    @property
+    def id(self) -> str:
+        """The graph's name and this tensor's, joined by `/`. It is unique in the Ir."""
+        return self._value.id
+
+    @property
+    def name(self) -> str:
+        """The name within the graph, name scopes included."""
+        return self._value.name
+
+    @property
+    def scope(self) -> str:
+        """The name of the graph."""
+        return self._value.body.name
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        """The element type."""
+        return self._value.dtype
+
+    @property
+    def shape(self) -> Shape:
+        """The shape on one replica."""
+        return self._value.shape
+
+    @property
+    def meta_shape(self) -> Shape:
+        """The shape of the whole, if this is a shard of it; otherwise `()`."""
+        return self._value.meta_shape
+
+    @property
+    def spec(self) -> TensorSpec:
+        """The shape, dtype and meta shape."""
+        return TensorSpec(*self._value.spec)
+
+    @property
+    def rank(self) -> int:
+        """The number of axes."""
+        return self._value.rank
+
+    @property
+    def nelms(self) -> int:
+        """The number of elements."""
+        return self._value.nelms
+
+    @property
+    def ir(self) -> Ir:
+        """The Ir that holds this tensor."""
+        return self._value.body.program.handle
+
+    @property
+    def location_info(self) -> TensorLocation:
+        """Whether this is a remote variable, and whether it is sharded."""
+        weight = self._value.body.program.weights.get(self._value)
+        remote = weight is not None and weight.home is not self._value
+        sharded = bool(self.meta_shape) or (weight is not None and weight.pieces is not None)
+        return TensorLocation(
+            TensorStorage.OffChip if remote else TensorStorage.OnChip,
+            ReplicatedTensorSharding.On if sharded else ReplicatedTensorSharding.Off,
+        )
+
+    @property
+    def ipu(self) -> int:
+        """The IPU index of the op that makes or uses this tensor."""
+        return self._placed("ipu")
+
+    @property
+    def tile_set(self) -> str:
+        """`"compute"` or `"io"`, from the op that makes or uses this tensor."""
+        return self._placed("tile_set")
+
+    def _placed(self, part: str) -> Any:
+        found = getattr(place_of(self._value), part, None)
+        if found is None:
+            raise UndefinedValue(f"No op that makes or uses '{self.name}' gives it a `{part}`.")
+        return found
+
+    @property
+    def in_sync_with_ipu(self) -> bool:
+        """Whether the host copy is current. A run makes that of a variable stale."""
+        return True
+
+    def strides(self, shape: Iterable[int] | None = None) -> tuple[int, ...]:
+        """Return the C-order strides in bytes, of `shape` if given and else of this tensor."""
+        sizes = self.shape if shape is None else tuple(shape)
+        itemsize = self.dtype.as_numpy().itemsize
+        return tuple(itemsize * math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+
+    @property
+    def T(self) -> Tensor:
+        """A copy with the axes reversed."""
+        return self.transpose()
+
+    @property
+    def T_(self) -> Tensor:
+        """A view with the axes reversed."""
+        return self.transpose_()
+
+    def transpose(self, permutation: Iterable[int] | None = None) -> Tensor:
+        """See `ops.transpose`."""
+        return popxl.ops.transpose(self, permutation)
+
+    def transpose_(self, permutation: Iterable[int] | None = None) -> Tensor:
+        """See `ops.transpose_`."""
+        return popxl.ops.transpose_(self, permutation)
+
+    def reshape(self, shape: Iterable[int]) -> Tensor:
+        """See `ops.reshape`."""
+        return popxl.ops.reshape(self, shape)
+
+    def reshape_(self, shape: Iterable[int]) -> Tensor:
+        """See `ops.reshape_`."""
+        return popxl.ops.reshape_(self, shape)
+
+    def flatten(self) -> Tensor:
+        """See `ops.flatten`."""
+        return popxl.ops.flatten(self)
+
+    def flatten_(self) -> Tensor:
+        """See `ops.flatten_`."""
+        return popxl.ops.flatten_(self)
+
+    def detach(self) -> Tensor:
+        """See `ops.detach`."""
+        return popxl.ops.detach(self)
+
+    def detach_(self) -> Tensor:
+        """See `ops.detach_`."""
+        return popxl.ops.detach_(self)
+
+    def diag(self) -> Tensor:
+        """Return the diagonal of a matrix."""
+        if self.rank != 2:
+            raise ValueError(f"`diag` needs a matrix, but got {self._value}.")
+        step = self.shape[1] + 1
+        return self.flatten()[: min(self.shape) * step : step]
+
+    def copy_to_ipu(self, destination: int, source: int | None = None) -> Tensor:
+        """See `ops.ipu_copy`."""
+        return popxl.ops.ipu_copy(self, destination, source)
+
+    def _coerce(self, other: Any) -> Tensor:
+        if isinstance(other, Tensor):
+            return other
+        return Tensor._of(add_operand_constant(other, self.dtype))
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __mod__, __rmod__ = _operator("fmod"), _operator("fmod", reflected=True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", reflected=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+    __and__, __rand__ = _operator("logical_and"), _operator("logical_and", reflected=True)
+    __or__, __ror__ = _operator("logical_or"), _operator("logical_or", reflected=True)
+
+    def __iadd__(self, other: Any) -> Tensor:
+        popxl.ops.add_(self, self._coerce(other))
+        return self
+
+    def __neg__(self) -> Tensor:
+        return popxl.ops.negate(self)
+
+    def __invert__(self) -> Tensor:
+        return popxl.ops.logical_not(self)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        """Return a copy: a NumPy slice, a gather by integers, or `where(key, self, 0)` by bools."""
+        return popxl.ops._subscript.subscript(self, key)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ValueError(f"'{self.name}' is a scalar, so it has no length and no truth value.")
+        return self.shape[0]
+
+    # Without these, Python would iterate through `__getitem__`.
+    __iter__ = __contains__ = None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tensor) and self._value is other._value
+
+    def __hash__(self) -> int:
+        return hash(self._value)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}[{self.id} {self.dtype} {self.shape}]"
+
+
+class _Source(Tensor):
+    """A tensor that no op produces, so that its IPU cannot be inferred."""
+
+    def copy_to_ipu(self, dst: int, src: int) -> Tensor:  # type: ignore[override]
+        """See `ops.ipu_copy`."""
+        return popxl.ops.ipu_copy(self, dst, src)
+
+
+class Variable(_Source):
+    """A tensor of the main graph that keeps its content from run to run."""
+
+    @property
+    def _weight(self) -> Weight:
+        return self._value.body.program.weights[self._value]
+
+    @property
+    def replica_grouping(self) -> ReplicaGrouping:
+        """Which replicas are given the same value, and are read back as one."""
+        assignment = self._weight.assignment or (0,) * self.ir.replication_factor
+        return ReplicaGrouping._of(self.ir, assignment)
+
+    @property
+    def retrieval_mode(self) -> str:
+        """`"one_per_group"` or `"all_replicas"`: whose values are read back."""
+        return "all_replicas" if self._weight.all_replicas else "one_per_group"
+
+    @property
+    def shape_on_replica(self) -> Shape:
+        """The same as `shape`."""
+        return self.shape
+
+    @property
+    def shape_on_host(self) -> Shape:
+        """`shape`, after an axis for the groups if there are several."""
+        return self._weight.host.shape
+
+    @property
+    def in_sync_with_ipu(self) -> bool:
+        """Whether the host copy is current. A run makes it stale."""
+        return self._value.body.program.host_is_current
+
+
+class Constant(_Source):
+    """A tensor whose content is part of the program."""
+
+
+_HANDLE_TYPES: dict[Kind, type[Tensor]] = {Kind.VARIABLE: Variable, Kind.CONSTANT: Constant}
+
+if TYPE_CHECKING:
+    TensorByRef = Tensor
+else:
+    TensorByRef = _ByRefMarker()
+
+
+def value_in(body: Body, name: str, t: object) -> Value:
+    """Return the IR value of the argument `name`, which must be a Tensor of `body`."""
+    if not isinstance(t, Tensor):
+        raise TypeError(
+            f"`{name}` must be a Tensor, but is of type {type(t).__name__}. "
+            "Wrap host data in `popxl.constant`."
+        )
+    value = t._value
+    if value.body is not body:
+        other_ir = "" if value.body.program is body.program else " of another Ir"
+        raise ValueError(
+            f"`{name}` ('{value.name}') is not in the current graph ({body}): it belongs to "
+            f"{value.body}{other_ir}. Pass it in as an input."
+        )
+    return value
+
+
+def add_operand_constant(data: Any, dtype: dtypes.dtype) -> Value:
+    """Add the constant for host data that was given where a Tensor of `dtype` was expected."""
+    if data is None or isinstance(data, str | bytes):
+        raise TypeError(f"{data!r} is neither a Tensor nor numeric data.")
+    array = to_numpy(data, dtype)
+    if array.size == 0:
+        raise ValueError(f"{data!r} has no elements, so it cannot be an operand.")
+    context = get_current_context()
+    return context.graph._body.add_constant(context._scoped(None), array)
+
+
+def constant(
+    data: Any,
+    dtype: dtypes.dtype | None = None,
+    name: str | None = None,
+    downcast: bool = True,
+    log2_scale: int | None = None,
+    nan_on_overflow: bool | None = None,
+) -> Constant:
+    """Add a copy of `data` to the current graph as a constant.
+
+    The arguments besides `name` are those of `popxl.utils.to_numpy`.
+    """
+    context = get_current_context()
+    body = context.graph._body
+    array = to_numpy(data, dtype, downcast, True, log2_scale, nan_on_overflow)
+    if dtype is None and dtypes.dtype.as_dtype(array.dtype)._is_float8:
+        raise TypeError("A float8 constant needs `dtype=popxl.float8_143` or `popxl.float8_152`.")
+    return Tensor._of(body.add_constant(context._scoped(name), array))
+
+
+def graph_input(
+    shape: Iterable[int],
+    dtype: dtypes.dtype,
+    name: str | None = None,
+    by_ref: bool = False,
+    meta_shape: Iterable[int] | None = None,
+) -> Tensor:
+    """Append an input to the current graph. With `by_ref`, writes to it reach the caller."""
+    context = get_current_context()
+    spec = as_spec(shape, dtype, meta_shape)
+    return Tensor._of(context.graph._body.add_input(context._scoped(name), spec, by_ref))
+
+
+def graph_output(t: Tensor) -> None:
+    """Append `t` to the outputs of the current graph."""
+    body = get_current_context().graph._body
+    body.outputs.append(value_in(body, "t", t))
