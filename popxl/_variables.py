@@ -173,7 +173,8 @@ class _Draft:
             )
         if self.retrieval_mode not in (None, "one_per_group", "all_replicas"):
             raise ValueError(
-                f'`retrieval_mode` is "one_per_group" or "all_replicas", not {self.retrieval_mode!r}.'
+                f"`retrieval_mode` is {self.retrieval_mode!r}, but must be 'one_per_group' or "
+                "'all_replicas'."
             )
         if not isinstance(self.grouping, ReplicaGrouping | None):
             raise TypeError(f"`replica_grouping` must be a ReplicaGrouping, not {self.grouping!r}.")

@@ -66,7 +66,7 @@ class dtype:
 
     @classmethod
     def as_dtype(cls, type_value: Any) -> dtype:
-        """Return the dtype for a name, a Python, NumPy or torch type, or an array. Never narrows."""
+        """Return the dtype of a name, a Python, NumPy or torch type, or an array, unnarrowed."""
         if isinstance(type_value, dtype):
             return type_value
         if isinstance(type_value, str) and type_value in _BY_NAME:

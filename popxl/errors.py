@@ -1,4 +1,4 @@
-"""Exception types. The `popart` module exports them under the names that existing programs catch."""
+"""Exception types. The `popart` module exports them under the names that programs catch."""
 
 
 class PopxlError(Exception):

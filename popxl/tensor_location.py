@@ -1,4 +1,4 @@
-"""Descriptions of where an IPU keeps tensors and runs ops. Programs name them; nothing reads them."""
+"""Where an IPU keeps tensors and runs ops. Programs name these types; nothing reads them."""
 
 import enum
 from dataclasses import dataclass

@@ -6,6 +6,7 @@ import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from popxl import dtypes
@@ -87,7 +88,9 @@ class Op:
         return code.co_varnames[: code.co_argcount] if code else ()
 
     def __repr__(self) -> str:
-        return self.name
+        # Part of the cache key. A `compute` that is an object says in its repr what it computes.
+        is_function = isinstance(self.compute, FunctionType)
+        return f"{self.name}[{self.compute.__module__ if is_function else repr(self.compute)}]"
 
 
 def define_op(

@@ -8,6 +8,8 @@ from popxl.ops._emit import emit, emit_inplace
 from popxl.ops._rules import elementwise, require_no_float8
 from popxl.tensor import Tensor
 
+__all__ = ["add", "add_", "mul"]
+
 
 @define_op(
     infer=elementwise,

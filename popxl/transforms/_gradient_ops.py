@@ -40,7 +40,7 @@ class _Gradient:
     given: tuple[int, ...]
 
     def __repr__(self) -> str:
-        return f"d{self.operand} from {self.given}"
+        return f"operand {self.operand} of {self.op}, from results {self.given}"
 
     def __call__(self, *arrays: Array, types: Sequence[Spec], forward: Any) -> Array:
         grads, saved, results = self._split(arrays)
