@@ -1,3 +1,116 @@
-"""Ops."""
+"""Reading and writing a window whose position is known only at run time."""
 
-__all__: list[str] = []
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from popxl.core.gradient import STOP, by_vjp
+from popxl.core.ir import Value
+from popxl.core.op import Shape, Spec, define_op
+from popxl.errors import PopartError
+from popxl.ops._emit import emit, emit_inplace
+from popxl.ops._indices import Selection, signed
+from popxl.ops._rules import require_ints, require_same_dtype, resolve_axis, same_as_input
+from popxl.tensor import Tensor
+
+__all__ = ["dynamic_slice", "dynamic_update", "dynamic_update_"]
+
+
+def _window_attrs(axes: Iterable[int], sizes: Iterable[int]) -> dict[str, Any]:
+    return {"axes": tuple(map(operator.index, axes)), "sizes": tuple(map(operator.index, sizes))}
+
+
+def _window_shape(shape: Shape, axes: Shape, sizes: Shape) -> Shape:
+    window = list(shape)
+    for axis, size in zip(axes, sizes, strict=True):
+        window[axis] = size
+    return tuple(window)
+
+
+def _window_type(t: Value, index: Value, *, axes: Shape, sizes: Shape) -> Spec:
+    if len(axes) != len(sizes) or min(sizes, default=0) < 0:
+        raise PopartError(f"`sizes` {sizes} must hold a length for each of the axes {axes}.")
+    if len({resolve_axis(axis, t.rank, t) for axis in axes}) != len(axes):
+        raise PopartError(f"`axes` {axes} names an axis of {t} twice.")
+    return Spec(_window_shape(t.shape, axes, sizes), t.dtype)
+
+
+def _check_index(t: Value, index: Value, *, axes: Shape, sizes: Shape) -> None:
+    require_ints(index)
+    if index.nelms != len(axes):
+        raise PopartError(f"the index {index} must hold one start for each of the axes {axes}.")
+
+
+def _check_update(t: Value, index: Value, t_update: Value, *, axes: Shape, sizes: Shape) -> None:
+    window = _window_type(t, index, axes=axes, sizes=sizes).shape
+    _check_index(t, index, axes=axes, sizes=sizes)
+    require_same_dtype(t, t_update)
+    if window not in (t_update.shape, (1, *t_update.shape)):
+        raise PopartError(f"{t_update} must have the shape of the window in {t}, {window}.")
+
+
+def _window(shape: Shape, index: Array, axes: Shape, sizes: Shape) -> Selection:
+    """Select the window by coordinates. XLA's own dynamic slices would slide back, not wrap."""
+    positions = {}
+    for axis, size, start in zip(axes, sizes, index.ravel(), strict=True):
+        axis, length = axis % len(shape), shape[axis]
+        start = signed(start, length + size)
+        along_axis = [size if other == axis else 1 for other in range(len(shape))]
+        wrapped = (start + lax.broadcasted_iota(start.dtype, along_axis, axis)) % max(length, 1)
+        positions[axis] = jnp.where((start >= 0) & (start < length), wrapped, length)
+    return Selection(_window_shape(shape, axes, sizes), positions)
+
+
+@define_op(infer=_window_type, check=_check_index, grad=(by_vjp(1), STOP), linear=((0,),))
+def _dynamic_slice(t: Array, index: Array, *, axes: Shape, sizes: Shape) -> Array:
+    return _window(t.shape, index, axes, sizes).read(t)
+
+
+def dynamic_slice(
+    t: Tensor, index: Tensor, axes: Iterable[int], sizes: Iterable[int], no_overlap: bool
+) -> Tensor:
+    """Return the window of `t` that covers `index[i] : index[i] + sizes[i]` along `axes[i]`.
+
+    The other axes are whole. A window that overhangs the end wraps around, and one that starts
+    outside `t` is zeros. `no_overlap` has no effect.
+    """
+    return emit(_dynamic_slice, t, index, **_window_attrs(axes, sizes))
+
+
+@define_op(
+    infer=same_as_input, check=_check_update, grad=(by_vjp(1), STOP, by_vjp(1)), linear=((0, 2),)
+)
+def _dynamic_update(t: Array, index: Array, t_update: Array, *, axes: Shape, sizes: Shape) -> Array:
+    fits = all(size <= t.shape[axis] for axis, size in zip(axes, sizes, strict=True))
+    return _window(t.shape, index, axes, sizes).write(t, t_update, unique_indices=fits)
+
+
+def dynamic_update(
+    t: Tensor,
+    index: Tensor,
+    t_update: Tensor,
+    axes: Iterable[int],
+    sizes: Iterable[int],
+    no_overlap: bool,
+) -> Tensor:
+    """Return a copy of `t` with `t_update` in the window that `dynamic_slice` would read.
+
+    `t_update` has the window's shape, or that shape without a leading 1. A window that overhangs
+    the end wraps around, and one that starts outside `t` writes nothing.
+    """
+    return emit(_dynamic_update, t, index, t_update, **_window_attrs(axes, sizes))
+
+
+def dynamic_update_(
+    t: Tensor,
+    index: Tensor,
+    t_update: Tensor,
+    axes: Iterable[int],
+    sizes: Iterable[int],
+    no_overlap: bool,
+) -> Tensor:
+    """Like `dynamic_update`, but write into `t`, at the cost of the window, and return an alias."""
+    return emit_inplace(_dynamic_update, t, index, t_update, **_window_attrs(axes, sizes))

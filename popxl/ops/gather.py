@@ -1,3 +1,134 @@
-"""Ops."""
+"""Looking up slices by index, and one-hot encoding."""
 
-__all__: list[str] = []
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from popxl.core.gradient import STOP, by_hand, by_vjp
+from popxl.core.ir import Value
+from popxl.core.op import Spec, define_op
+from popxl.errors import PopartError
+from popxl.ops._emit import check_operands, emit
+from popxl.ops._indices import bounded, one_hot_mask
+from popxl.ops._precision import widened
+from popxl.ops._rules import listed, require_ints, resolve_axis
+from popxl.tensor import Tensor
+
+__all__ = ["gather", "groupedgather", "onehot", "tied_gather"]
+
+
+def _gathered(t: Value, indices: Value, *, axis: int, groups: int) -> Spec:
+    axis = resolve_axis(axis, t.rank, t)
+    if groups > 1 and axis == 0:
+        raise PopartError(f"axis 0 of {t} holds the {groups} groups. Gather along a later axis.")
+    taken = indices.shape[1:] if groups > 1 else indices.shape
+    return Spec(t.shape[:axis] + taken + t.shape[axis + 1 :], t.dtype)
+
+
+def _check_gather(t: Value, indices: Value, *, axis: int, groups: int) -> None:
+    require_ints(indices)
+    if groups != 1 and not t.shape[:1] == indices.shape[:1] == (groups,):
+        raise PopartError(
+            f"axis 0 of {listed(t, indices)} must have `group_size`={groups} entries."
+        )
+
+
+def _take(t: Array, indices: Array, axis: int) -> Array:
+    if not t.shape[axis]:
+        return jnp.zeros(t.shape[:axis] + indices.shape + t.shape[axis + 1 :], t.dtype)
+    return jnp.take(t, bounded(indices, t.shape[axis]), axis, mode="fill", fill_value=0)
+
+
+@define_op(infer=_gathered, check=_check_gather, grad=(by_vjp(1), STOP), linear=((0,),))
+def _gather(t: Array, indices: Array, *, axis: int, groups: int) -> Array:
+    axis %= t.ndim
+    if groups == 1:
+        return _take(t, indices, axis)
+    return jax.vmap(lambda t, indices: _take(t, indices, axis - 1))(t, indices)
+
+
+def gather(
+    t: Tensor,
+    indices: Tensor,
+    axis: int = 0,
+    available_memory_proportion: float | None = None,
+    zero_OOR: bool = False,
+) -> Tensor:
+    """Return the slices of `t` at `indices` along `axis`, like `numpy.take`.
+
+    A negative or too large index gives zeros, whatever `zero_OOR` is, and receives no gradient.
+    """
+    return groupedgather(t, indices, axis)
+
+
+def tied_gather(
+    t: Tensor,
+    indices: Tensor,
+    axis: int = 0,
+    available_memory_proportion: float | None = None,
+    zero_OOR: bool = False,
+) -> Tensor:
+    """The same as `gather`. On an IPU it lays out a table that a matmul also reads."""
+    return groupedgather(t, indices, axis)
+
+
+def groupedgather(
+    t: Tensor,
+    indices: Tensor,
+    axis: int = 0,
+    group_size: int = 1,
+    available_memory_proportion: float | None = None,
+    zero_OOR: bool = False,
+) -> Tensor:
+    """Return `gather` for each of `group_size` groups, which have their own indices.
+
+    With more than one group, axis 0 of both `t` and `indices` is the group, and `axis` counts it.
+    """
+    return emit(_gather, t, indices, axis=operator.index(axis), groups=operator.index(group_size))
+
+
+def _encoded(t: Value, num_classes: Value, values: Value, *, classes: int, axis: int) -> Spec:
+    axis = resolve_axis(axis, t.rank + 1, t)
+    return Spec((*t.shape[:axis], classes, *t.shape[axis:]), values.dtype)
+
+
+def _check_onehot(t: Value, num_classes: Value, values: Value, **attrs: Any) -> None:
+    require_ints(t)
+    if values.nelms != 2:
+        raise PopartError(f"{values} must have two elements, the off value and the on value.")
+
+
+def _values_grad(
+    grad: Array, t: Array, num_classes: Any, values: Any, *, classes: int, axis: int
+) -> Array:
+    is_on, grad = one_hot_mask(t, classes, axis), widened(grad)
+    return jnp.stack([grad.sum(where=~is_on), grad.sum(where=is_on)]).reshape(values.shape)
+
+
+@define_op(infer=_encoded, check=_check_onehot, grad=(STOP, STOP, by_hand(_values_grad, 0)))
+def _onehot(t: Array, num_classes: Array, values: Array, *, classes: int, axis: int) -> Array:
+    off, on = values.ravel()
+    return jnp.where(one_hot_mask(t, classes, axis), on, off)
+
+
+def onehot(t: Tensor, num_classes: Tensor, values: Tensor, axis: int) -> Tensor:
+    """Return the one-hot encoding of the indices `t`.
+
+    Args:
+        t: The indices. A negative or too large one gives a row of off values.
+        num_classes: A constant with one element, or a variable, whose first value is used.
+        values: The two elements `[off, on]`. They give the result its dtype.
+        axis: Where the result has its class axis. -1 makes it the last.
+    """
+    check_operands(t=t, num_classes=num_classes, values=values)
+    data = num_classes._value.data
+    if data is None or num_classes.nelms != 1 or data.flat[0] < 0:
+        raise PopartError(
+            f"`onehot` needs the number of classes now, but {num_classes._value} is not a constant "
+            "or a variable with one element of at least 0. Use `popxl.constant`."
+        )
+    classes = int(data.flat[0])
+    return emit(_onehot, t, num_classes, values, classes=classes, axis=operator.index(axis))

@@ -1,3 +1,141 @@
-"""Ops."""
+"""Normalisation. The channels, and so the parameters, are on axis 1."""
 
-__all__: list[str] = []
+import dataclasses
+import math
+import operator
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from popxl.context import get_current_graph
+from popxl.core.gradient import by_vjp
+from popxl.core.ir import Value
+from popxl.core.op import Spec, define_op
+from popxl.core.options import SessionOptions
+from popxl.errors import PopartError, PoplibsError
+from popxl.ops._emit import emit
+from popxl.ops._precision import widened
+from popxl.ops._rules import require_floats
+from popxl.tensor import Tensor
+
+__all__ = ["batch_norm_inference", "group_norm", "layer_norm"]
+
+
+class _Strided:
+    """Whether channel groups are strided. It is a session option, so it may be set after the op."""
+
+    def __init__(self, options: SessionOptions) -> None:
+        self._options = options
+
+    def __bool__(self) -> bool:
+        return bool(self._options.groupNormStridedChannelGrouping)
+
+    def __repr__(self) -> str:
+        return repr(bool(self))
+
+
+def _per_channel(parameter: Array, x: Array) -> Array:
+    return parameter.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 2))
+
+
+def _normalised_and_statistics(
+    t: Value, weight: Value, bias: Value, *, groups: int, **attrs: Any
+) -> list[Spec]:
+    statistic = Spec((math.prod(t.shape[:1]) * max(groups, 0),), t.dtype)
+    return [Spec(t.shape, t.dtype), statistic, statistic]
+
+
+def _check_group_norm(t: Value, weight: Value, bias: Value, *, groups: int, **attrs: Any) -> None:
+    if t.rank < 2:
+        raise PoplibsError(f"{t} needs a batch axis and a channel axis. Reshape it to (1, -1).")
+    channels = t.shape[1]
+    if groups < 1 or channels % groups:
+        raise PoplibsError(f"the {channels} channels of {t} do not form {groups} equal groups.")
+    require_floats(t, weight, bias)
+    for parameter in (weight, bias):
+        if parameter.nelms != channels:
+            raise PopartError(
+                f"{parameter} must have shape ({channels},), to match axis 1 of {t}. To normalise "
+                "over the last axis, reshape the input to two axes first."
+            )
+
+
+@define_op(
+    infer=_normalised_and_statistics, check=_check_group_norm, grad=by_vjp(0, 1, results=(1, 2))
+)
+def _group_norm(
+    t: Array, weight: Array, bias: Array, *, groups: int, eps: float, strided: bool | _Strided
+) -> tuple[Array, Array, Array]:
+    batch, channels, *spatial = t.shape
+    members, area = channels // groups, math.prod(spatial)
+    if strided:
+        x, axes = widened(t).reshape(batch, members, groups, area), [1, 3]
+    else:
+        x, axes = widened(t).reshape(batch * groups, members * area), [1]
+    mean = x.mean(axes, keepdims=True)
+    centred = x - mean
+    inverse_std = lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + eps)
+    y = (centred * inverse_std).reshape(t.shape)
+    y = y * _per_channel(weight, y) + _per_channel(bias, y)
+    return y.astype(t.dtype), mean.ravel().astype(t.dtype), inverse_std.ravel().astype(t.dtype)
+
+
+_layer_norm = dataclasses.replace(_group_norm, name="layer_norm")
+
+
+def group_norm(
+    t: Tensor, weight: Tensor, bias: Tensor, num_groups: int, eps: float = 1e-5
+) -> Tensor:
+    """Return `(t - mean) / sqrt(var + eps) * weight + bias`, for `t` of shape `(N, C, ...)`.
+
+    The mean and the biased variance are taken for each sample and each of `num_groups` blocks of
+    channels. With the session option `groupNormStridedChannelGrouping`, channel `c` is in group
+    `c % num_groups` instead. `weight` and `bias` have shape `(C,)`.
+    """
+    groups = operator.index(num_groups)
+    strided = groups > 1 and _Strided(get_current_graph()._body.program.options)
+    return emit(_group_norm, t, weight, bias, groups=groups, eps=float(eps), strided=strided)
+
+
+def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
+    """Return `group_norm` with one group.
+
+    It normalises over **every axis but the first**, and `weight` and `bias` apply along axis 1. To
+    normalise over the last axis alone, reshape `t` to two axes.
+    """
+    return emit(_layer_norm, t, weight, bias, groups=1, eps=float(eps), strided=False)
+
+
+def _infer_batch_norm(t: Value, *parameters: Value, epsilon: float) -> Spec:
+    if t.rank < 2:
+        raise PopartError(f"{t} needs a batch axis and a channel axis.")
+    for parameter in parameters:
+        if parameter.shape != t.shape[1:2]:
+            raise PopartError(f"{parameter} must have shape {t.shape[1:2]}, like axis 1 of {t}.")
+    return Spec(t.shape, t.dtype)
+
+
+@define_op(infer=_infer_batch_norm, check=require_floats, grad=by_vjp(0, 1, 3, 4))
+def _batch_norm_inference(
+    t: Array, scale: Array, bias: Array, mean: Array, var: Array, *, epsilon: float
+) -> Array:
+    x = widened(t)
+    scale, bias, mean, var = (_per_channel(p, x) for p in (scale, bias, mean, var))
+    return ((x - mean) * (scale * lax.rsqrt(var + epsilon)) + bias).astype(t.dtype)
+
+
+def batch_norm_inference(
+    t: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+) -> Tensor:
+    """Return `(t - mean) / sqrt(var + epsilon) * scale + bias`, with the parameters along axis 1.
+
+    Nothing is updated, so `momentum` has no effect.
+    """
+    return emit(_batch_norm_inference, t, scale, bias, mean, var, epsilon=float(epsilon))

@@ -1,3 +1,63 @@
-"""Ops."""
+"""Writing single elements at run-time indices."""
 
-__all__: list[str] = []
+import operator
+from typing import Any
+
+from jax import Array
+
+from popxl.core.gradient import STOP, by_hand
+from popxl.core.ir import Value
+from popxl.core.op import define_op
+from popxl.ops._emit import emit
+from popxl.ops._rules import require_ints, require_same_dtype, resolve_axis
+from popxl.ops._scattering import Destinations, require_no_larger, require_room
+from popxl.tensor import Tensor
+
+__all__ = ["scatter"]
+
+
+def _infer_scatter(t: Value, indices: Value, values: Value, *, axis: int) -> Value:
+    resolve_axis(axis, t.rank, t)
+    require_no_larger(indices, values)
+    return t
+
+
+def _check_scatter(t: Value, indices: Value, values: Value, *, axis: int) -> None:
+    require_ints(indices)
+    require_same_dtype(t, values)
+    require_room(indices, t, axis)
+    require_room(indices, values, axis)
+
+
+def _t_grad(grad: Array, t: Any, indices: Array, values: Any, *, axis: int) -> Array:
+    return Destinations(values.shape, indices, axis).selection.write(grad, 0)
+
+
+def _values_grad(grad: Array, t: Any, indices: Array, values: Any, *, axis: int) -> Array:
+    return Destinations(values.shape, indices, axis).read(grad)
+
+
+@define_op(
+    infer=_infer_scatter,
+    check=_check_scatter,
+    grad=(by_hand(_t_grad, 1), STOP, by_hand(_values_grad, 1)),
+    linear=((0, 2),),
+)
+def _scatter(t: Array, indices: Array, values: Array, *, axis: int) -> Array:
+    return Destinations(values.shape, indices, axis).overwrite(t, values)
+
+
+def scatter(
+    t: Tensor,
+    indices: Tensor,
+    values: Tensor,
+    axis: int = 0,
+    available_memory_proportion: float | None = None,
+) -> Tensor:
+    """Return a copy of `t` with elements of `values` written into it, like `torch.scatter`.
+
+    For `axis=0` and two axes, `result[indices[i, j], j] = values[i, j]`. All three operands have
+    the same rank, and `indices` may be smaller than the others. Negative and too large indices are
+    dropped. Of several writes to one element the last wins, but each of them gets its gradient.
+    """
+    return emit(_scatter, t, indices, values, axis=operator.index(axis))

@@ -1,0 +1,19 @@
+"""The precision in which ops do their arithmetic."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+
+def widened(x: Array) -> Array:
+    """Return `x` as float32 if it is a narrower float, so that a formula rounds only once."""
+    is_narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+    return x.astype(jnp.float32) if is_narrow else x
+
+
+def extreme(dtype: DTypeLike, lowest: bool) -> np.ndarray:
+    """Return the value that no other is below, or above: what a maximum or minimum starts from."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return np.array(-np.inf if lowest else np.inf, dtype)
+    return np.array(jnp.iinfo(dtype).min if lowest else jnp.iinfo(dtype).max, dtype)
