@@ -1,3 +1,84 @@
-"""Ops."""
+"""Running a graph in a loop."""
 
-__all__: list[str] = []
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from popxl.core.builtins import REPEAT
+from popxl.core.ir import Body
+from popxl.errors import PopartError
+from popxl.graph import Graph
+from popxl.ops._sites import add_site, bind, by_ref_positions, callee_of, describe
+from popxl.ops.call import CallSiteInfo
+from popxl.tensor import Tensor
+
+__all__ = ["repeat", "repeat_with_info"]
+
+
+class _RepeatSiteInfo(CallSiteInfo):
+    """PopXL numbers a loop as if two inputs and one output came before the user's."""
+
+    def parent_input(self, idx: int) -> Tensor:
+        return Tensor._of(self._at(self._site.inputs, idx, "input", first=2))
+
+    def graph_to_parent_output_index(self, idx: int) -> int:
+        return idx - 1
+
+    def parent_to_graph_output_index(self, idx: int) -> int:
+        return idx + 1
+
+
+def repeat(
+    graph: Graph, repeat_count: int, *inputs: Any, inputs_dict: Mapping[Tensor, Any] | None = None
+) -> tuple[Tensor, ...]:
+    """Run `graph` `repeat_count` times and return the outputs of the last iteration.
+
+    Output `i` is the next iteration's input `i`. Each further input starts every iteration with
+    its original value, unless it is by reference: then writes to it add up. With a count of 0,
+    the results are copies of the first inputs. Inputs are given as for `call`.
+    """
+    return repeat_with_info(graph, repeat_count, *inputs, inputs_dict=inputs_dict).outputs
+
+
+def repeat_with_info(
+    graph: Graph,
+    repeat_count: int,
+    *inputs: Any,
+    inputs_dict: Mapping[Tensor, Any] | None = None,
+    check_inputs: bool = True,
+) -> CallSiteInfo:
+    """Like `repeat`, but return a description of the site.
+
+    Its `parent_input` finds input `k` at `k + 2`. `check_inputs` is as for `call_with_info`.
+    """
+    callee = callee_of(graph, "graph")
+    count = _as_count(repeat_count)
+    if len(callee.outputs) > len(callee.inputs):
+        raise ValueError(
+            f"To repeat the subgraph, each of its outputs needs an input to be carried to, but "
+            f"{callee} has {len(callee.outputs)} outputs and {len(callee.inputs)} inputs."
+        )
+    arguments = bind(callee, inputs, inputs_dict, check_inputs)
+    _check_carried(callee)
+    by_ref = by_ref_positions(callee, arguments)
+    return _RepeatSiteInfo(add_site(REPEAT, (callee,), arguments, by_ref, count=count))
+
+
+def _as_count(repeat_count: int) -> int:
+    try:
+        count = operator.index(repeat_count)
+    except TypeError:
+        raise TypeError(f"`repeat_count` must be a Python int, not {repeat_count!r}.") from None
+    if count < 0:
+        raise ValueError(f"Repeat count must be >= 0, but got {count}.")
+    return count
+
+
+def _check_carried(callee: Body) -> None:
+    for i, (output, target) in enumerate(zip(callee.outputs, callee.inputs, strict=False)):
+        if output.shape != target.shape or output.dtype is not target.dtype:
+            raise PopartError(
+                f"Output {i} of {callee}, '{output.name}', is {describe(output.spec)}, but it is "
+                f"carried to input {i}, '{target.name}', which is {describe(target.spec)}. Put "
+                "the carried inputs first, in the order of the outputs."
+            )
