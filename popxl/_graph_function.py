@@ -6,6 +6,8 @@ import typing
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from popxl._tensor_spec import TensorSpec
 from popxl.module import Module
 from popxl.tensor import Tensor, TensorByRef, graph_input, graph_output
@@ -40,8 +42,9 @@ class GraphFunction:
             graph_output(t)
 
     def _with_inputs(self, parameter: inspect.Parameter, argument: Any) -> Any:
-        def add_input(name: str, t: Tensor | TensorSpec) -> Tensor:
-            by_ref = self._is_by_ref(parameter.annotation)
+        marks = self._by_ref_marks(parameter.annotation)
+
+        def add_input(name: str, t: Tensor | TensorSpec, by_ref: bool = any(marks)) -> Tensor:
             return graph_input(t.shape, t.dtype, name, by_ref, t.meta_shape)
 
         if isinstance(argument, Tensor | TensorSpec):
@@ -50,7 +53,9 @@ class GraphFunction:
             if self._all_tensors(parameter, argument.values()):
                 return {key: add_input(key, t) for key, t in argument.items()}
         elif isinstance(argument, list | tuple) and self._all_tensors(parameter, argument):
-            return [add_input(f"{parameter.name}_{i}", t) for i, t in enumerate(argument)]
+            # `tuple[Tensor, TensorByRef]` speaks of each item, `list[TensorByRef]` of all.
+            marks = marks if len(marks) == len(argument) else [any(marks)] * len(argument)
+            return [add_input(f"{parameter.name}_{i}", t, marks[i]) for i, t in enumerate(argument)]
         return argument
 
     def _all_tensors(self, parameter: inspect.Parameter, items: Iterable[Any]) -> bool:
@@ -62,19 +67,29 @@ class GraphFunction:
             )
         return kinds == {True}
 
-    def _is_by_ref(self, annotation: Any) -> bool:
+    def _by_ref_marks(self, annotation: Any) -> list[bool]:
+        """Return, for each innermost type in `annotation`, whether it is `TensorByRef`."""
         if isinstance(annotation, typing.ForwardRef):
             annotation = annotation.__forward_arg__
         if isinstance(annotation, str):
             # Not evaluated: it may name things that exist only for a type checker.
-            names = re.findall(r"\w+", annotation)
-            return any(n == "TensorByRef" or self._globals.get(n) is TensorByRef for n in names)
-        return annotation is TensorByRef or any(map(self._is_by_ref, typing.get_args(annotation)))
+            parts = [self._look_up(name) for name in re.findall(r"\w+\b(?![.\[])", annotation)]
+        elif not (parts := list(typing.get_args(annotation))):
+            is_filler = annotation is None or annotation is type(None) or annotation is ...
+            return [] if is_filler else [annotation is TensorByRef]
+        return [mark for part in parts for mark in self._by_ref_marks(part)]
+
+    def _look_up(self, name: str) -> object:
+        """Return what a name in a string annotation means, as far as passing by reference goes."""
+        found = TensorByRef if name == "TensorByRef" else self._globals.get(name)
+        if found is TensorByRef or TensorByRef in typing.get_args(found):
+            return found
+        return None if name == "None" else object
 
     def _as_outputs(self, returned: Any) -> list[Tensor]:
         if returned is None:
             return []
-        outputs = list(returned) if isinstance(returned, Iterable) else [returned]
+        outputs = list(returned) if np.iterable(returned) else [returned]
         for output in outputs:
             if not isinstance(output, Tensor):
                 raise ValueError(

@@ -1,5 +1,7 @@
 """Reading the arrays of other libraries as NumPy arrays, without importing those libraries."""
 
+import numbers
+import reprlib
 import sys
 from typing import Any
 
@@ -20,6 +22,11 @@ def as_array(x: Any) -> np.ndarray:
     Float8 data, whichever library it came from, comes back with PopXL's record dtype.
     """
     array = _from_torch(x) if is_torch_tensor(x) else np.asarray(x)
+    if array.dtype.kind in "OSU" and not all(isinstance(e, numbers.Number) for e in array.flat):
+        # NumPy would cast None to NaN, and parse strings.
+        raise TypeError(
+            f"{reprlib.repr(x)} is not numeric host data. Pass an array, a list or a number."
+        )
     if not array.dtype.isnative:
         return array.astype(array.dtype.newbyteorder("="))
     for float8 in (dtypes.float8_143, dtypes.float8_152):

@@ -199,12 +199,19 @@ class _Draft:
             )
 
     def slot_in(self, buffer: RemoteBuffer, offset: int) -> Slot:
+        if not isinstance(buffer, RemoteBuffer):
+            raise TypeError(f"`remote_buffer` must be a RemoteBuffer, not {buffer!r}.")
         if buffer._program is not self.program:
             raise ValueError(f"{buffer} belongs to another Ir. Make a buffer in this one.")
         if buffer.tensor_dtype is not self.spec.dtype:
-            raise ValueError(f"{self} is {self.spec.dtype}, which {buffer} does not hold.")
+            raise ValueError(
+                f"{self} is {self.spec.dtype}, which {buffer} does not hold. Pass the buffer's "
+                "dtype as `dtype`."
+            )
         if not 0 <= offset < buffer.entries:
-            raise ValueError(f"{self} has offset {offset}, which is outside {buffer}.")
+            raise ValueError(
+                f"{self} has offset {offset}, which is outside {buffer}. Raise its `entries` first."
+            )
         return Slot(buffer._buffer, operator.index(offset))
 
     def pieces_in(self, buffer: Buffer) -> tuple[int, ...]:

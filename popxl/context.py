@@ -6,8 +6,9 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
+from popxl._unsupported import USE_CUSTOM_OP, Refused, unsupported
 from popxl.core.ir import Body, Node, Origin, Place
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ class _Sequence:
 class Context:
     """The current graph, name scope, IPU, tile set and ordering mode."""
 
+    _op_created = Refused(USE_CUSTOM_OP)
+
     def __init__(self) -> None:
         self._graphs: list[Graph] = []
         self._scopes: list[str] = []
@@ -53,6 +56,10 @@ class Context:
                 "a function passed to `ir.create_graph`."
             )
         return self._graphs[-1]
+
+    def _get_op_settings(self, name: str) -> NoReturn:
+        """Refuse the first step of adding an op that was compiled from C++."""
+        raise unsupported(f"The C++ op '{name}'", USE_CUSTOM_OP)
 
     def _scoped(self, name: str | None) -> str:
         """Return the full name for a new tensor."""

@@ -9,6 +9,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from popxl._unsupported import Refused
+
 np_dtype_float8_143 = np.dtype([("float8_143", "u1")])
 np_dtype_float8_152 = np.dtype([("float8_152", "u1")])
 
@@ -24,6 +26,7 @@ class dtype:
     _host: np.dtype
     # What JAX computes in. It differs from `_host` only for float8, which PopXL exposes as records.
     _native: np.dtype
+    _pb_dtype = Refused("Use the dtype itself, its `name` or `as_numpy()`.")
 
     def __init__(self) -> None:
         raise TypeError("A dtype cannot be constructed. Use an existing one, like `popxl.float32`.")

@@ -6,8 +6,10 @@ import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from popxl._unsupported import USE_CUSTOM_OP, Refused, StandIn
 from popxl.context import get_current_context
 from popxl.core.ir import Body
+from popxl.core.listing import list_body
 from popxl.errors import PopartError
 from popxl.tensor import Constant, Tensor, Variable
 
@@ -17,6 +19,20 @@ if TYPE_CHECKING:
 _hook_handles = itertools.count(1)
 
 
+class _PbGraph(StandIn):
+    """What programs use of `graph._pb_graph`."""
+
+    _stands_for = "graph._pb_graph"
+    _instead = f"To see the ops, use `graph.listing()`. {USE_CUSTOM_OP}"
+
+    def __init__(self, body: Body) -> None:
+        self._body = body
+
+    def setCanBeRecursivelyAutodiffed(self, value: bool) -> None:
+        """Say whether `autodiff` of a caller may differentiate this graph unasked."""
+        self._body.differentiable_as_callee = bool(value)
+
+
 class Graph:
     """A list of ops with inputs and outputs. `with graph:` appends to it, at any time.
 
@@ -24,6 +40,7 @@ class Graph:
     """
 
     _body: Body
+    _create_tensor_id = Refused(USE_CUSTOM_OP)
 
     def __init__(self) -> None:
         raise TypeError("A Graph cannot be constructed directly. Use `ir.create_graph`.")
@@ -51,6 +68,10 @@ class Graph:
         return self._body.program.handle
 
     _ir = ir
+
+    @property
+    def _pb_graph(self) -> _PbGraph:
+        return _PbGraph(self._body)
 
     @property
     def main_graph(self) -> Graph:
@@ -102,6 +123,10 @@ class Graph:
                 "which starts with the graph's name."
             )
         return Tensor._of(value)
+
+    def listing(self) -> str:
+        """Return this graph as text: each op with its tensors' names and types, and its line."""
+        return list_body(self._body)
 
     def register_op_created_hook(self, fn: Callable[[Any], Any]) -> int:
         """Call `fn(op)` after each op is added to this graph. Returns a handle for removal."""

@@ -3,21 +3,47 @@
 from __future__ import annotations
 
 import itertools
-import operator
+import os
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from popxl._graph_function import GraphFunction
+from popxl._log import Logger
+from popxl._unsupported import StandIn
+from popxl.core import dot
 from popxl.core.builtins import HOST_LOAD, HOST_STORE
+from popxl.core.call_graph import callees_first
 from popxl.core.ir import Program
+from popxl.core.listing import list_program
 from popxl.core.op import Op
+from popxl.core.options import SessionOptions
 from popxl.graph import Graph
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
 
-MAX_REPLICAS = 1024
-
 _ids = itertools.count()
+_log = Logger("ir")
+
+
+class _PbIr(StandIn):
+    """What programs use of `ir._pb_ir`."""
+
+    _stands_for = "ir._pb_ir"
+    _instead = (
+        "It has only `getSessionOptions()` and `logIr()`. To see what an Ir holds, use "
+        "`ir.listing()` or `ir.dot_checkpoint()`."
+    )
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def getSessionOptions(self) -> SessionOptions:
+        """Return the Ir's options, always as the same object."""
+        return self._program.options
+
+    def logIr(self) -> None:
+        """Log the listing at level DEBUG."""
+        _log.debug(f"Logging the IR:\n{list_program(self._program)}")
 
 
 class Ir:
@@ -29,7 +55,9 @@ class Ir:
 
     def __init__(self, replication: int | Literal["popdist"] = 1) -> None:
         self._id = next(_ids)
-        self._program = Program(self)
+        self._program = program = Program(self)
+        self._pb_ir = _PbIr(program)
+        program.options._fix_replicas_when(lambda: program.has_session)
         self.replication_factor = 1 if replication == "popdist" else replication
 
     @property
@@ -58,16 +86,8 @@ class Ir:
 
     @replication_factor.setter
     def replication_factor(self, value: int) -> None:
-        if self._program.has_session:
-            raise RuntimeError(
-                "The replication factor cannot change once the Ir has a Session. Build a new Ir."
-            )
-        if isinstance(value, str) or not 1 <= operator.index(value) <= MAX_REPLICAS:
-            raise ValueError(
-                f"The replication factor must be between 1 and {MAX_REPLICAS}, but got {value!r}."
-            )
         options = self._program.options
-        options.replicatedGraphCount, options.enableReplicatedGraphs = int(value), value > 1
+        options.replicatedGraphCount, options.enableReplicatedGraphs = value, value != 1
 
     @property
     def instance_replication_factor(self) -> int:
@@ -107,8 +127,33 @@ class Ir:
         return self._streams_of(HOST_STORE)
 
     def _streams_of(self, op: Op) -> set[Any]:
-        nodes = (node for body in self._program.bodies.values() for node in body.nodes)
-        return {self._program.streams[node.attrs["stream"]] for node in nodes if node.op is op}
+        program = self._program
+        # A Session drops the graphs that the main graph does not reach.
+        bodies = callees_first(program.main) if program.has_session else program.bodies.values()
+        nodes = (node for body in bodies for node in body.nodes)
+        return {program.streams[node.attrs["stream"]] for node in nodes if node.op is op}
+
+    def listing(self) -> str:
+        """Return every graph as text: each op with its tensors' names and types, and its line."""
+        return list_program(self._program)
+
+    def dot_checkpoint(self, check: str, save_dir: str | os.PathLike[str] | None = None) -> None:
+        """Write a Graphviz file `<check>_<graph number>.dot` for each graph that has ops.
+
+        If `POPART_DOT_CHECKS` (colon-separated) or the session option `dotChecks` names some
+        checkpoints, only those are written. Making a Session is one more checkpoint, `Final`.
+
+        Args:
+            check: The name of this checkpoint.
+            save_dir: The folder for this and later checkpoints. At first, the working directory.
+        """
+        options = self._program.options
+        if save_dir is not None:
+            os.makedirs(save_dir or os.curdir, exist_ok=True)
+            options.logDir = os.fspath(save_dir)
+        if dot.CHECKS_VARIABLE not in os.environ and not options.dotChecks:
+            options.dotChecks = {"ALL"}
+        dot.checkpoint(self._program, check)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Ir):

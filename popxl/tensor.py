@@ -12,6 +12,7 @@ import popxl
 from popxl import dtypes
 from popxl._host_data import is_torch_tensor
 from popxl._tensor_spec import TensorSpec, as_spec
+from popxl._unsupported import USE_CUSTOM_OP, Refused
 from popxl.context import get_current_context
 from popxl.core.ir import Body, Kind, Value, Weight
 from popxl.core.op import Shape
@@ -70,6 +71,8 @@ class Tensor:
     """
 
     _value: Value
+    _pb_tensor = Refused("Use `shape`, `dtype` and `id`, or `Session.get_tensor_data` for data.")
+    _from_pb_tensor = Refused(USE_CUSTOM_OP)
     __array_ufunc__ = None
 
     def __init__(self) -> None:
@@ -346,8 +349,6 @@ def value_in(body: Body, name: str, t: object) -> Value:
 
 def add_operand_constant(data: Any, dtype: dtypes.dtype) -> Value:
     """Add the constant for host data that was given where a Tensor of `dtype` was expected."""
-    if data is None or isinstance(data, str | bytes):
-        raise TypeError(f"{data!r} is neither a Tensor nor numeric data.")
     array = to_numpy(data, dtype)
     if array.size == 0:
         raise ValueError(f"{data!r} has no elements, so it cannot be an operand.")
