@@ -50,7 +50,7 @@ class Op:
         log2_scale: The operand that is a float8 scale, whose range is checked during a run.
         any_place: The operands may be on different IPUs or tile sets.
         show: `(array, **attrs)`, called on the host with each replica's first operand.
-        receives: Set for a collective, which has the attributes `group` and, if it reduces, `op`.
+        receives: Set for a collective, which has the attributes `group` and perhaps `reduction`.
         linear: Sets of operands in which the op is jointly linear while the others stay fixed.
             A sum over replicas can then be taken before the op instead of after it.
         summed: `(varying, *operands)` to the sum of the results of several replicas, or None if

@@ -1,0 +1,145 @@
+"""The jitted function of a lowered program, and the layout of the arrays that cross into it.
+
+| Array | Shape | Split over devices |
+|---|---|---|
+| varying state | `(replicas, *shape)` | axis 0 |
+| shared state | `(devices, *shape)`, or `shape` on one device | axis 0 |
+| a stream | `(transfers, replicas, *shape)`, less either axis if it is 1 | the replicas |
+| a report | `(replicas, *shape)` | axis 0 |
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from popxl.core.ir import Value
+from popxl.core.op import Shape
+from popxl.lowering.pipeline import Lowered
+from popxl.lowering.placement import AXIS, Placement
+from popxl.lowering.ssa import Var
+from popxl.lowering.tables import FINISH_READ, table_spec
+from popxl.lowering.tracing import Tracer, all_steps
+
+Arrays = list[Array]
+
+
+def leading_axes(transfers: int, replicas: int) -> Shape:
+    """Return the axes that a host array has before its stream's own."""
+    return tuple(size for size in (transfers, replicas) if size > 1)
+
+
+def state_rows(var: Var, placement: Placement) -> int:
+    """Return how many copies of some state there are, each serving consecutive replicas."""
+    return placement.replicas if var.varying else placement.devices
+
+
+class Entry:
+    """A lowered program on a mesh, as `(written, read, inputs) -> (written, results)`."""
+
+    def __init__(self, lowered: Lowered, mesh: Mesh) -> None:
+        self.lowered, self.mesh = lowered, mesh
+        self.platform: str = mesh.devices.flat[0].platform
+        self._placement = lowered.placement
+        self._stream_axes = PartitionSpec(*[None] * (lowered.transfers > 1), AXIS)
+
+    def state_type(self, var: Var) -> jax.ShapeDtypeStruct:
+        """Return the shape, dtype and sharding of the array that holds some state."""
+        rows = state_rows(var, self._placement)
+        shape = (rows, *var.shape) if rows > 1 else var.shape
+        return jax.ShapeDtypeStruct(
+            shape, var.dtype._native, sharding=self._sharding(PartitionSpec(AXIS))
+        )
+
+    def stream_type(self, stream: Value) -> jax.ShapeDtypeStruct:
+        """Return the shape, dtype and sharding of the array that a stream's transfers come in."""
+        shape = leading_axes(self.lowered.transfers, self._placement.replicas) + stream.shape
+        dtype = table_spec(1, stream.shape, stream.dtype).dtype._native
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._sharding(self._stream_axes))
+
+    def _sharding(self, axes: PartitionSpec) -> Sharding:
+        if self._placement.devices == 1:
+            return SingleDeviceSharding(self.mesh.devices.flat[0])
+        return NamedSharding(self.mesh, axes)
+
+    def trace(self, name: str, platform: str | None = None) -> jax.stages.Traced:
+        """Trace the program, for the mesh's platform unless another is given."""
+        lowered, platform = self.lowered, platform or self.platform
+        tracer = Tracer(lowered.function, self._placement.fold, for_cpu=platform == "cpu")
+
+        def run(written: Arrays, read: Arrays, inputs: Arrays) -> tuple[Arrays, Arrays]:
+            return self._on_one_device(tracer, [*written, *read], inputs)
+
+        state = PartitionSpec(AXIS)
+        results = [self._stream_axes] * len(lowered.outputs) + [state] * len(lowered.reports)
+        function: Any = run
+        if self._placement.devices > 1:
+            function = jax.shard_map(
+                run,
+                mesh=self.mesh,
+                in_specs=(state, state, self._stream_axes),
+                out_specs=(state, results),
+                check_vma=False,
+            )
+        function.__name__ = name
+        out_shardings = self._sharding(state), [self._sharding(axes) for axes in results]
+        jitted = jax.jit(function, donate_argnums=0, keep_unused=True, out_shardings=out_shardings)
+        with tracing_settings(platform):
+            return jitted.trace(
+                [self.state_type(state.var) for state in lowered.written],
+                [self.state_type(state.var) for state in lowered.read],
+                [self.stream_type(stream) for stream in lowered.inputs],
+            )
+
+    def compiler_options(self) -> dict[str, Any]:
+        """Return the XLA options that the program's speed depends on."""
+        steps = all_steps(self.lowered.function)
+        if self.platform == "cpu" and any(step.op is FINISH_READ for step in steps):
+            # This pass would remove the barriers before copies are inserted.
+            return {"xla_disable_hlo_passes": "cse_barrier_expander"}
+        return {}
+
+    def _on_one_device(
+        self, tracer: Tracer, state: Sequence[Array], inputs: Sequence[Array]
+    ) -> tuple[Arrays, Arrays]:
+        lowered, fold = self.lowered, self._placement.fold
+        function, written = lowered.function, len(lowered.written)
+
+        def own_shape(var: Var) -> Shape:
+            return (fold,) * var.varying + var.shape
+
+        def for_each_replica(x: Array, var: Var) -> Array:
+            return x if var.varying else jnp.broadcast_to(x, (fold, *var.shape))
+
+        arguments = [x.reshape(own_shape(v)) for x, v in zip(state, function.params, strict=False)]
+        for x, var in zip(inputs, function.params[len(state) :], strict=True):
+            by_replica = x.reshape(lowered.transfers, fold, *var.shape[1:]).swapaxes(0, 1)
+            arguments.append(by_replica.reshape(own_shape(var)))
+
+        results = tracer.run(function, *arguments)
+
+        new_state = [y.reshape(x.shape) for x, y in zip(state[:written], results, strict=False)]
+        others = list(map(for_each_replica, results[written:], function.results[written:]))
+        leading = leading_axes(lowered.transfers, 1) + (fold,) * (self._placement.replicas > 1)
+        for i, stream in enumerate(lowered.outputs):
+            others[i] = others[i].swapaxes(0, 1).reshape(leading + stream.shape)
+        return new_state, others
+
+
+@contextlib.contextmanager
+def tracing_settings(platform: str) -> Iterator[None]:
+    """Pin, for this thread, the JAX settings that would otherwise change what is computed."""
+    with (
+        jax.enable_x64(True),
+        jax.disable_jit(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.threefry_partitionable(True),
+        # A GPU would round float32 operands to 10 bits of mantissa.
+        jax.default_matmul_precision(None if platform == "cpu" else "highest"),
+    ):
+        yield

@@ -1,0 +1,162 @@
+"""Deciding which variables differ between the replicas of a device.
+
+Those get an axis for the fold. All others are stored and computed once: weights, for one, stay
+shared as long as only all-reduced gradients update them.
+
+A branch that replicas may disagree on is *masked*: both sides run, each with the register `ACTIVE`
+saying for whom it counts. Effects obey that mask and results are selected by it. The same keeps
+every device in step with the collectives inside a branch, where a missing one would hang XLA.
+"""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from popxl.lowering.collectives import Group
+from popxl.lowering.placement import Placement
+from popxl.lowering.replica_ops import ACROSS_DEVICES, REPEAT_OVER_FOLD, Flags
+from popxl.lowering.scope import FLAG, full
+from popxl.lowering.ssa import (
+    BRANCH,
+    CALL,
+    LOOP,
+    Builder,
+    Function,
+    Step,
+    Var,
+    primitive,
+    varying_in,
+)
+
+
+def fold_replicas(main: Function, varying: Flags, state: int, placement: Placement) -> Function:
+    """Return `main` with its variables marked, given which parameters start out varying.
+
+    Its first `state` results are its first parameters in the next run, as in the body of a loop.
+    """
+    return _Folder(placement).stable(main, varying, state)
+
+
+@primitive
+def _masks(active: Array, condition: Array) -> tuple[Array, Array]:
+    return active & condition.reshape(()), active & ~condition.reshape(())
+
+
+@primitive
+def _select(condition: Array, if_true: Array, if_false: Array) -> Array:
+    return jnp.where(condition.reshape(()), if_true, if_false)
+
+
+class _Folder:
+    """Specialises each function once for each pattern of varying parameters."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        self._specialised: dict[tuple[Function, Flags], Function] = {}
+        self._communicating: dict[Function, bool] = {}
+
+    def stable(self, function: Function, varying: Flags, carried: int) -> Function:
+        """Specialise a function whose first `carried` results become its first parameters."""
+        while True:
+            specialised = self._specialise(function, varying)
+            results = varying_in(specialised.results)
+            grown = _either(varying[:carried], results[:carried]) + varying[carried:]
+            if grown == varying:
+                return self._widen(specialised, varying[:carried] + results[carried:])
+            varying = grown
+
+    def _specialise(self, function: Function, varying: Flags) -> Function:
+        if (function, varying) not in self._specialised:
+            params = [
+                Var(param.shape, param.dtype, flag)
+                for param, flag in zip(function.params, varying, strict=True)
+            ]
+            builder, new = Builder(), dict(zip(function.params, params, strict=True))
+            for step in function.steps:
+                builder.node = step.node
+                outputs = self._step(builder, step, [new[var] for var in step.inputs])
+                new.update(zip(step.outputs, outputs, strict=True))
+            results = [new[var] for var in function.results]
+            self._specialised[function, varying] = builder.finish(function.name, params, results)
+        return self._specialised[function, varying]
+
+    def _step(self, builder: Builder, step: Step, inputs: Sequence[Var]) -> Sequence[Var]:
+        functions = step.functions
+        if step.op is CALL:
+            functions = (self._specialise(functions[0], varying_in(inputs)),)
+        elif step.op is LOOP:
+            functions = (self.stable(functions[0], varying_in(inputs), len(step.outputs)),)
+            inputs = self._conform(builder, inputs, varying_in(functions[0].params))
+        elif step.op is BRANCH:
+            communicates = any(map(self._communicates, functions))
+            if communicates or inputs[0].varying:
+                return self._masked_branch(builder, step, inputs, communicates)
+            return self._branch(builder, step, functions, inputs)
+        return builder.emit_all(step.op, inputs, step.outputs, step.attrs, functions)
+
+    def _branch(
+        self, builder: Builder, step: Step, functions: Sequence[Function], inputs: Sequence[Var]
+    ) -> Sequence[Var]:
+        sides = [self._specialise(function, varying_in(inputs[1:])) for function in functions]
+        varying = _either(*(varying_in(side.results) for side in sides))
+        widened = tuple(self._widen(side, varying) for side in sides)
+        return builder.emit_all(BRANCH, inputs, step.outputs, step.attrs, widened)
+
+    def _masked_branch(
+        self, builder: Builder, step: Step, inputs: Sequence[Var], communicates: bool
+    ) -> Sequence[Var]:
+        """Run each side for the replicas that take it. One that none takes is still skipped."""
+        condition, active, *operands = inputs
+        threaded = step.attrs["threaded"]
+        state, others = operands[:threaded], operands[threaded:]
+        fold, replicas = self._placement.fold, range(self._placement.replicas)
+        voters = Group.of(
+            builder, self._placement, None if communicates else tuple(r // fold for r in replicas)
+        )
+        masks = builder.emit_all(_masks, (active, condition), (FLAG, FLAG), {})
+        outputs = []
+        for function, mask in zip(step.functions, masks, strict=True):
+            sides = (function, _skipping(function, threaded))
+            results = self._branch(
+                builder, step, sides, [voters.reduce(mask, "or"), mask, *state, *others]
+            )
+            state = list(results[:threaded])
+            outputs.append(results[threaded:])
+        selected = [
+            builder.emit(_select, condition, a, b, out=a) for a, b in zip(*outputs, strict=True)
+        ]
+        return [*state, *selected]
+
+    def _communicates(self, function: Function) -> bool:
+        if function not in self._communicating:
+            self._communicating[function] = any(
+                step.op in ACROSS_DEVICES or any(map(self._communicates, step.functions))
+                for step in function.steps
+            )
+        return self._communicating[function]
+
+    def _widen(self, function: Function, varying: Flags) -> Function:
+        """Return `function` with the results that `varying` flags made varying."""
+        builder = Builder(list(function.steps))
+        results = self._conform(builder, function.results, varying)
+        return Function(function.name, function.params, builder.steps, results)
+
+    def _conform(self, builder: Builder, variables: Sequence[Var], varying: Flags) -> list[Var]:
+        return [
+            builder.emit(REPEAT_OVER_FOLD, var, fold=self._placement.fold, out=var)
+            if flag and not var.varying
+            else var
+            for var, flag in zip(variables, varying, strict=True)
+        ]
+
+
+def _either(first: Flags, second: Flags) -> Flags:
+    return tuple(a or b for a, b in zip(first, second, strict=True))
+
+
+def _skipping(side: Function, threaded: int) -> Function:
+    """Return the stand-in for a side of a branch that no replica takes."""
+    builder = Builder()
+    unused = [full(builder, result, 0) for result in side.results[threaded:]]
+    return builder.finish("skip", side.params, [*side.params[1 : 1 + threaded], *unused])

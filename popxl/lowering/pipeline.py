@@ -1,0 +1,144 @@
+"""The passes from a program to one pure function, in order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from popxl.core.aliasing import Aliases
+from popxl.core.call_graph import callees_first
+from popxl.core.ir import Buffer, Kind, Program, Slot, Value
+from popxl.lowering import sites
+from popxl.lowering.ambiguity import check_ambiguity
+from popxl.lowering.faults import Bound
+from popxl.lowering.folding import fold_replicas
+from popxl.lowering.functionalise import Functionaliser
+from popxl.lowering.placement import Placement
+from popxl.lowering.scope import COUNTER, Cursor, Key, Register, Scope, full
+from popxl.lowering.ssa import Function, Var
+from popxl.lowering.sum_hoisting import hoist_sums
+from popxl.lowering.survey import Survey
+from popxl.lowering.tables import table_spec
+from popxl.lowering.validation import validate_body, validate_program
+
+Home = Value | Buffer
+
+
+class State(NamedTuple):
+    """An array that stays on the devices between runs: a variable, a shard or a remote buffer."""
+
+    home: Home
+    var: Var
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A program as the function `(*written, *read, *inputs) -> (*written, *outputs, *reports)`.
+
+    Attributes:
+        inputs, outputs: The streams, each as a table with a row for every transfer.
+        reports: What else the host must know: the fault record, the token of the prints, and the
+            cursors of the outputs whose number of rows depends on a branch.
+        rows: How many rows of each output are always filled.
+        bounds: What the fault record can refer to.
+        certain_fault: A bound that every run would break, and the value that would break it.
+    """
+
+    function: Function
+    placement: Placement
+    transfers: int
+    written: Sequence[State]
+    read: Sequence[State]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    reports: Sequence[Key]
+    rows: dict[Value, int]
+    bounds: Sequence[Bound]
+    certain_fault: tuple[Bound, int] | None
+
+
+def lower(program: Program, placement: Placement) -> Lowered:
+    """Check `program`, which is left as it is, and lower it for `placement`. Nothing is traced."""
+    bodies = callees_first(program.main)
+    validate_program(program, bodies)
+    aliases = {body: Aliases(body) for body in bodies}
+    for body in bodies:
+        validate_body(body, aliases[body])
+        if program.options.enableInplaceAmbiguityChecking:
+            check_ambiguity(body, aliases[body])
+
+    survey = Survey(program, bodies)
+    functionaliser = Functionaliser(program, survey, placement)
+    for body in bodies:
+        functionaliser.add(body, aliases[body])
+    main = functionaliser.callees[program.main]
+
+    written = _homes(main.writes)
+    homes = list(dict.fromkeys([*written, *_homes(main.reads)]))
+    reports: list[Key] = [key for key in (Register.FAULT, Register.PRINTS) if key in main.writes]
+    reports += [Cursor(s) for s in survey.outputs if survey.fewest[s] != survey.most[s]]
+    function = _entry_point(main, program, survey, homes, len(written), reports)
+
+    if placement.replicas > 1:
+        uneven = _homes_that_differ(program, placement)
+        varying = tuple(home in uneven for home in homes)
+        varying += (placement.fold > 1,) * len(survey.inputs)
+        function = fold_replicas(function, varying, len(written), placement)
+    if placement.fold > 1:
+        function = hoist_sums(function, placement.fold)
+
+    state = [State(*pair) for pair in zip(homes, function.params, strict=False)]
+    return Lowered(
+        function,
+        placement,
+        int(program.transfers),
+        state[: len(written)],
+        state[len(written) :],
+        list(survey.inputs),
+        list(survey.outputs),
+        reports,
+        {stream: survey.fewest[stream] for stream in survey.outputs},
+        functionaliser.bounds,
+        survey.certain_fault(),
+    )
+
+
+def _homes(keys: Sequence[Key]) -> list[Home]:
+    return [
+        key
+        for key in keys
+        if isinstance(key, Buffer) or (isinstance(key, Value) and key.kind is not Kind.STREAM)
+    ]
+
+
+def _entry_point(
+    main: sites.Callee,
+    program: Program,
+    survey: Survey,
+    homes: Sequence[Home],
+    written: int,
+    reports: Sequence[Key],
+) -> Function:
+    """Wrap the main graph in a function that sets up all that does not outlive a run."""
+    scope = Scope()
+    types: dict[Key, Var] = dict(zip(main.reads, main.function.params, strict=True))
+    for stream in (*survey.inputs, *survey.outputs):
+        # A stream that only a loop of no iterations uses is still part of the interface.
+        table = table_spec(program.transfers, stream.shape, stream.dtype)
+        types[stream], types[Cursor(stream)] = Var(*table[:2]), Var(*COUNTER[:2])
+    params = [scope.read(key, types[key]) for key in (*homes, *survey.inputs)]
+    for key, typed in types.items():
+        if key not in scope.current:
+            scope.current[key] = full(scope, typed, key is Register.ACTIVE)
+    sites.call(scope, main, ())
+    results = [scope.current[key] for key in (*homes[:written], *survey.outputs, *reports)]
+    return scope.finish("run", params, results)
+
+
+def _homes_that_differ(program: Program, placement: Placement) -> set[Home]:
+    """Return the state that an upload fills differently for the replicas of one device."""
+    return {
+        weight.home.buffer if isinstance(weight.home, Slot) else weight.home
+        for weight in program.weights.values()
+        for labels in (weight.assignment, weight.pieces)
+        if labels and placement.differs_within_a_device(labels)
+    }

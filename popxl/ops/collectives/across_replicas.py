@@ -1,0 +1,207 @@
+"""Collectives over groups of replicas.
+
+The lowering does the communication, as each op's `receives` asks; what is left is local. The
+gradients of the gathers and slices are each other, with no sum: they assume that a full-size
+tensor and its gradient are the same on all members.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from popxl.context import get_ir
+from popxl.core.gradient import Built, Chosen, GradRule, Refuse
+from popxl.core.ir import Node, Value
+from popxl.core.op import Receives, Shape, Spec, define_op
+from popxl.errors import PopartError
+from popxl.ops._emit import check_operands, emit, emit_inplace
+from popxl.ops._rules import same_as_input
+from popxl.ops.collectives.collectives import CollectiveOps, _check_reduction
+from popxl.replica_grouping import Assignment, ReplicaGrouping
+from popxl.tensor import Tensor
+
+_Add = Callable[..., Sequence[Value]]
+
+
+def _declared(t: Value, *, out: Spec, **attrs: Any) -> Spec:
+    return out
+
+
+def _all_reduce_grad(node: Node) -> GradRule:
+    if node.attrs["reduction"] not in ("add", "mean"):
+        return Refuse(f'only "add" and "mean" have a gradient, not "{node.attrs["reduction"]}"')
+    return Built(lambda add, node, operand, grads: add(node.op, *grads, **node.attrs)[0])
+
+
+@define_op(infer=same_as_input, grad=Chosen(_all_reduce_grad), receives=Receives.REDUCED)
+def _replicated_all_reduce(t: Array, *, group: Assignment | None, reduction: str) -> Array:
+    return t
+
+
+@define_op(infer=_declared, grad=Refuse(), receives=Receives.SCATTERED)
+def _replicated_reduce_scatter(t: Array, *, group: Assignment, reduction: str, out: Spec) -> Array:
+    return t
+
+
+def _opposite(choose: Callable[[], Any]) -> Built:
+    def build(add: _Add, node: Node, operand: int, grads: Sequence[Value]) -> Value:
+        return add(choose(), *grads, **{**node.attrs, "out": node.inputs[0].spec})[0]
+
+    return Built(build)
+
+
+def _check_shards_fill_the_whole(t: Value, *, group: Assignment, out: Spec, **attrs: Any) -> None:
+    if group.count(0) * t.nelms < math.prod(out.shape):
+        raise PopartError(
+            f"{group.count(0)} shards like {t} do not fill a tensor of shape {out.shape}. Gather "
+            "over the group that it was sharded over."
+        )
+
+
+# For both ops, `axis` is where the members' blocks lie side by side, or None for flat shards.
+
+
+@define_op(
+    infer=_declared,
+    check=_check_shards_fill_the_whole,
+    grad=_opposite(lambda: _replicated_slice),
+    receives=Receives.GATHERED,
+)
+def _replicated_all_gather(t: Array, *, group: Assignment, axis: int | None, out: Spec) -> Array:
+    if axis is None:
+        return t.reshape(-1)[: math.prod(out.shape)].reshape(out.shape)
+    return jnp.moveaxis(t, 0, axis).reshape(out.shape)
+
+
+@define_op(infer=_declared, grad=_opposite(lambda: _replicated_all_gather), receives=Receives.RANK)
+def _replicated_slice(
+    t: Array, rank: Array, *, group: Assignment, axis: int | None, out: Spec
+) -> Array:
+    members = group.count(0)
+    if axis is None:
+        t, axis = jnp.pad(t.reshape(-1), (0, members * math.prod(out.shape) - t.size)), 0
+    blocks = t.reshape(*t.shape[:axis], members, t.shape[axis] // members, *t.shape[axis + 1 :])
+    return lax.dynamic_index_in_dim(blocks, rank, axis).reshape(out.shape)
+
+
+def replicated_all_reduce(
+    t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
+) -> Tensor:
+    """Return the reduction of `t` over each `group` (by default, all replicas), in `t`'s dtype.
+
+    For `"add"` and `"mean"` the gradient is the same reduction of the gradients.
+    """
+    assignment = None if group is None else _assignment(group)
+    return emit(_replicated_all_reduce, t, group=assignment, reduction=_check_reduction(op))
+
+
+def replicated_all_reduce_(
+    t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
+) -> Tensor:
+    """Overwrite `t` with `replicated_all_reduce(t, op, group)` and return an alias of it."""
+    assignment = None if group is None else _assignment(group)
+    return emit_inplace(_replicated_all_reduce, t, group=assignment, reduction=_check_reduction(op))
+
+
+def replicated_reduce_scatter(
+    t: Tensor,
+    op: CollectiveOps = "add",
+    group: ReplicaGrouping | None = None,
+    configure_output_for_replicated_tensor_sharding: bool = False,
+) -> Tensor:
+    """Reduce `t` over each group, and give each member its own flat piece of the result.
+
+    The result is flattened and padded with zeros to a multiple of the group size. If it is
+    configured for sharding, the piece has `t`'s shape as its `meta_shape`.
+    """
+    check_operands(t=t)
+    assignment = _assignment(group)
+    whole = t.shape if configure_output_for_replicated_tensor_sharding else ()
+    out = Spec(_piece(t, assignment), t.dtype, whole)
+    return emit(
+        _replicated_reduce_scatter, t, group=assignment, reduction=_check_reduction(op), out=out
+    )
+
+
+def replicated_all_gather(
+    t: Tensor,
+    axis: int = 0,
+    group: ReplicaGrouping | None = None,
+    output_shape: Literal["new_axis", "concat", "meta_shape", "auto"] = "auto",
+) -> Tensor:
+    """Return the `t` of all members of each group, in the order of their replica indices.
+
+    `"concat"` joins them along `axis`, and `"new_axis"` stacks them there. `"meta_shape"` rebuilds
+    the tensor that they are shards of. `"auto"` does that for a shard, and otherwise joins. The
+    gradient is this member's slice of its own incoming gradient, with no sum over the group.
+    """
+    check_operands(t=t)
+    assignment = _assignment(group)
+    members, shape = assignment.count(0), t.shape
+    if not hasattr(axis, "__index__"):
+        raise ValueError(f"`axis` must be an int, but is {axis!r}.")
+    if output_shape == "auto":
+        output_shape = "meta_shape" if t.meta_shape else "concat"
+    along: int | None
+    if output_shape == "meta_shape":
+        along, shape = None, t.meta_shape or (members * t.nelms,)
+    elif output_shape == "new_axis" or (output_shape == "concat" and not shape):
+        along = _resolve_axis(axis, t.rank + 1, t)
+        shape = (*shape[:along], members, *shape[along:])
+    elif output_shape == "concat":
+        along = _resolve_axis(axis, t.rank, t)
+        shape = (*shape[:along], members * shape[along], *shape[along + 1 :])
+    else:
+        raise ValueError(
+            f"`output_shape` is {output_shape!r}, but must be 'new_axis', 'concat', 'meta_shape' "
+            "or 'auto'."
+        )
+    return emit(_replicated_all_gather, t, group=assignment, axis=along, out=Spec(shape, t.dtype))
+
+
+def replica_sharded_slice(t: Tensor, group: ReplicaGrouping | None = None) -> Tensor:
+    """Return this member's flat shard of its own `t`, padded with zeros. Nothing is exchanged."""
+    check_operands(t=t)
+    assignment = _assignment(group)
+    out = Spec(_piece(t, assignment), t.dtype, t.shape)
+    return emit(_replicated_slice, t, group=assignment, axis=None, out=out)
+
+
+def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = None) -> Tensor:
+    """Cut its own `t` into equal blocks along `axis`, and return the one of this member's rank.
+
+    If the axis has exactly the group's size, it is removed. Nothing is exchanged, but the gradient
+    is the all-gather of the members' gradients.
+    """
+    check_operands(t=t)
+    assignment, axis = _assignment(group), _resolve_axis(axis, t.rank, t)
+    block, rest = divmod(t.shape[axis], assignment.count(0))
+    if rest:
+        raise ValueError(
+            f"Axis {axis} of {t._value} cannot be cut into {assignment.count(0)} equal blocks. "
+            "Pad it, or use another group."
+        )
+    shape = t.shape[:axis] + (() if block == 1 else (block,)) + t.shape[axis + 1 :]
+    return emit(_replicated_slice, t, group=assignment, axis=axis, out=Spec(shape, t.dtype))
+
+
+def _assignment(group: ReplicaGrouping | None) -> Assignment:
+    if group is None:
+        return (0,) * get_ir().replication_factor
+    if not isinstance(group, ReplicaGrouping):
+        raise TypeError(f"`group` must come from `ir.replica_grouping`, but is {group!r}.")
+    return group._assignment
+
+
+def _piece(t: Tensor, assignment: Assignment) -> Shape:
+    return (-(-t.nelms // assignment.count(0)),)
+
+
+def _resolve_axis(axis: int, rank: int, t: Tensor) -> int:
+    if not -rank <= axis < rank:
+        raise ValueError(f"Axis {axis} is out of range for {t._value}.")
+    return operator.index(axis) % rank

@@ -1,0 +1,1 @@
+"""Compiling, caching and running programs. Internal: use `popxl.Session`."""
