@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
 _KINDS = ("cpu", "ipu_model", "ipu_hw", "gpu")
 
@@ -35,6 +36,11 @@ def device_for(description: str, num_ipus: int) -> DeviceInfo:
             f"{', '.join(map(repr, _KINDS))}, or a `popart.DeviceInfo`."
         )
     return DeviceInfo(description, num_ipus)
+
+
+def acquire(device: DeviceInfo, compiled_for: DeviceInfo, mesh: Mesh) -> None:
+    """Attach `device` for an executable that runs on `mesh`, or raise RuntimeError."""
+    device.tryAttachUntilTimeout()
 
 
 def accelerators(device: DeviceInfo) -> list[Any]:

@@ -5,17 +5,20 @@ import os
 import numpy as np
 from jax.sharding import Mesh
 
+from popxl.core.ir import Program
 from popxl.lowering.placement import AXIS, Placement
 from popxl.runtime.devices import DeviceInfo, accelerators
 from popxl.runtime.jax_internals import cpu_devices
 
 
-def place(replicas: int, device: DeviceInfo, request: str | int | None) -> tuple[Placement, Mesh]:
+def place(
+    program: Program, device: DeviceInfo, request: str | int | None
+) -> tuple[Placement, Mesh]:
     """Return the placement that `request` or `POPXL_PLACEMENT` asks for, and its devices."""
     if request is None:
         text = os.environ.get("POPXL_PLACEMENT") or "auto"
         request = int(text) if text.isdecimal() else text
-    gpus = accelerators(device)
+    replicas, gpus = program.replicas, accelerators(device)
     count = _device_count(replicas, request, len(gpus))
     if gpus and count > len(gpus):
         raise RuntimeError(

@@ -1,5 +1,8 @@
 """One run: the call to the executable, and the faults that it reports."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -17,7 +20,7 @@ _PARTLY_RAN = (
 class Runner:
     """Runs one executable on one state."""
 
-    def __init__(self, lowered: Lowered, compiled: jax.stages.Compiled, state: DeviceState) -> None:
+    def __init__(self, lowered: Lowered, compiled: Callable[..., Any], state: DeviceState) -> None:
         self._lowered, self._compiled, self._state = lowered, compiled, state
         self._reports = {key: len(lowered.outputs) + i for i, key in enumerate(lowered.reports)}
         self._fault = self._reports.get(Register.FAULT)

@@ -17,9 +17,10 @@ from popxl.lowering.entry import Entry
 from popxl.lowering.pipeline import lower
 from popxl.runtime.compiler import obtain_executable
 from popxl.runtime.device_state import DeviceState
-from popxl.runtime.devices import DeviceInfo, device_for
+from popxl.runtime.devices import DeviceInfo, acquire, device_for
 from popxl.runtime.host_streams import HostStreams
 from popxl.runtime.placing import place
+from popxl.runtime.processes import for_local_replicas
 from popxl.runtime.runner import Runner
 from popxl.runtime.weights import Weights
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
@@ -61,9 +62,9 @@ class Session:
         self.weights_to_host_on_exit = weights_to_host_on_exit
         if not isinstance(device_desc, DeviceInfo):
             device_desc = device_for(device_desc, _ipus_needed(program))
-        self._device = device_desc
+        self._device = self._compiled_for = device_desc
 
-        layout, mesh = place(program.replicas, self._device, placement)
+        layout, mesh = place(program, self._device, placement)
         self._entry = Entry(lower(program, layout), mesh)
         checkpoint(program, "Final")
         _log.info(f"Placement: {layout} ({mesh.devices.flat[0].device_kind})")
@@ -71,7 +72,8 @@ class Session:
         program.has_session = True
 
         self._state = DeviceState(self._entry)
-        self._runner = Runner(self._entry.lowered, self._executable.compiled, self._state)
+        call = for_local_replicas(self._executable.compiled, self._entry)
+        self._runner = Runner(self._entry.lowered, call, self._state)
         self._streams = HostStreams(program, self._entry)
         self._weights = Weights(program, self._state)
         self._was_attached_stack: list[bool] = []
@@ -103,7 +105,7 @@ class Session:
         return self
 
     def _attach(self) -> None:
-        self._device.tryAttachUntilTimeout()
+        acquire(self._device, self._compiled_for, self._entry.mesh)
         try:
             for weight in self._weights.all:
                 _log.trace(f"Reusing TensorData for d2hWeightBuffer of tensor {weight.value.id}")
@@ -240,6 +242,10 @@ class Session:
             written = self._weights.write(tensors)
             if self.is_attached:
                 self._weights.upload(written)
+
+    def _set_device(self, device: DeviceInfo) -> None:
+        """Use `device` from the next entry on. Existing programs call it."""
+        self._device = device
 
     @property
     def _pb_session(self) -> StandIn:
