@@ -21,8 +21,8 @@ _SOURCE_COLOURS = {
 }
 _OP_COLOURS = {Mode.FRESH: "#e4e8ee", Mode.IN_PLACE: "#fad4d0", Mode.VIEW: "#d3e8fb"}
 _SITE_COLOUR = "#ffdcb0"
-_WRITES = 'color="#c62828" fontcolor="#c62828" penwidth=2 dir=both label=" writes"'
-_VIEWS = 'color="#1565c0" fontcolor="#1565c0" style=dashed label=" view"'
+_WRITES = 'color="#c62828" fontcolor="#c62828" penwidth=2 dir=both'
+_VIEWS = 'color="#1565c0" fontcolor="#1565c0" style=dashed'
 _TRANSFERS = 'color="#6a3fb0" penwidth=2'
 _FOLLOWS = 'color="#999999" style=dotted arrowhead=open weight=0'
 
@@ -68,7 +68,7 @@ class _Drawing:
     def text(self) -> str:
         title = _text(self._body.name or "main graph")
         settings = [
-            f'graph [label=<<b>{title}</b>> labelloc=t fontname="Helvetica" ranksep=0.35]',
+            f'graph [label=<<b>{title}</b>> labelloc=t fontname="Helvetica" ranksep=0.3]',
             'node [fontname="Helvetica" fontsize=11 height=0.3]',
             'edge [fontname="Helvetica" fontsize=9 arrowsize=0.7]',
         ]
@@ -109,9 +109,14 @@ class _Drawing:
     def _add_edges(self, node: Node) -> None:
         name, written = self._ids[node], set(node.written)
         for position, value in enumerate(node.inputs):
-            style = _WRITES if value in written else _VIEWS if node.mode is Mode.VIEW else ""
-            number = f' headlabel="{position}" labeldistance=1.6' if len(node.inputs) > 1 else ""
-            self._add_edge(self._ids[value], name, (style + number).strip())
+            label = f" {position}" if len(node.inputs) > 1 else ""
+            if value in written:
+                style = f'label="{label} writes" {_WRITES}'
+            elif node.mode is Mode.VIEW:
+                style = f'label="{label} view" {_VIEWS}'
+            else:
+                style = f'label="{label}"'
+            self._add_edge(self._ids[value], name, style)
         for attribute in node.attrs.values():
             if isinstance(attribute, Value | Buffer):
                 self._add_transfer(node, attribute)

@@ -84,9 +84,9 @@ def origin_text(node: Node) -> str:
 
 
 def attribute_texts(attrs: Iterable[tuple[str, Any]]) -> Iterator[str]:
-    """Yield `name=value` for the attributes that say more than the operands' types do."""
+    """Yield `name=value` for the attributes that say more than the tensors' types do."""
     for name, value in attrs:
-        if isinstance(value, tuple) and all(isinstance(item, Spec) for item in value):
+        if _holds_only_types(value):
             continue
         if isinstance(value, tuple) and all(map(_is_attribute, value)):
             yield from attribute_texts(value)  # A gradient carries its forward node's.
@@ -94,6 +94,12 @@ def attribute_texts(attrs: Iterable[tuple[str, Any]]) -> Iterator[str]:
             text = _attribute_text(value)
             fits = len(text) <= _LONGEST_ATTRIBUTE or isinstance(value, Value)
             yield f"{name}={text if fits else text[: _LONGEST_ATTRIBUTE - 3] + '...'}"
+
+
+def _holds_only_types(value: object) -> bool:
+    if isinstance(value, Spec):
+        return True
+    return isinstance(value, tuple) and all(isinstance(item, Spec) for item in value)
 
 
 def _is_attribute(item: object) -> bool:
