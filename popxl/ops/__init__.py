@@ -4,6 +4,8 @@ A name that ends in `_` returns an alias of its operand: it writes in place, or 
 """
 
 # ruff: noqa: F403
+from types import ModuleType as _ModuleType
+
 from popxl.ops import _subscript, collectives, utils, var_updates
 from popxl.ops.activations import *
 from popxl.ops.arithmetic import *
@@ -15,7 +17,9 @@ from popxl.ops.conditional import *
 from popxl.ops.conv import *
 from popxl.ops.copies import *
 from popxl.ops.dynamic import *
+from popxl.ops.einsum import *
 from popxl.ops.gather import *
+from popxl.ops.init import init
 from popxl.ops.interpolate import *
 from popxl.ops.matmul import *
 from popxl.ops.negative_log_likelihood import *
@@ -30,7 +34,10 @@ from popxl.ops.roi_align import *
 from popxl.ops.scatter import *
 from popxl.ops.scatter_reduce import *
 from popxl.ops.shape import *
+from popxl.ops.slicing import *
 from popxl.ops.sorting import *
-from popxl.ops.unary import *
-from popxl.ops.init import init
 from popxl.ops.transfers import host_load, host_store, remote_load, remote_load_, remote_store
+from popxl.ops.unary import *
+
+__all__ = ["collectives", "var_updates"]
+__all__ += [n for n, v in globals().items() if n[0] != "_" and not isinstance(v, _ModuleType)]

@@ -91,3 +91,16 @@ require_floats = require_dtypes(lambda dtype: dtype.is_floating_point, "of a flo
 require_inexact = require_dtypes(
     lambda dtype: dtype.is_floating_point or dtype.is_complex, "of a floating-point type"
 )
+require_reals = require_dtypes(
+    lambda dtype: dtype.is_int or dtype.is_floating_point, "of an integer or floating-point type"
+)
+require_ordered = require_dtypes(lambda dtype: not dtype.is_complex, "of a type that has an order")
+
+
+def require_combinable(t: Value, *others: Value) -> None:
+    """`others` have the shape of `t`, and can be converted to its dtype to be added to it."""
+    require_numbers(t)
+    (require_numbers if t.dtype.is_complex else require_reals)(*others)
+    for value in others:
+        if value.shape != t.shape:
+            raise PopartError(f"{listed(t, value)} must have the same shape: nothing is broadcast.")

@@ -1,22 +1,56 @@
 """Elementwise arithmetic on two or more tensors."""
 
-from jax import Array
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
-from popxl.core.gradient import by_hand
-from popxl.core.op import define_op
-from popxl.ops._emit import emit, emit_inplace
-from popxl.ops._rules import elementwise, require_no_float8
-from popxl.tensor import Tensor
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
 
-__all__ = ["add", "add_", "mul"]
-
-
-@define_op(
-    infer=elementwise,
-    check=require_no_float8,
-    grad=by_hand(lambda grad, lhs, rhs: grad),
-    linear=((0, 1),),
+from popxl import dtypes
+from popxl.core.gradient import STOP, Chosen, by_hand, by_vjp
+from popxl.core.ir import Value
+from popxl.core.op import Op, define_op
+from popxl.ops._emit import check_operands, emit, emit_inplace
+from popxl.ops._factors import Factor, read_factors, require_scalars, split_factors, working_dtype
+from popxl.ops._numbers import as_inexact
+from popxl.ops._rules import (
+    elementwise,
+    require_combinable,
+    require_no_float8,
+    require_numbers,
+    require_ordered,
+    require_reals,
+    same_as_input,
 )
+from popxl.tensor import Tensor, add_operand_constant
+from popxl.utils import to_numpy
+
+__all__ = [
+    "add",
+    "add_",
+    "div",
+    "fmod",
+    "maximum",
+    "minimum",
+    "mul",
+    "pow",
+    "scaled_add",
+    "scaled_add_",
+    "sub",
+]
+
+_PASS_ON = by_hand(lambda grad, lhs, rhs: grad)
+
+
+def _saving_all(formula: Callable[..., Array]) -> Any:
+    """Return the rule `formula(grad, lhs, rhs)`. PopXL saves the result too, needed or not."""
+    return by_hand(lambda grad, lhs, rhs, out: formula(grad, lhs, rhs), 0, 1, results=(0,))
+
+
+@define_op(infer=elementwise, check=require_no_float8, grad=_PASS_ON, linear=((0, 1),))
 def _add(lhs: Array, rhs: Array) -> Array:
     return lhs + rhs
 
@@ -33,10 +67,25 @@ def add_(lhs: Tensor, rhs: Tensor) -> Tensor:
 
 @define_op(
     infer=elementwise,
+    check=require_numbers,
+    grad=(_PASS_ON, _saving_all(lambda grad, lhs, rhs: -grad)),
+    linear=((0, 1),),
+)
+def _sub(lhs: Array, rhs: Array) -> Array:
+    return lhs - rhs
+
+
+def sub(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Return `lhs - rhs`, with NumPy broadcasting."""
+    return emit(_sub, lhs, rhs)
+
+
+@define_op(
+    infer=elementwise,
     check=require_no_float8,
     grad=(
-        by_hand(lambda grad, lhs, rhs, out: grad * rhs, 0, 1, results=(0,)),
-        by_hand(lambda grad, lhs, rhs, out: grad * lhs, 0, 1, results=(0,)),
+        _saving_all(lambda grad, lhs, rhs: grad * rhs),
+        _saving_all(lambda grad, lhs, rhs: grad * lhs),
     ),
     linear=((0,), (1,)),
 )
@@ -47,3 +96,171 @@ def _mul(lhs: Array, rhs: Array) -> Array:
 def mul(lhs: Tensor, rhs: Tensor) -> Tensor:
     """Return `lhs * rhs`, with NumPy broadcasting."""
     return emit(_mul, lhs, rhs)
+
+
+def _divisor_grad(grad: Array, lhs: Array, rhs: Array) -> Array:
+    grad, lhs, rhs = map(as_inexact, (grad, lhs, rhs))
+    return -(grad / rhs) * (lhs / rhs)
+
+
+@define_op(
+    infer=elementwise,
+    check=require_numbers,
+    grad=(
+        _saving_all(lambda grad, lhs, rhs: as_inexact(grad) / as_inexact(rhs)),
+        _saving_all(_divisor_grad),
+    ),
+    linear=((0,),),
+)
+def _div(lhs: Array, rhs: Array) -> Array:
+    return lax.div(*jnp.broadcast_arrays(lhs, rhs))
+
+
+_truncating_div = replace(_div, linear=())
+
+
+def div(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Return `lhs / rhs`, with NumPy broadcasting. Integers truncate toward zero: -9 / 4 is -2."""
+    truncates = isinstance(lhs, Tensor) and lhs.dtype.is_int
+    return emit(_truncating_div if truncates else _div, lhs, rhs)
+
+
+@define_op(infer=elementwise, check=require_reals, grad=(_PASS_ON, STOP))
+def _fmod(lhs: Array, rhs: Array) -> Array:
+    return jnp.fmod(lhs, rhs)
+
+
+def fmod(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Return the remainder of `lhs / rhs`, with the sign of `lhs`. `rhs` gets no gradient."""
+    return emit(_fmod, lhs, rhs)
+
+
+def _base_grad(grad: Array, t: Array, e: Array) -> Array:
+    grad, t, e = map(as_inexact, (grad, t, e))
+    return jnp.where(e == 0, 0, grad * e * t ** (e - 1))
+
+
+def _exponent_grad(grad: Array, t: Array, e: Array) -> Array:
+    grad, t, e = map(as_inexact, (grad, t, e))
+    return jnp.where((t == 0) & (e.real >= 0), 0, grad * t**e * jnp.log(t))
+
+
+def _integer_power(t: Array, e: Array) -> Array:
+    """Square and multiply. `jnp.power` reads only the low six bits of an exponent."""
+
+    def step(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        product, square, bits = state
+        return jnp.where(bits & 1, product * square, product), square * square, bits >> 1
+
+    t, e = jnp.broadcast_arrays(t, e)
+    return lax.fori_loop(0, 8 * e.dtype.itemsize, step, ((e >= 0).astype(t.dtype), t, e))[0]
+
+
+@define_op(
+    infer=elementwise,
+    check=require_numbers,
+    grad=(_saving_all(_base_grad), _saving_all(_exponent_grad)),
+)
+def _pow(t: Array, e: Array) -> Array:
+    return _integer_power(t, e) if jnp.issubdtype(t.dtype, jnp.integer) else t**e
+
+
+def _exponent_dtype(e: Any, base: dtypes.dtype) -> dtypes.dtype:
+    """Return `base` if it holds `e` up to a float's rounding, and else the dtype of `e`."""
+    given = to_numpy(e, downcast=False)
+    own = dtypes.dtype.as_dtype(given.dtype)
+    if base._is_float8 or own._is_float8 or (own.is_complex and not base.is_complex):
+        return own
+    with np.errstate(all="ignore"):
+        converted = given.astype(base._native)
+    if base.is_floating_point or base.is_complex:
+        return base if np.array_equal(np.isfinite(converted), np.isfinite(given)) else own
+    return base if np.array_equal(converted, given) else own
+
+
+def pow(t: Tensor, e: float | int | Tensor) -> Tensor:
+    """Return `t ** e`, with NumPy broadcasting. For integers, any negative exponent gives 0.
+
+    A number for `e` takes the dtype of `t`, which must be able to hold it.
+    """
+    if not isinstance(e, Tensor):
+        check_operands(t=t)
+        if e is None or isinstance(e, str):
+            raise TypeError(f"`e` must be a Tensor or a number, but is {e!r}.")
+        e = Tensor._of(add_operand_constant(e, _exponent_dtype(e, t.dtype)))
+    return emit(_pow, t, e)
+
+
+def _maximum(*ts: Array) -> Array:
+    return functools.reduce(jnp.maximum, ts)
+
+
+def _minimum(*ts: Array) -> Array:
+    return functools.reduce(jnp.minimum, ts)
+
+
+@functools.cache
+def _extremum(compute: Callable[..., Array], count: int) -> Op:
+    """Return the op for `count` operands. Each that equals the result gets the whole gradient."""
+    name = compute.__name__.lstrip("_")
+    if not count:
+        raise ValueError(f"`{name}` needs at least one tensor.")
+
+    def share(operand: int, grad: Array, *arrays: Array) -> Array:
+        return jnp.where(arrays[operand] == arrays[-1], grad, 0)
+
+    rules = tuple(by_hand(functools.partial(share, i), i, results=(0,)) for i in range(count))
+    return Op(name, compute, elementwise, require_ordered, rules)
+
+
+def maximum(*ts: Tensor) -> Tensor:
+    """Return the elementwise maximum, with NumPy broadcasting. Ties all get the whole gradient."""
+    return emit(_extremum(_maximum, len(ts)), *ts)
+
+
+def minimum(*ts: Tensor) -> Tensor:
+    """Return the elementwise minimum, with NumPy broadcasting. Ties all get the whole gradient."""
+    return emit(_extremum(_minimum, len(ts)), *ts)
+
+
+def _check_scaled_add(X: Value, Y: Value, *factors: Value, **attrs: Any) -> None:
+    require_combinable(X, Y)
+    require_scalars(*factors)
+
+
+def _term_grad(term: int, grad: Array, X: Any, Y: Any, *factors: Array, **attrs: Factor) -> Array:
+    dtype = working_dtype(grad, factors, attrs["a"], attrs["b"])
+    return grad.astype(dtype) * read_factors(dtype, factors, attrs["a"], attrs["b"])[term]
+
+
+def _saving_factors(term: int) -> Chosen:
+    formula = functools.partial(_term_grad, term)
+    return Chosen(lambda node: by_hand(formula, *range(2, len(node.inputs))))
+
+
+@define_op(
+    infer=same_as_input,
+    check=_check_scaled_add,
+    grad=(_saving_factors(0), _saving_factors(1), by_vjp(0, 1)),
+    linear=((0, 1),),
+)
+def _scaled_add(X: Array, Y: Array, *factors: Array, a: Factor, b: Factor) -> Array:
+    dtype = working_dtype(X, factors, a, b)
+    scale_x, scale_y = read_factors(dtype, factors, a, b)
+    return (scale_x * X.astype(dtype) + scale_y * Y.astype(dtype)).astype(X.dtype)
+
+
+def scaled_add(X: Tensor, Y: Tensor, a: float | Tensor = 1.0, b: float | Tensor = 1.0) -> Tensor:
+    """Return `a*X + b*Y`, in the dtype of `X` and rounded once.
+
+    `X` and `Y` have one shape, but may differ in dtype. `a` and `b` are numbers or one-element
+    tensors.
+    """
+    factors, attrs = split_factors(a=a, b=b)
+    return emit(_scaled_add, X, Y, *factors, **attrs)
+
+
+def scaled_add_(X: Tensor, Y: Tensor, a: float | Tensor = 1.0, b: float | Tensor = 1.0) -> Tensor:
+    """Overwrite `X` with `scaled_add(X, Y, a, b)` and return an alias of it."""
+    factors, attrs = split_factors(a=a, b=b)
+    return emit_inplace(_scaled_add, X, Y, *factors, **attrs)

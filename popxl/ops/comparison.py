@@ -1,3 +1,153 @@
-"""Ops."""
+"""Ops that make booleans, and `where`, which uses them."""
 
-__all__: list[str] = []
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from popxl import dtypes
+from popxl.core.gradient import STOP, Refuse, by_hand
+from popxl.core.ir import Value
+from popxl.core.op import Op, Spec, define_op
+from popxl.ops._emit import check_operands, emit
+from popxl.ops._rules import broadcast, require_ordered, require_same_dtype
+from popxl.ops.copies import identity
+from popxl.ops.utils import cast_if_needed
+from popxl.tensor import Tensor
+
+__all__ = [
+    "equal",
+    "greater",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "less",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "where",
+]
+
+_NO_GRADIENT = Refuse("its result is boolean")
+
+
+def _boolean(*operands: Value) -> Spec:
+    return broadcast(dtypes.bool, *operands)
+
+
+def _check_comparable(input: Value, other: Value) -> None:
+    require_same_dtype(input, other)
+    require_ordered(input)
+
+
+@define_op(infer=_boolean, check=require_same_dtype, grad=_NO_GRADIENT)
+def _equal(lhs: Array, rhs: Array) -> Array:
+    return lhs == rhs
+
+
+def equal(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Return `lhs == rhs` for each element, with NumPy broadcasting."""
+    return emit(_equal, lhs, rhs)
+
+
+@define_op(infer=_boolean, check=_check_comparable, grad=_NO_GRADIENT)
+def _greater(input: Array, other: Array) -> Array:
+    return input > other
+
+
+def greater(input: Tensor, other: Tensor) -> Tensor:
+    """Return `input > other` for each element, with NumPy broadcasting."""
+    return emit(_greater, input, other)
+
+
+@define_op(infer=_boolean, check=_check_comparable, grad=_NO_GRADIENT)
+def _less(input: Array, other: Array) -> Array:
+    return input < other
+
+
+def less(input: Tensor, other: Tensor) -> Tensor:
+    """Return `input < other` for each element, with NumPy broadcasting."""
+    return emit(_less, input, other)
+
+
+def _emit_logical(op: Op, **operands: Any) -> Tensor:
+    check_operands(**operands)
+    return emit(op, *[cast_if_needed(t, dtypes.bool) for t in operands.values()])
+
+
+@define_op(infer=_boolean, grad=_NO_GRADIENT)
+def _logical_and(lhs: Array, rhs: Array) -> Array:
+    return lhs & rhs
+
+
+def logical_and(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Return where both are non-zero, with NumPy broadcasting. It is never bitwise."""
+    return _emit_logical(_logical_and, lhs=lhs, rhs=rhs)
+
+
+@define_op(infer=_boolean, grad=_NO_GRADIENT)
+def _logical_or(lhs: Array, rhs: Array) -> Array:
+    return lhs | rhs
+
+
+def logical_or(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Return where either is non-zero, with NumPy broadcasting. It is never bitwise."""
+    return _emit_logical(_logical_or, lhs=lhs, rhs=rhs)
+
+
+@define_op(infer=_boolean, grad=_NO_GRADIENT)
+def _logical_not(t: Array) -> Array:
+    return ~t
+
+
+def logical_not(t: Tensor) -> Tensor:
+    """Return where `t` is zero. It is never bitwise."""
+    return _emit_logical(_logical_not, t=t)
+
+
+@define_op(infer=_boolean, grad=STOP)
+def _isnan(t: Array) -> Array:
+    return jnp.isnan(t)
+
+
+def isnan(t: Tensor) -> Tensor:
+    """Return where `t` is NaN."""
+    return emit(_isnan, t)
+
+
+@define_op(infer=_boolean, grad=STOP)
+def _isinf(t: Array) -> Array:
+    return jnp.isinf(t)
+
+
+def isinf(t: Tensor) -> Tensor:
+    """Return where `t` is an infinity of either sign."""
+    return emit(_isinf, t)
+
+
+def isfinite(t: Tensor) -> Tensor:
+    """Return where `t` is neither NaN nor infinite."""
+    return identity(logical_not(logical_or(isnan(t), isinf(t))))
+
+
+def _selected(condition: Value, lhs: Value, rhs: Value) -> Spec:
+    require_same_dtype(lhs, rhs)
+    return broadcast(lhs.dtype, condition, lhs, rhs)
+
+
+@define_op(
+    infer=_selected,
+    grad=(
+        STOP,
+        by_hand(lambda grad, condition, lhs, rhs: jnp.where(condition, grad, 0), 0),
+        by_hand(lambda grad, condition, lhs, rhs: jnp.where(condition, 0, grad), 0),
+    ),
+)
+def _where(condition: Array, lhs: Array, rhs: Array) -> Array:
+    return jnp.where(condition, lhs, rhs)
+
+
+def where(condition: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Return `lhs` where `condition` is non-zero and `rhs` elsewhere. All three broadcast."""
+    check_operands(condition=condition, lhs=lhs, rhs=rhs)
+    return emit(_where, cast_if_needed(condition, dtypes.bool), lhs, rhs)

@@ -1,3 +1,143 @@
-"""Ops."""
+"""Random ops. A result depends only on the seed's value, and nothing advances the seed."""
 
-__all__: list[str] = []
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from popxl import dtypes
+from popxl._tensor_spec import as_shape, as_spec
+from popxl.core.gradient import STOP, by_vjp
+from popxl.core.ir import Value
+from popxl.core.op import Shape, Spec, define_op
+from popxl.errors import PopartError
+from popxl.ops._emit import check_operands, emit
+from popxl.ops._numbers import as_number, scalar
+from popxl.ops._precision import widened
+from popxl.ops._random_bits import is_seed, random_bits
+from popxl.ops._rules import broadcast_shapes, require_floats
+from popxl.tensor import Tensor
+
+__all__ = ["dropout", "random_normal", "random_uniform", "shaped_dropout"]
+
+
+def _require_seed(seed_tensor: Value) -> None:
+    if not is_seed(seed_tensor):
+        raise PopartError(
+            f"the seed is {seed_tensor}, but must be uint32 of shape (2,). Make one with "
+            "`popxl.create_seeds`."
+        )
+
+
+def _requested(seed_tensor: Value, *, spec: Spec, **attrs: Any) -> Spec:
+    return spec
+
+
+def _check_floats(seed_tensor: Value, *, spec: Spec, **attrs: Any) -> None:
+    _require_seed(seed_tensor)
+    if not spec.dtype.is_floating_point or spec.dtype._is_float8:
+        raise PopartError(f"cannot draw values of {spec.dtype}. Draw float32 and convert them.")
+
+
+def _fractions(seed: Array, spec: Spec) -> Array:
+    """Return values spread evenly over the open interval (0, 1), in at least float32."""
+    dtype = jnp.promote_types(spec.dtype._native, jnp.float32)
+    digits = jnp.finfo(dtype).nmant
+    steps = random_bits(seed, spec.shape) >> (64 - digits)
+    return (steps.astype(f"i{dtype.itemsize}").astype(dtype) + 0.5) * 2.0**-digits
+
+
+def _check_uniform(seed_tensor: Value, *, spec: Spec, low: float, high: float) -> None:
+    if not spec.dtype.is_int:
+        return _check_floats(seed_tensor, spec=spec)
+    _require_seed(seed_tensor)
+    info = np.iinfo(spec.dtype._native)
+    if not info.min <= low <= high <= info.max:
+        raise PopartError(
+            f"`low` ({low}) and `high` ({high}) must be in order and fit {spec.dtype}."
+        )
+
+
+@define_op(infer=_requested, check=_check_uniform, grad=STOP)
+def _random_uniform(seed_tensor: Array, *, spec: Spec, low: float, high: float) -> Array:
+    dtype = spec.dtype._native
+    if not spec.dtype.is_int:
+        return (float(low) + float(high - low) * _fractions(seed_tensor, spec)).astype(dtype)
+    bits, count = random_bits(seed_tensor, spec.shape), int(high) - int(low) + 1
+    offsets = bits % np.uint64(count) if count < 2**64 else bits
+    return offsets.astype(dtype) + scalar(low, dtype)
+
+
+def random_uniform(
+    seed_tensor: Tensor,
+    shape: Iterable[int],
+    low: float = 0.0,
+    high: float = 1.0,
+    dtype: dtypes.dtype = dtypes.float32,
+) -> Tensor:
+    """Return values drawn evenly from `low` to `high`. For integers, both ends are included.
+
+    Equal seeds give equal values, also on different replicas and in different runs.
+    """
+    low, high = as_number("low", low), as_number("high", high)
+    return emit(_random_uniform, seed_tensor, spec=as_spec(shape, dtype), low=low, high=high)
+
+
+@define_op(infer=_requested, check=_check_floats, grad=STOP)
+def _random_normal(seed_tensor: Array, *, spec: Spec, mean: float, std: float) -> Array:
+    standard = math.sqrt(2) * lax.erf_inv(2 * _fractions(seed_tensor, spec) - 1)
+    return (float(mean) + float(std) * standard).astype(spec.dtype._native)
+
+
+def random_normal(
+    seed_tensor: Tensor,
+    shape: Iterable[int],
+    mean: float = 0.0,
+    std: float = 1.0,
+    dtype: dtypes.dtype = dtypes.float32,
+) -> Tensor:
+    """Return values drawn from a normal distribution. Equal seeds give equal values."""
+    mean, std = as_number("mean", mean), as_number("std", std)
+    return emit(_random_normal, seed_tensor, spec=as_spec(shape, dtype), mean=mean, std=std)
+
+
+def _masked(t: Value, seed_tensor: Value, *, shape: Shape, p: float) -> Value:
+    if broadcast_shapes(t.shape, shape) != t.shape:
+        raise PopartError(f"a mask of shape {shape} cannot be broadcast over {t}.")
+    return t
+
+
+def _check_dropout(t: Value, seed_tensor: Value, *, shape: Shape, p: float) -> None:
+    require_floats(t)
+    _require_seed(seed_tensor)
+    if not 0 <= p <= 1:
+        raise PopartError(f"the probability of dropping is {p}, but must be between 0 and 1.")
+
+
+@define_op(infer=_masked, check=_check_dropout, grad=(by_vjp(1), STOP))
+def _dropout(t: Array, seed_tensor: Array, *, shape: Shape, p: float) -> Array:
+    if p == 1:
+        return jnp.zeros_like(t)
+    is_kept = random_bits(seed_tensor, shape) >= np.uint64(int(p * 2**64))
+    return jnp.where(is_kept, widened(t) * (1 / (1 - p)), 0).astype(t.dtype)
+
+
+_shaped_dropout = replace(_dropout, name="shaped_dropout")
+
+
+def dropout(t: Tensor, seed_tensor: Tensor, p: float) -> Tensor:
+    """Zero each element with probability `p`, and multiply the others by `1 / (1 - p)`.
+
+    It is always active. Equal seeds give equal masks, so give each use its own seed.
+    """
+    check_operands(t=t)
+    return emit(_dropout, t, seed_tensor, shape=t.shape, p=as_number("p", p))
+
+
+def shaped_dropout(t: Tensor, seed_tensor: Tensor, shape: Iterable[int], ratio: float) -> Tensor:
+    """Like `dropout` with probability `ratio`, but with a mask of `shape` broadcast over `t`."""
+    return emit(_shaped_dropout, t, seed_tensor, shape=as_shape(shape), p=as_number("ratio", ratio))

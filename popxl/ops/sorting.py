@@ -1,3 +1,146 @@
-"""Ops."""
+"""Ops that depend on the order of the elements' values."""
 
-__all__: list[str] = []
+import itertools
+import math
+from collections.abc import Iterable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from popxl import dtypes
+from popxl.core.gradient import STOP, by_hand
+from popxl.core.ir import Value
+from popxl.core.op import Shape, Spec, define_op
+from popxl.errors import PopartError
+from popxl.ops._emit import emit, emit_all
+from popxl.ops._numbers import as_int, as_number, scalar
+from popxl.ops._reduced_axes import (
+    Axes,
+    emit_reduction,
+    reduced,
+    reduced_shape,
+    require_candidates,
+)
+from popxl.ops._rules import require_reals, resolve_axis
+from popxl.tensor import Tensor
+
+__all__ = ["argmax", "argmin", "histogram", "median", "topk"]
+
+
+def _position(t: Value, *, axes: Shape, keepdims: bool) -> Spec:
+    return Spec(reduced(t, axes=axes, keepdims=keepdims).shape, dtypes.int32)
+
+
+@define_op(infer=_position, check=require_candidates, grad=STOP)
+def _argmax(t: Array, *, axes: Shape, keepdims: bool) -> Array:
+    return lax.argmax(t, axes[0], jnp.int32).reshape(reduced_shape(t.shape, axes, keepdims))
+
+
+def argmax(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
+    """Return the int32 position of the largest value along `dim`. The first tie, or NaN, wins."""
+    return emit_reduction(_argmax, t, as_int("dim", dim), keepdim)
+
+
+@define_op(infer=_position, check=require_candidates, grad=STOP)
+def _argmin(t: Array, *, axes: Shape, keepdims: bool) -> Array:
+    return lax.argmin(t, axes[0], jnp.int32).reshape(reduced_shape(t.shape, axes, keepdims))
+
+
+def argmin(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
+    """Return the int32 position of the smallest value along `dim`. The first tie, or NaN, wins."""
+    return emit_reduction(_argmin, t, as_int("dim", dim), keepdim)
+
+
+def _positions_within(shape: Shape, axes: Shape) -> Array:
+    """Return the position of each element among those that it is reduced with, to broadcast."""
+    block = [size if axis in axes else 1 for axis, size in enumerate(shape)]
+    return jnp.arange(math.prod(block), dtype=jnp.int32).reshape(block)
+
+
+def _median_grad(grad: Array, t: Array, index: Array, *, axes: Shape, keepdims: bool) -> Array:
+    kept = reduced_shape(t.shape, axes, keepdims=True)
+    is_median = _positions_within(t.shape, axes) == index.reshape(kept)
+    return jnp.where(is_median, grad.reshape(kept), 0)
+
+
+@define_op(
+    infer=lambda t, **attrs: [reduced(t, **attrs), _position(t, **attrs)],
+    check=require_candidates,
+    grad=by_hand(_median_grad, results=(1,)),
+)
+def _median(t: Array, *, axes: Shape, keepdims: bool) -> tuple[Array, Array]:
+    count = math.prod(t.shape[axis] for axis in axes)
+    rows = jnp.moveaxis(t, axes, range(-len(axes), 0)).reshape(-1, count)
+    values, positions = lax.sort_key_val(rows, lax.broadcasted_iota(jnp.int32, rows.shape, 1))
+    middle, shape = (count - 1) // 2, reduced_shape(t.shape, axes, keepdims)
+    return values[:, middle].reshape(shape), positions[:, middle].reshape(shape)
+
+
+def median(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the middle value over `axis`. Of two it is the lower one, never their average."""
+    return emit_reduction(_median, t, axis, keepdims)
+
+
+def _top_types(t: Value, *, k: int, axis: int, largest: bool) -> list[Spec]:
+    axis = resolve_axis(axis, t.rank, t)
+    if not 0 <= k <= t.shape[axis]:
+        raise PopartError(f"`k` is {k}, but axis {axis} of {t} has {t.shape[axis]} elements.")
+    shape = (*t.shape[:axis], k, *t.shape[axis + 1 :])
+    return [Spec(shape, t.dtype), Spec(shape, dtypes.int32)]
+
+
+def _topk_grad(grad: Array, t: Array, indices: Array, *, k: int, axis: int, largest: bool) -> Array:
+    return jnp.put_along_axis(jnp.zeros(t.shape, t.dtype), indices, grad, axis, inplace=False)
+
+
+@define_op(infer=_top_types, check=require_reals, grad=by_hand(_topk_grad, results=(1,)))
+def _topk(t: Array, *, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
+    def keyed(x: Array) -> Array:
+        # Negation would leave the least integer where it is.
+        return x if largest else ~x if x.dtype.kind in "iu" else -x
+
+    keys, indices = lax.top_k(keyed(jnp.moveaxis(t, axis, -1)), k)
+    return jnp.moveaxis(keyed(keys), -1, axis), jnp.moveaxis(indices, -1, axis)
+
+
+def topk(
+    t: Tensor,
+    k: int,
+    axis: int,
+    largest: bool,
+    sorted: bool,
+    available_memory_proportion: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return the `k` largest or smallest values along `axis`, and their int32 positions.
+
+    They are always sorted, the most extreme first. Of equal values, the earlier comes first.
+    """
+    k, axis = as_int("k", k), as_int("axis", axis)
+    values, indices = emit_all(_topk, t, k=k, axis=axis, largest=bool(largest))
+    return values, indices
+
+
+def _counts(t: Value, *, levels: tuple[float, ...], absolute: bool) -> Spec:
+    if t.dtype not in (dtypes.float16, dtypes.bfloat16, dtypes.float32):
+        raise PopartError(f"{t} is not float16, bfloat16 or float32. Convert it with `ops.cast`.")
+    return Spec((len(levels) + 1,), dtypes.uint32)
+
+
+@define_op(infer=_counts, grad=STOP)
+def _histogram(t: Array, *, levels: tuple[float, ...], absolute: bool) -> Array:
+    edges = np.array([scalar(level, t.dtype) for level in levels], t.dtype)
+    bins = jnp.searchsorted(edges, jnp.abs(t) if absolute else t, "right", method="scan_unrolled")
+    return jnp.zeros(len(levels) + 1, jnp.uint32).at[bins].add(1)
+
+
+def histogram(t: Tensor, levels: Iterable[float], absolute_of_input: bool) -> Tensor:
+    """Return uint32 counts of the elements of `t`, or of their magnitudes, between `levels`.
+
+    Bin `i` counts `levels[i-1] <= x < levels[i]`, with the levels rounded to the dtype of `t`. The
+    first and last bins are unbounded, and NaN goes to the last.
+    """
+    levels = tuple(as_number("levels", level) for level in levels)
+    if not all(low < high for low, high in itertools.pairwise(levels)):
+        raise ValueError(f"`levels` must be strictly increasing, but is {list(levels)}.")
+    return emit(_histogram, t, levels=levels, absolute=bool(absolute_of_input))

@@ -1,0 +1,94 @@
+"""Sums of products, written in Einstein's notation."""
+
+import functools
+import re
+from collections import Counter
+
+import jax.numpy as jnp
+from jax import Array
+
+from popxl.core.gradient import by_vjp
+from popxl.core.ir import Value
+from popxl.core.op import Op, Shape, Spec
+from popxl.errors import PopartError
+from popxl.ops._emit import emit
+from popxl.ops._rules import broadcast_shapes, listed, require_numbers, require_same_dtype
+from popxl.tensor import Tensor
+
+__all__ = ["einsum"]
+
+_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+
+
+@functools.lru_cache(maxsize=1024)
+def _terms(equation: str) -> tuple[list[str], str]:
+    """Return the terms of the operands and of the result, with one dot for an ellipsis."""
+    left, arrow, right = equation.partition("->")
+    if not all(_TERM.fullmatch(term) for term in (*left.split(","), right)):
+        raise ValueError(f"{equation!r} is not an einsum equation, such as 'bij,bjk->bik'.")
+    terms, result = left.replace("...", ".").split(","), right.replace("...", ".")
+    uses = Counter("".join(terms).replace(".", ""))
+    if not arrow:
+        result = "." + "".join(sorted(label for label, count in uses.items() if count == 1))
+    for label in result.replace(".", ""):
+        if label not in uses or result.count(label) > 1:
+            raise ValueError(f"In {equation!r}, the result's {label!r} is repeated or unknown.")
+    return terms, result
+
+
+def _labelled_sizes(term: str, t: Value) -> dict[str, Shape]:
+    """Return the axes that each label of `term` stands for: one, or several for the ellipsis."""
+    spare = t.rank - len(term.replace(".", ""))
+    if spare < 0 or (spare and "." not in term):
+        raise PopartError(f"{term.replace('.', '...')!r} does not label the axes of {t}.")
+    sizes, start = dict[str, Shape](), 0
+    for label in term:
+        stop = start + (spare if label == "." else 1)
+        if sizes.setdefault(label, t.shape[start:stop]) != t.shape[start:stop]:
+            raise PopartError(f"the axes of {t} that are labelled {label!r} differ in size.")
+        start = stop
+    return sizes
+
+
+def _infer(*ts: Value, equation: str) -> Spec:
+    terms, result = _terms(equation)
+    if len(terms) != len(ts):
+        raise ValueError(f"{equation!r} takes {len(terms)} tensors, but got {len(ts)}.")
+    require_same_dtype(*ts)
+    sizes: dict[str, Shape] = {".": ()}
+    for term, t in zip(terms, ts, strict=True):
+        for label, axes in _labelled_sizes(term, t).items():
+            joint = broadcast_shapes(sizes.get(label, ()), axes)
+            if joint is None:
+                name = label.replace(".", "...")
+                raise PopartError(
+                    f"{listed(*ts)} disagree on the size of {name!r} in {equation!r}."
+                )
+            sizes[label] = joint
+    if sizes["."] and "." not in result:
+        raise PopartError(f"the result of {equation!r} needs `...` for the other axes.")
+    return Spec(tuple([size for label in result for size in sizes[label]]), ts[0].dtype)
+
+
+def _contract(*ts: Array, equation: str) -> Array:
+    dtype = ts[0].dtype
+    wide = jnp.promote_types(dtype, jnp.float32) if dtype.kind not in "iu" else dtype
+    return jnp.einsum(equation, *ts, preferred_element_type=wide).astype(dtype)
+
+
+@functools.cache
+def _einsum(count: int) -> Op:
+    operands = range(count)
+    rules = tuple(by_vjp(*(other for other in operands if other != i)) for i in operands)
+    linear = tuple((i,) for i in operands)
+    return Op("einsum", _contract, _infer, require_numbers, rules, linear=linear)
+
+
+def einsum(equation: str, *ts: Tensor) -> Tensor:
+    """Return the sum of products that `equation` describes, as `numpy.einsum` does.
+
+    For example, `einsum("bij,bjk->bik", a, b)` is a batched matmul. The tensors share a dtype.
+    """
+    if not isinstance(equation, str):
+        raise TypeError(f"The equation comes first and is a string, but got {equation!r}.")
+    return emit(_einsum(len(ts)), *ts, equation=equation.replace(" ", ""))

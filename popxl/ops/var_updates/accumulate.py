@@ -1,0 +1,225 @@
+"""Updates that combine a tensor with a new value.
+
+`X` has the shape of `t` and any numeric dtype. Half precision is computed in float32.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from popxl import dtypes
+from popxl.core.gradient import STOP
+from popxl.core.ir import Value
+from popxl.core.op import Op, define_op
+from popxl.errors import PopartError
+from popxl.ops._emit import check_operands, emit_inplace
+from popxl.ops._factors import Factor, read_factors, require_scalars, split_factors, working_dtype
+from popxl.ops._indices import bounded
+from popxl.ops._numbers import as_int, as_number
+from popxl.ops._rules import (
+    broadcast_shapes,
+    listed,
+    require_combinable,
+    require_inexact,
+    require_ints,
+    require_numbers,
+    require_reals,
+    require_same_dtype,
+    resolve_axis,
+    same_as_input,
+)
+from popxl.tensor import Tensor, constant
+
+__all__ = [
+    "accumulate_",
+    "accumulate_mean_",
+    "accumulate_moving_average_",
+    "accumulate_moving_average_square_",
+    "accumulate_square_",
+    "accumulator_scale_",
+    "accumulator_zero_",
+    "copy_var_update_",
+    "sparse_accumulate_",
+]
+
+
+def _define_update(check: Callable[..., None], **traits: Any) -> Callable[..., Op]:
+    return define_op(infer=same_as_input, check=check, grad=STOP, is_var_update=True, **traits)
+
+
+def _emit_update(op: Op, *operands: Tensor, f: float | Tensor | None, **attrs: Any) -> Tensor:
+    factors, factor_attrs = split_factors(f=f)
+    return emit_inplace(op, *operands, *factors, **factor_attrs, **attrs)
+
+
+def _check_update(t: Value, X: Value, *factors: Value, **attrs: Any) -> None:
+    require_combinable(t, X)
+    require_scalars(*factors)
+
+
+def _check_float_update(t: Value, X: Value, *factors: Value, **attrs: Any) -> None:
+    require_inexact(t)
+    _check_update(t, X, *factors)
+
+
+def _terms(t: Array, X: Array, factors: tuple[Array, ...], f: Factor) -> list[Array]:
+    """Return `t`, `X` and the factor, in the dtype that the update is computed in."""
+    dtype = working_dtype(t, factors, f)
+    return [t.astype(dtype), X.astype(dtype), *read_factors(dtype, factors, f)]
+
+
+@_define_update(_check_update, linear=((0, 1),))
+def _accumulate_(t: Array, X: Array, *factors: Array, f: Factor) -> Array:
+    old, x, scale = _terms(t, X, factors, f)
+    return t if f == 0 else (old + scale * x).astype(t.dtype)
+
+
+def accumulate_(t: Tensor, X: Tensor, f: float | Tensor | None = None) -> Tensor:
+    """Overwrite `t` with `t + f*X` and return an alias of it.
+
+    `f` is a number or a scalar Tensor, and None means 1. The number 0 leaves `t` as it is.
+    """
+    return _emit_update(_accumulate_, t, X, f=1 if f is None else f)
+
+
+@_define_update(_check_float_update)
+def _accumulate_square_(t: Array, X: Array, *factors: Array, f: Factor) -> Array:
+    old, x, scale = _terms(t, X, factors, f)
+    return t if f == 0 else (old + scale * x * x).astype(t.dtype)
+
+
+def accumulate_square_(t: Tensor, X: Tensor, f: float | Tensor = 1.0) -> Tensor:
+    """Overwrite `t` with `t + f*X**2` and return an alias of it."""
+    return _emit_update(_accumulate_square_, t, X, f=f)
+
+
+@_define_update(_check_float_update, linear=((0, 1),))
+def _accumulate_mean_(t: Array, X: Array, step: Array) -> Array:
+    dtype = working_dtype(t)
+    weight = 1 / (step.reshape(()).astype(dtype) + 1)
+    return ((1 - weight) * t.astype(dtype) + weight * X.astype(dtype)).astype(t.dtype)
+
+
+def accumulate_mean_(t: Tensor, X: Tensor, step: float | Tensor) -> Tensor:
+    """Overwrite `t`, the mean of `step` values, with the mean of those and `X`; return an alias.
+
+    `step` is not incremented.
+    """
+    check_operands(t=t, X=X)
+    if not isinstance(step, Tensor):
+        step = constant(as_number("step", step), dtypes.float32, "step")
+    return emit_inplace(_accumulate_mean_, t, X, step)
+
+
+@_define_update(_check_float_update, linear=((0, 1),))
+def _accumulate_moving_average_(t: Array, X: Array, *factors: Array, f: Factor) -> Array:
+    old, x, decay = _terms(t, X, factors, f)
+    return (decay * old + (1 - decay) * x).astype(t.dtype)
+
+
+def accumulate_moving_average_(t: Tensor, X: Tensor, f: float | Tensor) -> Tensor:
+    """Overwrite `t` with `f*t + (1-f)*X` and return an alias of it."""
+    return _emit_update(_accumulate_moving_average_, t, X, f=f)
+
+
+@_define_update(_check_float_update)
+def _accumulate_moving_average_square_(t: Array, X: Array, *factors: Array, f: Factor) -> Array:
+    old, x, decay = _terms(t, X, factors, f)
+    return (decay * old + (1 - decay) * x * x).astype(t.dtype)
+
+
+def accumulate_moving_average_square_(t: Tensor, X: Tensor, f: float | Tensor) -> Tensor:
+    """Overwrite `t` with `f*t + (1-f)*X**2` and return an alias of it."""
+    return _emit_update(_accumulate_moving_average_square_, t, X, f=f)
+
+
+def _check_scale(t: Value, *factors: Value, f: Factor) -> None:
+    if f != 0:
+        require_numbers(t)
+    require_reals(*factors)
+    for factor in factors:
+        if factor.nelms != 1 and broadcast_shapes(t.shape, factor.shape) != t.shape:
+            raise PopartError(f"the factor {factor} cannot be broadcast over {t}.")
+
+
+@_define_update(_check_scale, linear=((0,),))
+def _accumulator_scale_(t: Array, *factors: Array, f: Factor) -> Array:
+    if f == 0:
+        return jnp.zeros_like(t)
+    dtype = working_dtype(t, factors, f)
+    (scale,) = read_factors(dtype, factors, f)
+    return (scale * t.astype(dtype)).astype(t.dtype)
+
+
+def accumulator_scale_(t: Tensor, f: float | Tensor) -> Tensor:
+    """Overwrite `t` with `f*t` and return an alias of it. A Tensor `f` may be elementwise.
+
+    The number 0 stores zeros, even over NaN and infinity. A Tensor that holds 0 multiplies.
+    """
+    return _emit_update(_accumulator_scale_, t, f=f)
+
+
+def accumulator_zero_(t: Tensor) -> Tensor:
+    """Overwrite `t` with zeros and return an alias of it."""
+    return accumulator_scale_(t, 0.0)
+
+
+def _check_sparse(
+    t: Value, X: Value, indices: Value, *factors: Value, f: Factor, axis: int
+) -> None:
+    require_numbers(t)
+    (require_numbers if t.dtype.is_complex else require_reals)(X)
+    require_ints(indices)
+    require_scalars(*factors)
+    axis = resolve_axis(axis, t.rank, t)
+    shape = t.shape[:axis] + indices.shape + t.shape[axis + 1 :]
+    if X.shape != shape:
+        raise PopartError(f"{X} must have the shape {shape}, to fit {listed(t, indices)}.")
+
+
+@_define_update(_check_sparse)
+def _sparse_accumulate_(
+    t: Array, X: Array, indices: Array, *factors: Array, f: Factor, axis: int
+) -> Array:
+    if not t.size:
+        return t
+    _, x, scale = _terms(t, X, factors, f)
+    slices = (slice(None),) * (axis % t.ndim) + (bounded(indices, t.shape[axis]),)
+    return t.at[slices].add((scale * x).astype(t.dtype), mode="drop")
+
+
+def sparse_accumulate_(
+    t: Tensor,
+    X: Tensor,
+    indices: Tensor,
+    axis: int = 0,
+    f: float | Tensor | None = None,
+    W: Tensor | None = None,
+) -> Tensor:
+    """Add `f*X` to the slices of `t` at `indices` along `axis`, and return an alias of `t`.
+
+    `X` has the shape of `gather(t, indices, axis)`. Repeated indices add up, and negative or too
+    large ones are dropped. `f=None` means 1. `W` is a layout hint for the IPU, and is not read.
+    """
+    if W is not None:
+        check_operands(W=W)
+    axis = as_int("axis", axis)
+    return _emit_update(_sparse_accumulate_, t, X, indices, f=1 if f is None else f, axis=axis)
+
+
+def _check_copy(t: Value, X: Value) -> None:
+    require_same_dtype(t, X)
+    if t.shape != X.shape:
+        raise PopartError(f"{listed(t, X)} must have the same shape.")
+
+
+@_define_update(_check_copy, linear=((1,),))
+def _copy_var_update_(t: Array, X: Array) -> Array:
+    return X
+
+
+def copy_var_update_(t: Tensor, X: Tensor) -> Tensor:
+    """Overwrite `t` with `X`, which has its shape and dtype, and return an alias of `t`."""
+    return emit_inplace(_copy_var_update_, t, X)
