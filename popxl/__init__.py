@@ -50,6 +50,7 @@ from popxl.dtypes import (
 from popxl.graph import Graph
 from popxl.ir import Ir
 from popxl.module import Module
+from popxl.ops._custom import custom_op
 from popxl.random_seed import create_seeds
 from popxl.remote_buffer import RemoteBuffer, remote_buffer, replica_sharded_buffer
 from popxl.replica_grouping import ReplicaGrouping

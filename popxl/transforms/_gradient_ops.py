@@ -1,4 +1,4 @@
-"""The op that computes one operand's gradient, derived from a `Computed` rule."""
+"""The ops that only gradient graphs hold, above all the one that a `Computed` rule stands for."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,13 +7,33 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
-from popxl.core.gradient import STOP, Computed
-from popxl.core.op import Op, Spec
+from popxl.core.gradient import STOP, Chosen, Computed, GradRule, by_hand, by_vjp
+from popxl.core.ir import Node
+from popxl.core.op import Op, Spec, define_op
+from popxl.ops._rules import same_as_input
 
 
-@functools.cache
+@define_op(infer=lambda t, *, spec: spec, grad=by_hand(lambda grad, t, spec: grad), linear=((0,),))
+def copy(t: Array, *, spec: Spec) -> Array:
+    """`t` in storage of its own, with the meta shape of `spec`."""
+    return t
+
+
+@define_op(infer=same_as_input, grad=(by_vjp(1), STOP, by_vjp(1)))
+def write_row(stack: Array, index: Array, row: Array) -> Array:
+    """`stack` with `row` at `index`."""
+    return lax.dynamic_update_index_in_dim(stack, row, index, 0)
+
+
+@define_op(infer=lambda stack, index: Spec(stack.shape[1:], stack.dtype), grad=(by_vjp(1), STOP))
+def read_row(stack: Array, index: Array) -> Array:
+    """The row of `stack` at `index`."""
+    return lax.dynamic_index_in_dim(stack, index, keepdims=False)
+
+
 def gradient_op(op: Op, rule: Computed, operand: int, given: tuple[int, ...]) -> Op:
     """Return the op for the gradient of `operand`, when the results in `given` have gradients.
 
@@ -22,11 +42,12 @@ def gradient_op(op: Op, rule: Computed, operand: int, given: tuple[int, ...]) ->
     attributes as a tuple of pairs. `rule.needs` must be spelled out.
     """
     gradient = _Gradient(op, rule, operand, given)
+    operands = len(given) + len(rule.needs or ()) + len(rule.results)
     return Op(
         f"{op.name}_grad",
         gradient,
         lambda *operands, types, **attrs: types[operand],
-        grad=Computed(needs=None),
+        grad=tuple(Chosen(functools.partial(gradient.second_order, i)) for i in range(operands)),
         linear=(tuple(range(len(given))),) if op.linear else (),
         summed=None if rule.formula else gradient.summed,
     )
@@ -70,6 +91,17 @@ class _Gradient:
         )
         return self._vjp(mapped, arrays, types)
 
+    def second_order(self, operand: int, node: Node) -> GradRule:
+        """The rule for differentiating a gradient node, whose indices and seeds have none."""
+        _, saved, _ = self._split(range(len(node.inputs)))
+        dtype = node.inputs[operand].dtype
+        is_index = not (
+            dtype.is_floating_point or dtype.is_complex or dtype is node.inputs[0].dtype
+        )
+        if is_index or any(k == operand and self.op.grad_rule(i) == STOP for i, k in saved.items()):
+            return STOP
+        return Computed(needs=None)
+
     def _split(self, items: Sequence[Any]) -> tuple[Sequence[Any], dict[int, Any], Sequence[Any]]:
         assert self.rule.needs is not None
         start, stop = len(self.given), len(self.given) + len(self.rule.needs)
@@ -100,8 +132,14 @@ class _Gradient:
             return [results[i] for i in self.given]
 
         results, pull_back = jax.vjp(results_with_gradients, operands[self.operand])
-        (grad,) = pull_back([g.astype(y.dtype) for g, y in zip(grads, results, strict=True)])
+        (grad,) = pull_back([_cotangent(g, y) for g, y in zip(grads, results, strict=True)])
         return grad.astype(dtype._native)
+
+
+def _cotangent(grad: Array, result: Array) -> Any:
+    if jnp.issubdtype(result.dtype, jnp.inexact):
+        return grad.astype(result.dtype)
+    return np.zeros(result.shape, jax.dtypes.float0)
 
 
 def _unbroadcast(grad: Array, spec: Spec) -> Array:

@@ -1,0 +1,221 @@
+"""Ops that users write as JAX functions."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import traceback
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend import core
+
+from popxl import dtypes
+from popxl.context import get_current_graph
+from popxl.core.gradient import STOP, Built
+from popxl.core.ir import Node, Value
+from popxl.core.op import Op, Spec
+from popxl.errors import PopartError
+from popxl.ops import _jaxprs
+from popxl.ops._emit import emit_all
+from popxl.ops.init import _init
+from popxl.tensor import Tensor, value_in
+
+_WIDE = (dtypes.int64, dtypes.uint64, dtypes.float64, dtypes.complex128)
+_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (jax, dtypes))
+
+
+def custom_op(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Turn a JAX function into a function that adds an op. It works as a decorator too.
+
+    Positional arguments are Tensors, which `fn` receives as one replica's arrays. Keywords reach
+    it unchanged. If it returns a tuple or a list of arrays, the op returns a tuple of Tensors.
+
+    `fn` is traced each time the op is added, so what it closes over is read then. JAX is in 64-bit
+    mode only if an operand is. `autodiff` saves the operands and differentiates the floating-point
+    ones as `jax.vjp` does, honouring `jax.custom_vjp` and `jax.custom_jvp`. A program that calls
+    back to the host is not cached.
+    """
+    if not callable(fn):
+        raise TypeError(f"`custom_op` takes a function of JAX arrays, not {fn!r}.")
+    name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
+    # Uses that compute the same share an op, and with it a digest and gradient ops.
+    ops: weakref.WeakValueDictionary[Hashable, Op] = weakref.WeakValueDictionary()
+
+    @functools.wraps(fn, updated=())
+    def add_custom_op(*operands: Tensor, **static: Any) -> Any:
+        body = get_current_graph()._body
+        values = [value_in(body, f"{name}: argument {i}", t) for i, t in enumerate(operands)]
+        _check_static(name, static)
+        is_wide = any(value.dtype in _WIDE for value in values)
+        closed, several = _trace(name, lambda *arrays: fn(*arrays, **static), values, is_wide)
+        key = _jaxprs.fingerprint(closed)
+        op = ops.get(key) or ops.setdefault(key, _Traced(name, closed, is_wide).as_op())
+        results = emit_all(op, *operands)
+        return results if several else results[0]
+
+    return add_custom_op
+
+
+def without_callbacks(node: Node) -> Op:
+    """Return an op that computes what `node` does, for doing so a second time."""
+    traced = node.op.compute
+    if isinstance(traced, _Traced) and _jaxprs.has_callbacks(traced.closed.jaxpr):
+        return _Traced(traced.name, traced.silenced(node), traced.is_wide).as_op()
+    return node.op
+
+
+class _Traced:
+    """The `compute` of a custom op: a jaxpr, which nothing that the user does later can change."""
+
+    def __init__(self, name: str, closed: core.ClosedJaxpr, is_wide: bool) -> None:
+        self.name, self.closed, self.is_wide = name, _jaxprs.detached(closed), is_wide
+        self._gradients: dict[tuple[int, ...], Op] = {}
+
+    def as_op(self) -> Op:
+        built = Built(self._gradient)
+        rules = tuple(built if _is_inexact(aval) else STOP for aval in self.closed.in_avals)
+        return Op(self.name, self, self._infer, grad=rules or STOP)
+
+    def silenced(self, node: Node) -> core.ClosedJaxpr:
+        closed = _jaxprs.silenced(self.closed)
+        if _jaxprs.has_callbacks(closed.jaxpr):
+            raise PopartError(
+                f"The gradient must compute {node} again, but that would repeat an `io_callback` "
+                "whose result it uses. Move the callback into an op of its own, outside the graph."
+            )
+        return closed
+
+    def __call__(self, *arrays: Array) -> Any:
+        run = core.jaxpr_as_fun(self.closed)
+        primitives = {equation.primitive.name for equation in _jaxprs.equations(self.closed.jaxpr)}
+        if not primitives.isdisjoint({"pure_callback", "ffi_call"}):
+            # Foreign code was written for one replica, whatever the placement.
+            run = jax.custom_batching.sequential_vmap(run)
+        with jax.enable_x64(self.is_wide):
+            results = run(*arrays)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def __repr__(self) -> str:
+        return self._digest
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        """Identify the computation in any process.
+
+        Lowering also sets up LAPACK, without which an executable from the cache would crash.
+        """
+
+        def custom(consts: Sequence[Any], *arrays: Array) -> list[Array]:
+            with jax.enable_x64(self.is_wide):
+                return core.jaxpr_as_fun(core.ClosedJaxpr(self.closed.jaxpr, consts))(*arrays)
+
+        operands = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in self.closed.in_avals]
+        with jax.enable_x64(True):
+            lowered = jax.jit(custom, keep_unused=True).lower(self.closed.consts, *operands)
+        parts = [lowered.as_text().encode(), *map(_jaxprs.content, self.closed.consts)]
+        return hashlib.sha256(b"".join(parts)).hexdigest()
+
+    def _infer(self, *operands: Value) -> list[Spec]:
+        """A result that is shaped like a sharded operand is a shard too."""
+        meta_shapes = {value.shape: value.meta_shape for value in operands if value.meta_shape}
+        return [
+            Spec(aval.shape, dtypes.dtype.as_dtype(aval.dtype), meta_shapes.get(aval.shape, ()))
+            for aval in self.closed.out_avals
+        ]
+
+    def _gradient(
+        self, add: Callable[..., Any], node: Node, operand: int, grads: Sequence[Value]
+    ) -> Value:
+        """One node gives the gradients of all operands, so that a backward rule runs once."""
+        moving = [i for i, aval in enumerate(self.closed.in_avals) if _is_inexact(aval)]
+        # Zeros are left out, because an infinite derivative would turn them into NaN.
+        given = tuple(
+            k
+            for k, grad in enumerate(grads)
+            if _is_inexact(self.closed.out_avals[k])
+            and not (grad.producer and grad.producer.op is _init)
+        )
+        operands = [*(grads[k] for k in given), *node.inputs]
+        if given not in self._gradients:
+            name = f"{self.name}_grad"
+            pull_back = functools.partial(_pull_back, self.silenced(node), moving, given)
+            closed, _ = _trace(name, pull_back, operands, self.is_wide, node)
+            self._gradients[given] = _Traced(name, closed, self.is_wide).as_op()
+        return add(self._gradients[given], *operands)[moving.index(operand)]
+
+
+def _pull_back(
+    closed: core.ClosedJaxpr, moving: Sequence[int], given: Sequence[int], *arrays: Array
+) -> tuple[Array, ...]:
+    grads, operands = list(arrays[: len(given)]), dict(enumerate(arrays[len(given) :]))
+
+    def forward(*moved: Array) -> list[Array]:
+        arguments = operands | dict(zip(moving, moved, strict=True))
+        results = core.jaxpr_as_fun(closed)(*arguments.values())
+        return [results[k] for k in given]
+
+    return jax.vjp(forward, *(operands[i] for i in moving))[1](grads)
+
+
+def _trace(
+    name: str,
+    fn: Callable[..., Any],
+    operands: Sequence[Value],
+    is_wide: bool,
+    forward: Node | None = None,
+) -> tuple[core.ClosedJaxpr, bool]:
+    """Return the jaxpr of `fn`, and whether it returns a sequence."""
+
+    # A new function each time: JAX would otherwise reuse a trace made with an older closure.
+    def custom(*arrays: Array) -> Any:
+        returned = fn(*arrays)
+        if isinstance(returned, tuple | list) and returned:
+            return [_as_result(item) for item in returned]
+        return _as_result(returned)
+
+    types = [jax.ShapeDtypeStruct(value.shape, value.dtype._native) for value in operands]
+    try:
+        with jax.enable_x64(is_wide):
+            closed, returned = jax.make_jaxpr(custom, return_shape=True)(*types)
+    except Exception as error:
+        what = f"The gradient of {forward}" if forward else f"The custom op `{name}`"
+        raise PopartError(
+            f"{what} failed{_users_line(error)} for the operands {list(operands)}. "
+            f"{type(error).__name__}: {error}"
+        ) from None
+    return closed, isinstance(returned, list)
+
+
+def _as_result(item: Any) -> Array:
+    if item is None or isinstance(item, Tensor | tuple | list | dict | str):
+        raise TypeError(f"it must return a JAX array or a flat tuple of them, but gave {item!r}.")
+    array = jnp.asarray(item)
+    # This refuses a type that no Tensor has, and leaves no weak type to mix with others later.
+    return array.astype(dtypes.dtype.as_dtype(array.dtype)._native)
+
+
+def _check_static(name: str, static: dict[str, Any]) -> None:
+    for keyword, value in static.items():
+        if any(isinstance(leaf, Tensor) for leaf in jax.tree.leaves(value)):
+            raise TypeError(
+                f"The keyword `{keyword}` of the custom op `{name}` holds a Tensor, but keywords "
+                "are static. Pass Tensors by position."
+            )
+
+
+def _users_line(error: Exception) -> str:
+    """Point at the innermost line of the file that the traced function is in."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith((*_LIBRARIES, "<frozen"))]
+    lines = [frame for frame in theirs if frame.filename == theirs[0].filename]
+    return f" at {lines[-1].filename}:{lines[-1].lineno}" if lines else ""
+
+
+def _is_inexact(aval: Any) -> bool:
+    return jnp.issubdtype(aval.dtype, jnp.inexact)
