@@ -1,0 +1,43 @@
+"""Measuring one contender, in a process of its own."""
+
+import importlib
+import json
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+CHECKED_STEPS = 3
+
+
+def time_steps(step, seconds=1.5):
+    """Return the median time of `step`, and its first results for comparing with other code."""
+    results = [float(step()) for _ in range(CHECKED_STEPS)]
+    times, end = [], time.perf_counter() + seconds
+    while len(times) < 5 or time.perf_counter() < end:
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return {"seconds": statistics.median(times), "results": results}
+
+
+def memory_mb(field="VmHWM"):
+    """Return this process's peak resident memory, or with `VmRSS` its current one."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+def in_fresh_process(function, **arguments):
+    """Return the dict of `module.function(**arguments)`, with that process's peak memory."""
+    command = [sys.executable, "-m", __name__, function, json.dumps(arguments)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{function}({arguments}) failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+if __name__ == "__main__":
+    module, name = sys.argv[1].split(".")
+    function = getattr(importlib.import_module(f"benchmarks.{module}"), name)
+    print(json.dumps(function(**json.loads(sys.argv[2])) | {"peak_mb": memory_mb()}))

@@ -1,0 +1,135 @@
+"""The comparisons, and the ratio that each aims for."""
+
+from typing import NamedTuple
+
+
+class Contender(NamedTuple):
+    """A function of this package, and the most that the row's first may take relative to it."""
+
+    label: str
+    function: str
+    arguments: dict
+    target: float | None = None
+
+
+class Row(NamedTuple):
+    """Contenders that compute the same results. Ratios are the first over each of the others."""
+
+    name: str
+    title: str
+    contenders: list[Contender]
+    metric: str = "seconds"
+
+
+def training(name, title, jax, eager=None, **model):
+    return Row(
+        name,
+        f"Training step: {title}",
+        [
+            Contender("popxl", "in_popxl.train", model),
+            Contender("JAX", "in_jax.train", model, jax),
+            Contender("PyTorch eager", "in_torch.train", model, eager),
+            Contender("torch.compile", "in_torch.train", model | {"compiled": True}),
+        ],
+    )
+
+
+def replicated(replicas, placement=None):
+    arguments = {"model": "mlp", "replicas": replicas}
+    return Contender("popxl", "in_popxl.train", arguments | {"placement": placement})
+
+
+def pair(name, title, first, second, target, metric="seconds"):
+    return Row(name, title, [Contender(*first), Contender(*second, target)], metric)
+
+
+def dispatch(name, title, variables):
+    arguments = {"variables": variables}
+    ours, bare = ("popxl", "overheads.run_in_popxl"), ("bare jitted call", "overheads.run_in_jax")
+    return pair(name, f"`Session.run`, {title}", (*ours, arguments), (*bare, arguments), 1.5)
+
+
+def remote(dtype):
+    large, small = (
+        (label, "overheads.remote_entries", {"megabytes": megabytes, "dtype": dtype})
+        for label, megabytes in (("1 GB", 1024), ("10 MB", 10))
+    )
+    return pair(f"remote-{dtype}", f"Swapping remote entries, {dtype}", large, small, 1.5)
+
+
+def scaling(name, what, metric):
+    large, small = ((f"{n:,} ops", "startup.front_end", {"count": n}) for n in (100_000, 10_000))
+    return pair(name, f"Building to functionalisation, {what}", large, small, 12, metric)
+
+
+SHARD_MAP = Contender("`shard_map`", "in_jax.train", {"model": "mlp", "replicas": 8})
+
+ROWS = [
+    training("mlp", "MLP", 1.0, 1.0, model="mlp"),
+    training("transformer", "transformer", 1.0, 1.0, model="transformer"),
+    training("conv", "conv net", 0.5, 1.0, model="conv"),
+    training("conv-loop", "conv net, 4 in a loop", 0.5, 1.0, model="conv", loop=4),
+    training("grouped", "grouped and depthwise", 0.5, model="grouped"),
+    training("grouped-loop", "grouped and depthwise, 4 in a loop", 0.5, model="grouped", loop=4),
+    Row(
+        "replicas-8",
+        "MLP on 8 replicas",
+        [
+            replicated(8),
+            SHARD_MAP._replace(target=0.5),
+            replicated(1)._replace(label="1 replica", target=1.25),
+        ],
+    ),
+    Row(
+        "spread-8",
+        'MLP on 8 replicas, `placement="spread"`',
+        [replicated(8, "spread"), SHARD_MAP._replace(target=1.05)],
+    ),
+    Row(
+        "replicas-64",
+        "MLP on 64 replicas, same total batch",
+        [replicated(64), replicated(1)._replace(label="1 replica", target=1.25)],
+    ),
+    dispatch("run-tiny", "tiny model", 1),
+    dispatch("run-500", "500 variables", 500),
+    remote("float32"),
+    remote("float8_143"),
+    pair(
+        "cache-hit",
+        "`Session(...)` of the transformer",
+        ("cache hit", "startup.cached_popxl", {"hit": True, "with_building": False}),
+        ("compiling", "startup.cached_popxl", {"hit": False, "with_building": False}),
+        0.15,
+    ),
+    pair(
+        "cache-start",
+        "Building the transformer, and a cache hit",
+        ("popxl", "startup.cached_popxl", {"hit": True, "with_building": True}),
+        ("JAX", "startup.cached_jax", {"hit": True}),
+        0.6,
+    ),
+    pair(
+        "autodiff",
+        "Building and differentiating 48 layers",
+        ("popxl", "startup.differentiate_in_popxl", {"layers": 48}),
+        ("`jax.make_jaxpr`", "startup.differentiate_in_jax", {"layers": 48}),
+        0.5,
+    ),
+    scaling("scaling-time", "time", "seconds"),
+    scaling("scaling-memory", "memory", "added_mb"),
+    pair(
+        "memory",
+        "Peak memory added by 1 GB of variables",
+        ("popxl", "overheads.variable_memory", {"megabytes": 1024}),
+        ("two copies", "overheads.two_copies", {"megabytes": 1024}),
+        1.05,
+        "added_mb",
+    ),
+    pair(
+        "gpt2",
+        "GPT-2, greedy decoding",
+        ("popxl", "gpt2.in_popxl", {}),
+        ("transformers", "gpt2.in_transformers", {}),
+        1.0,
+    ),
+]
