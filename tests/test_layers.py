@@ -12,7 +12,7 @@ import popxl
 PACKAGE = Path(popxl.__file__).parent
 
 LEAVES = "dtypes errors utils fp8_utils random_seed replica_grouping testing"
-PRIVATE_LEAVES = "_host_data _log _unsupported _version"
+PRIVATE_LEAVES = "_host_data _instance _log _unsupported _version"
 HANDLES = "context tensor tensor_location graph ir module streams remote_buffer"
 PRIVATE_HANDLES = "_graph_function _tensor_spec _variables"
 LAYERS = {

@@ -9,7 +9,7 @@ from popxl.errors import PopartRuntimeError as popart_runtime_error
 from popxl.errors import PoplibsError as poplibs_exception
 from popxl.errors import PopxlError as exception
 from popxl.ops.negative_log_likelihood import ReductionType
-from popxl.runtime.devices import DeviceInfo
+from popxl.runtime.devices import DeviceInfo, DeviceManager
 
 __version__ = _version.__version__
 

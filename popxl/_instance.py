@@ -1,0 +1,118 @@
+"""This process's part in a job of several, as its launcher describes it in the environment."""
+
+import os
+from typing import NamedTuple
+
+COUNT = "POPXL_NUM_INSTANCES"
+INDEX = "POPXL_INSTANCE_INDEX"
+REPLICAS = "POPXL_NUM_REPLICAS"
+COORDINATOR = "POPXL_COORDINATOR"
+POPRUN_JOB = "POPXL_POPRUN_JOB"
+
+
+class _Launcher(NamedTuple):
+    """The variables that one launcher sets. Those in `job` say where the instances meet."""
+
+    cluster: str | None
+    sign: str
+    count: str
+    index: str
+    job: tuple[str, ...]
+
+
+# Innermost first: `poprun` may run under `mpirun`, and either in a Slurm allocation.
+_LAUNCHERS = (
+    _Launcher(None, sign=COUNT, count=COUNT, index=INDEX, job=(COORDINATOR,)),
+    _Launcher(
+        "ompi",
+        sign="OMPI_COMM_WORLD_SIZE",
+        count="OMPI_COMM_WORLD_SIZE",
+        index="OMPI_COMM_WORLD_RANK",
+        job=("OMPI_MCA_orte_hnp_uri",),
+    ),
+    _Launcher(
+        "slurm",
+        sign="SLURM_STEP_NODELIST",  # The others are set for a whole batch script too.
+        count="SLURM_NTASKS",
+        index="SLURM_PROCID",
+        job=("SLURM_JOB_ID", "SLURM_STEP_NODELIST"),
+    ),
+)
+
+
+class Instance(NamedTuple):
+    """One of the processes that run the same script.
+
+    Attributes:
+        replicas: The number over all instances.
+        job: Text that is the same for the instances of one job, and only for them.
+        coordinator: The `host:port` at which the instances meet, unless `cluster` implies it.
+        cluster: JAX's name for the launcher, if it is not ours.
+        under_poprun: Whether the launcher runs the coordinator. Otherwise instance 0 does.
+    """
+
+    rank: int = 0
+    instances: int = 1
+    replicas: int = 1
+    job: str | None = None
+    coordinator: str | None = None
+    cluster: str | None = None
+    under_poprun: bool = False
+
+    @property
+    def local_replicas(self) -> int:
+        """The number of replicas in this instance."""
+        return self.replicas // self.instances
+
+    @property
+    def first_replica(self) -> int:
+        """The index of the first replica in this instance. The others follow it."""
+        return self.rank * self.local_replicas
+
+
+def launched() -> Instance | None:
+    """Return this process's settings, or None if it was not started as an instance."""
+    launcher = next((each for each in _LAUNCHERS if os.environ.get(each.sign)), None)
+    instances = _number(launcher.count) if launcher else 1
+    replicas = _number(REPLICAS) if os.environ.get(REPLICAS) else instances
+    if instances < 1 or replicas < instances or replicas % instances:
+        raise ValueError(
+            f"{replicas} replicas cannot be shared equally by {instances} instances. Set "
+            f"{REPLICAS} to a positive multiple of the number of instances."
+        )
+    if launcher is None or instances == 1:
+        # A cluster starts ordinary programs as jobs of one task too.
+        is_asked_for = os.environ.get(REPLICAS) or os.environ.get(COUNT)
+        return Instance(replicas=replicas) if is_asked_for else None
+    return _one_of_several(launcher, instances, replicas)
+
+
+def this_instance() -> Instance:
+    """Return this process's settings. Without a launcher it is one instance of one replica."""
+    return launched() or Instance()
+
+
+def _one_of_several(launcher: _Launcher, instances: int, replicas: int) -> Instance:
+    rank = _number(launcher.index)
+    if rank >= instances:
+        raise ValueError(f"{launcher.index} is {rank}, but there are only {instances} instances.")
+    coordinator = os.environ.get(COORDINATOR) or None
+    if coordinator is None and not all(map(os.environ.get, launcher.job)):
+        raise ValueError(
+            f"This is one of {instances} instances, but nothing says where they meet. Set "
+            f"{COORDINATOR} to the host of instance 0 and a free port, as in 'node1:5000'."
+        )
+    host, _, port = (coordinator or "").rpartition(":")
+    if coordinator and not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise ValueError(f"{COORDINATOR} is {coordinator!r}, but must be like 'node1:5000'.")
+    job = " ".join(os.environ.get(name, "") for name in (POPRUN_JOB, COORDINATOR, *launcher.job))
+    return Instance(
+        rank, instances, replicas, job, coordinator, launcher.cluster, POPRUN_JOB in os.environ
+    )
+
+
+def _number(variable: str) -> int:
+    text = os.environ.get(variable, "")
+    if not text.isdecimal():
+        raise ValueError(f"{variable} must be set to a whole number, but is {text!r}.")
+    return int(text)
