@@ -30,7 +30,7 @@ def as_int(name: str, value: Any) -> int:
 
 def as_items(value: Any) -> tuple[Any, ...]:
     """Return the items of an argument that is a sequence, or that stands for a sequence of one."""
-    is_sequence = isinstance(value, Iterable) and getattr(value, "ndim", 1)
+    is_sequence = isinstance(value, Iterable) and getattr(value, "ndim", None) != 0
     return tuple(value) if is_sequence else (value,)
 
 

@@ -1,14 +1,10 @@
 """How `print_tensor` lays out an array."""
 
 import math
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-
-# Stands for the separator until the brackets have been replaced, since it may be one of them.
-_SEPARATOR = "\0"
 
 
 @dataclass(frozen=True)
@@ -28,27 +24,41 @@ class PrintStyle:
         """Return `<title>: <values>`."""
         if array.dtype.kind not in "biuc" and array.dtype.itemsize < 4:
             array = array.astype(np.float32)
-        # The first pass only finds out which elements are shown.
-        shown: list[Any] = []
-        self._lay_out(title, array, lambda x: shown.append(x) or "")  # type: ignore[func-returns-value]
+        cut = self._cut_axes(array)
+        for axis in cut:
+            array = np.delete(array, slice(self.edge_items, -self.edge_items or None), axis)
+        shown = list(array.flat)
         notation = self._notation(shown) if array.dtype.kind in "fc" else "none"
-        width = max((len(self._text(x, notation)) for x in shown), default=0) if self.digits else 0
-        values = self._lay_out(title, array, lambda x: self._text(x, notation).rjust(width))
-        marks = {"[": self.open_bracket, "]": self.close_bracket, _SEPARATOR: self.separator}
-        lines = f"{title}: {values.translate(str.maketrans(marks))}".splitlines()
-        return "\n".join(line.rstrip(" ") for line in lines)
+        texts = [self._text(x, notation) for x in shown]
+        width = max(map(len, texts), default=0) if self.digits else 0
+        cells = np.array([text.rjust(width) for text in texts], object).reshape(array.shape)
+        return f"{title}: {self._nested(cells, cut, axis=0, indent=len(title) + 3)}"
 
-    def _lay_out(self, title: str, array: np.ndarray, text: Any) -> str:
-        return np.array2string(
-            array,
-            max_line_width=self.max_line_width or sys.maxsize,
-            separator=_SEPARATOR,
-            prefix=f"{title}: ",
-            formatter={"all": text},
-            threshold=self.summarise_threshold or sys.maxsize,
-            edgeitems=max(self.edge_items, 1),
-            legacy=False,
-        )
+    def _cut_axes(self, array: np.ndarray) -> list[int]:
+        """Return the axes of which only the edges are shown."""
+        if not 0 < self.summarise_threshold < array.size:
+            return []
+        return [axis for axis, size in enumerate(array.shape) if size > 2 * self.edge_items]
+
+    def _nested(self, cells: np.ndarray, cut: list[int], axis: int, indent: int) -> str:
+        if not cells.ndim:
+            return cells.item()
+        items = [self._nested(cells[i, ...], cut, axis + 1, indent + 1) for i in range(len(cells))]
+        if axis in cut:
+            items.insert(self.edge_items, "...")
+        lines = items if cells.ndim > 1 else self._wrapped(items, indent)
+        line_break = self.separator.strip() + "\n" * max(cells.ndim - 1, 1) + " " * indent
+        return self.open_bracket + line_break.join(lines) + self.close_bracket
+
+    def _wrapped(self, items: list[str], indent: int) -> list[str]:
+        """Join `items` into lines that leave room for the separator or bracket that ends them."""
+        lines = items[:1]
+        for item in items[1:]:
+            if 0 < self.max_line_width < indent + len(lines[-1]) + len(item) + 2:
+                lines.append(item)
+            else:
+                lines[-1] += self.separator + item
+        return lines
 
     def _notation(self, shown: list[Any]) -> str:
         if not self.digits:

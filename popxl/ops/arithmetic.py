@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -116,13 +115,9 @@ def _div(lhs: Array, rhs: Array) -> Array:
     return lax.div(*jnp.broadcast_arrays(lhs, rhs))
 
 
-_truncating_div = replace(_div, linear=())
-
-
 def div(lhs: Tensor, rhs: Tensor) -> Tensor:
     """Return `lhs / rhs`, with NumPy broadcasting. Integers truncate toward zero: -9 / 4 is -2."""
-    truncates = isinstance(lhs, Tensor) and lhs.dtype.is_int
-    return emit(_truncating_div if truncates else _div, lhs, rhs)
+    return emit(_div, lhs, rhs)
 
 
 @define_op(infer=elementwise, check=require_reals, grad=(_PASS_ON, STOP))

@@ -4,7 +4,7 @@ import enum
 import importlib
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +100,11 @@ class Row:
     slack: float = 1
 
 
+def in_place(op, row):
+    """Return the row of `op`, the in-place form of the op of `row`."""
+    return replace(row, op=op, cases=row.cases[:2], gradient=Gradient.REFUSED, alias=Alias.WRITES)
+
+
 def sample(shape, dtype=np.float32, low=-3, high=3):
     """Return an array of random values between `low` and `high`, none negative if unsigned."""
     kind = np.dtype(dtype).kind
@@ -127,6 +132,9 @@ def unary_cases(dtypes, low=-3, high=3, **kwargs):
 
 def all_rows():
     """Return the rows of every module in `rows/`."""
-    paths = sorted(Path(__file__).with_name("rows").glob("*.py"))
-    modules = [importlib.import_module(f"tests.ops.rows.{path.stem}") for path in paths]
-    return [row for module in modules for row in module.ROWS]
+    rows = []
+    for path in sorted(Path(__file__).with_name("rows").glob("*.py")):
+        # The samples of one module do not depend on which others there are.
+        _generator.bit_generator.state = np.random.default_rng(0).bit_generator.state
+        rows += importlib.import_module(f"tests.ops.rows.{path.stem}").ROWS
+    return rows

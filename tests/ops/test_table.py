@@ -25,7 +25,7 @@ TESTED_ELSEWHERE = {
 
 
 def for_rows(where=lambda row: True):
-    return pytest.mark.parametrize("row", filter(where, ROWS), ids=lambda row: row.op.__name__)
+    return pytest.mark.parametrize("row", [*filter(where, ROWS)], ids=lambda row: row.op.__name__)
 
 
 def takes_tensors(row):
