@@ -39,7 +39,7 @@ def custom_op(fn: Callable[..., Any]) -> Callable[..., Any]:
     `fn` is traced each time the op is added, so what it closes over is read then. JAX is in 64-bit
     mode only if an operand is. `autodiff` saves the operands and differentiates the floating-point
     ones as `jax.vjp` does, honouring `jax.custom_vjp` and `jax.custom_jvp`. A program that calls
-    back to the host is not cached.
+    back to the host is not cached, and an op whose results nothing uses is not run.
     """
     if not callable(fn):
         raise TypeError(f"`custom_op` takes a function of JAX arrays, not {fn!r}.")
@@ -59,6 +59,8 @@ def custom_op(fn: Callable[..., Any]) -> Callable[..., Any]:
         results = emit_all(op, *operands)
         return results if several else results[0]
 
+    # `create_graph` would follow it, and pass the defaults of `fn` by position.
+    del add_custom_op.__wrapped__
     return add_custom_op
 
 
@@ -118,7 +120,8 @@ class _Traced:
         operands = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in self.closed.in_avals]
         with jax.enable_x64(True):
             lowered = jax.jit(custom, keep_unused=True).lower(self.closed.consts, *operands)
-        parts = [lowered.as_text().encode(), *map(_jaxprs.content, self.closed.consts)]
+        # JAX may turn a constant into a parameter, which leaves its content out of the text.
+        parts = [lowered.as_text().encode(), *map(_jaxprs.content, _jaxprs.constants(self.closed))]
         return hashlib.sha256(b"".join(parts)).hexdigest()
 
     def _infer(self, *operands: Value) -> list[Spec]:

@@ -86,6 +86,19 @@ def fingerprint(closed: core.ClosedJaxpr) -> Hashable:
     return parameters, body, atoms(jaxpr.outvars), tuple(map(content, closed.consts))
 
 
+def constants(closed: core.ClosedJaxpr) -> Iterator[Any]:
+    """Yield every array that is part of `closed`, at any depth."""
+    yield from closed.consts
+    atoms = list(closed.jaxpr.outvars)
+    for equation in equations(closed.jaxpr):
+        atoms += equation.invars
+        for inner in jax.tree.leaves(equation.params):
+            if isinstance(inner, core.ClosedJaxpr):
+                yield from inner.consts
+                atoms += inner.jaxpr.outvars
+    yield from (atom.val for atom in atoms if isinstance(atom, core.Literal))
+
+
 def content(data: Any) -> bytes:
     """Return a hash of an array's elements."""
     if isinstance(data, jax.Array) and jax.dtypes.issubdtype(data.dtype, jax.dtypes.prng_key):

@@ -47,10 +47,12 @@ class Derivative:
         sums: dict[Value, Value] = {}
         for position, grad in grads.items():
             builder.accumulate(sums, self.forward.outputs[position], grad)
-        operands = [
-            (sums.pop(value, None) or builder.zeros(value.spec)) if is_gradient else saved[value]
-            for value, is_gradient in self.inputs
-        ]
+
+        def gradient(value: Value) -> Value:
+            # Given once: a graph that takes one gradient twice adds them up.
+            return sums.pop(value) if value in sums else builder.zeros(value.spec)
+
+        operands = [gradient(v) if is_gradient else saved[v] for v, is_gradient in self.inputs]
         results = builder.add_site(CALL, (self.graph,), operands)
         found = dict(zip(self.required, results, strict=False))
         return {i: found[value] for i, value in enumerate(self.forward.inputs) if value in found}
