@@ -1,0 +1,254 @@
+import functools
+import gc
+import os
+import subprocess
+import sys
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import io_callback
+
+import popart
+import popxl
+from popxl import ops
+from popxl.transforms import autodiff
+from tests.programs import PLACEMENTS, run
+from tests.transforms.gradients import VECTOR, check_gradients, gradients, samples
+
+X = np.float32([-1, 3, 2])
+
+
+@popxl.custom_op
+def leaky(x, *, slope=0.5):
+    """A leaky ReLU."""
+    return jnp.where(x > 0, x, slope * x)
+
+
+def with_backward(factor):
+    @jax.custom_vjp
+    def straight(x):
+        return x
+
+    straight.defvjp(lambda x: (x, None), lambda _, grad: (grad * factor,))
+    return straight
+
+
+def ops_of(fn, differentiate=False):
+    """Return the custom ops that `fn` adds, or those of its gradient."""
+    graph = popxl.Ir().create_graph(lambda x: fn(x), VECTOR)
+    return [node.op for node in (autodiff(graph).graph if differentiate else graph)._body.nodes]
+
+
+def test_keywords_are_static_and_results_keep_their_structure():
+    several = popxl.custom_op(lambda x, y, *, axes: [x.sum(tuple(axes)), x.argmax(), x > y])
+
+    def build(x):
+        total, index, mask = several(x, leaky(x, slope=2), axes=[0])
+        assert [t.dtype for t in (total, index, mask)] == [popxl.float32, popxl.int32, popxl.bool]
+        return total, index, mask, leaky(x), *popxl.custom_op(lambda: (jnp.arange(2),))()
+
+    expected = [4, 1, [True, False, False], [-0.5, 3, 2], [0, 1]]
+    assert [result.tolist() for result in run(build, X)] == expected
+    assert (leaky.__name__, leaky.__doc__) == ("leaky", "A leaky ReLU.")
+
+
+@pytest.mark.parametrize(("dtype", "index"), [(np.float32, np.int32), (np.float64, np.int64)])
+def test_jax_is_in_64_bit_mode_only_if_an_operand_is(dtype, index):
+    def fn(x):
+        y = jax.lax.fori_loop(0, 2, lambda i, y: y * 1.1 + i, jnp.cumsum(jnp.sort(x)))
+        y += jax.random.uniform(jax.random.key(0), x.shape) + jnp.linalg.norm(jnp.outer(x, x), 2)
+        return y + jnp.ones(3), jnp.argsort(x), jnp.argmax(x) // 2
+
+    found = run(popxl.custom_op(fn), X.astype(dtype))
+
+    with jax.enable_x64(dtype is np.float64):
+        expected = jax.jit(fn)(X.astype(dtype))
+    assert [result.dtype for result in found] == [dtype, index, index]
+    for result, value in zip(found, expected, strict=True):
+        np.testing.assert_allclose(result, value, rtol=4 * np.finfo(dtype).eps)
+
+
+def test_an_op_can_be_a_graph_function_and_keeps_its_defaults():
+    seed = jax.random.key(1)
+    op = popxl.custom_op(lambda x, key=seed: x * jax.random.normal(key, x.shape))
+    np.testing.assert_allclose(gradients(op, X)[0], jax.random.normal(seed, X.shape), rtol=1e-6)
+
+
+def test_a_closure_is_read_when_the_op_is_added():
+    table, scale, settings = np.ones(3, np.float32), np.ones((), np.float32), {"shift": 0}
+    op = popxl.custom_op(lambda x: x * table * scale + settings["shift"])
+
+    def build(x):
+        results = [op(x)]
+        for change in (
+            lambda: table.fill(2),
+            lambda: scale.fill(3),
+            lambda: settings.update(shift=1),
+        ):
+            change()
+            results.append(op(x))
+        return results
+
+    np.testing.assert_array_equal(run(build, X), [X, 2 * X, 6 * X, 6 * X + 1])
+
+
+def test_gradients_with_several_operands_and_results():
+    def fn(np, x, indices, w):
+        return np.argmax(x), np.sin(x[indices] * w), np.sqrt(x - x), x * w
+
+    def build(x, w):
+        op = popxl.custom_op(functools.partial(fn, jnp))
+        _, y, _, z = op(x, popxl.constant([2, 0, 0]), w)
+        return y, z
+
+    check_gradients(build, lambda x, w: fn(np, x, [2, 0, 0], w)[1::2], *samples(2))
+
+
+def test_custom_derivatives_are_honoured():
+    rounded = jax.custom_jvp(lambda x: jnp.round(x))
+    rounded.defjvp(lambda xs, dxs: (jnp.round(*xs), 5 * dxs[0]))
+    op = popxl.custom_op(lambda x: rounded(with_backward(3)(x)))
+    np.testing.assert_array_equal(gradients(op, X)[0], [15, 15, 15])
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_in_a_loop_in_a_subgraph_on_replicas(placement):
+    def fn(x):
+        return ops.repeat(popxl.gir().create_graph(lambda a: leaky(a) * a, x), 2, x)
+
+    x = np.float32([[-2, 1], [2, -1], [3, -4], [1, 1]])
+    (grad,) = gradients(fn, x, replicas=4, placement=placement)
+    np.testing.assert_allclose(grad, np.where(x > 0, 4 * x**3, x**3))
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_a_host_function_sees_one_replica_at_a_time(placement):
+    op = popxl.custom_op(lambda x: jax.pure_callback(lambda a: np.cumsum(a), x, x))
+    x = np.arange(12, dtype=np.float32).reshape(4, 3)
+    np.testing.assert_array_equal(run(op, x, replicas=4, placement=placement), x.cumsum(1))
+
+
+def test_callbacks_are_not_cached_and_not_repeated_by_gradients(tmp_path, monkeypatch):
+    monkeypatch.setenv("POPXL_CACHE_DIR", str(tmp_path))
+    seen = []
+
+    @popxl.custom_op
+    @jax.jit
+    def watched(x):
+        jax.debug.callback(lambda value: seen.append(float(value)), x)
+        return x * x
+
+    def build(x):
+        graph = popxl.gir().create_graph(
+            lambda a: ops.repeat(popxl.gir().create_graph(watched, a), 2, a), x
+        )
+        info, site = autodiff(graph), ops.call_with_info(graph, x)
+        return *site.outputs, *ops.call(info.graph, 1, inputs_dict=info.inputs_dict(site))
+
+    assert run(build, np.float32(2)) == [16, 32]
+    assert sorted(seen) == [2, 4]
+    assert not list(tmp_path.glob("*.popef"))
+
+
+def test_the_cache_key_covers_what_is_computed():
+    def key(fn, differentiate=False):
+        return repr(ops_of(popxl.custom_op(fn), differentiate))
+
+    def lookups(changed):
+        table = np.zeros(5000, np.float32)
+        table[2500] = changed
+        inner = jax.jit(lambda x: x[:, None] * table)
+        return [
+            lambda x: x[:, None] * table,
+            inner,
+            lambda x: jax.lax.cond(x[0] > 0, inner, lambda y: -inner(y), x),
+        ]
+
+    assert key(lambda x: x * 2) == key(lambda y: y * 2) != key(lambda x: x * 3)
+    for a, same, other in zip(lookups(1), lookups(1), lookups(2), strict=True):
+        assert key(a) == key(same) != key(other)
+    assert key(with_backward(1)) == key(with_backward(2))
+    assert key(with_backward(1), True) != key(with_backward(2), True) == key(with_backward(2), True)
+
+
+def test_equal_uses_share_an_op_that_does_not_outlive_them():
+    first, second, other = ops_of(lambda x: (leaky(x), leaky(x), leaky(x, slope=0.25)))
+    assert first is second is not other
+
+    used = [weakref.ref(op) for op in [first, *ops_of(leaky, differentiate=True)[:1]]]
+    del first, second
+    gc.collect()
+    assert [op() for op in used] == [None, None]
+
+
+CHOLESKY = """
+import jax.numpy as jnp, numpy as np, popxl
+from tests.programs import run
+table = np.arange(5000, dtype=np.float32)
+op = popxl.custom_op(lambda x: jnp.linalg.cholesky(x) * jnp.asarray(table)[x[0, 1].astype(int)])
+print(run(op, np.float32([[4, 2], [2, 10]])).tolist())
+"""
+
+
+def test_a_lapack_op_runs_from_the_cache_in_a_new_process(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("POPXL_CACHE_DIR", str(tmp_path))
+    exec(CHOLESKY, {})
+    stored = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.popef")}
+
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    printed = subprocess.check_output([sys.executable, "-c", CHOLESKY], env=environment, text=True)
+
+    assert printed == capsys.readouterr().out == "[[4.0, 0.0], [2.0, 6.0]]\n"
+    assert len(stored) == 1
+    assert stored == {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.popef")}
+
+
+def misshapen(x):
+    return x.reshape(7)
+
+
+def test_an_error_names_the_function_and_its_line():
+    line = misshapen.__code__.co_firstlineno + 1
+    with pytest.raises(popart.popart_exception, match=f"`misshapen`.*test_custom.py:{line} .*'x'"):
+        ops_of(popxl.custom_op(misshapen))
+
+
+@pytest.mark.parametrize(
+    ("fn", "error", "message"),
+    [
+        (lambda x: popxl.custom_op(3), TypeError, "takes a function"),
+        (lambda x: leaky(X), TypeError, "leaky: argument 0"),
+        (lambda x: leaky(x, slope=x), TypeError, "`slope`"),
+        (lambda x: leaky(x, x), popart.popart_exception, "positional argument"),
+        (popxl.custom_op(lambda x: None), popart.popart_exception, "must return"),
+        (popxl.custom_op(lambda x: {"y": x}), popart.popart_exception, "must return"),
+        (popxl.custom_op(lambda x: x.astype(jnp.int4)), popart.popart_exception, "no popxl dtype"),
+    ],
+)
+def test_misuse(fn, error, message):
+    with pytest.raises(error, match=message):
+        ops_of(fn)
+
+
+def test_a_function_that_jax_cannot_differentiate_is_refused():
+    op = popxl.custom_op(lambda x: jax.lax.while_loop(lambda y: y[0] < 9, lambda y: y * 2, x))
+    with pytest.raises(
+        popart.popart_exception, match="^The gradient of `<lambda>` at .*while_loop"
+    ):
+        ops_of(op, differentiate=True)
+
+
+def test_a_callback_whose_result_is_used_is_not_run_again():
+    op = popxl.custom_op(lambda x: x * io_callback(np.sin, x, jax.lax.stop_gradient(x)))
+    with pytest.raises(popart.popart_exception, match="repeat an `io_callback`"):
+        ops_of(op, differentiate=True)
+
+
+def test_a_result_shaped_like_a_shard_is_a_shard():
+    with popxl.Ir().main_graph:
+        shard = ops.init((3,), popxl.float32, meta_shape=(2, 3))
+        results = popxl.custom_op(lambda x: (x * 2, x.sum()))(shard)
+    assert [t.meta_shape for t in results] == [(2, 3), ()]
