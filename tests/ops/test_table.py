@@ -1,6 +1,7 @@
 """Holds each op against its row of the table. All the cases of a row share one Session."""
 
 import inspect
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -16,11 +17,23 @@ from tests.programs import run
 
 ROWS = all_rows()
 
-# The functions that are not functions of their operands, and the tests that cover them.
+# The functions that a row cannot describe, and the tests that cover them.
 TESTED_ELSEWHERE = {
     "ops/test_call.py": ["call", "call_with_info"],
     "ops/test_repeat.py": ["repeat", "repeat_with_info"],
     "ops/test_conditional.py": ["conditional", "conditional_with_info"],
+    "ops/test_random.py": ["split_random_seed"],
+    "ops/test_building.py": ["remote_code_load"],
+    "ops/test_transfers.py": [
+        "host_load",
+        "host_store",
+        "remote_load",
+        "remote_load_",
+        "remote_store",
+    ],
+    "ops/test_collectives.py": [
+        name for name, f in vars(ops.collectives).items() if inspect.isfunction(f)
+    ],
 }
 
 
@@ -255,10 +268,12 @@ def test_no_operand_may_be_something_else_than_a_tensor(row):
 
 
 def test_every_public_op_has_a_row():
-    covered = {row.op for row in ROWS}
-    for path, names in TESTED_ELSEWHERE.items():
-        source = (Path(__file__).parents[1] / path).read_text()
-        assert all(f"ops.{name}(" in source for name in names), path
-        covered |= {getattr(ops, name) for name in names}
+    covered = {row.op.__name__ for row in ROWS}.union(*TESTED_ELSEWHERE.values())
     public = [getattr(module, name) for module in (ops, ops.var_updates) for name in module.__all__]
-    assert [f.__name__ for f in public if inspect.isfunction(f) and f not in covered] == []
+    assert {f.__name__ for f in public if inspect.isfunction(f)} - covered == set()
+
+
+@pytest.mark.parametrize("path", TESTED_ELSEWHERE)
+def test_ops_without_a_row_are_used_by_their_own_tests(path):
+    words = re.findall(r"\w+", (Path(__file__).parents[1] / path).read_text())
+    assert set(TESTED_ELSEWHERE[path]) - set(words) == set()

@@ -62,7 +62,7 @@ def extremum_row(op, extremum):
     return Row(op, reference, cases, gradient=to_every_tie(extremum), saves=ALL)
 
 
-def scaled_add(X, Y, a=1.0, b=1.0):
+def scaled_add(X, Y, a=1, b=1):
     return np.reshape(a, ()) * X + np.reshape(b, ()) * Y
 
 
