@@ -24,7 +24,7 @@ TESTED_ELSEWHERE = {
     "ops/test_conditional.py": ["conditional", "conditional_with_info"],
     "ops/test_random.py": ["split_random_seed"],
     "ops/test_building.py": ["remote_code_load"],
-    "ops/test_transfers.py": [
+    "random_programs/builder.py": [
         "host_load",
         "host_store",
         "remote_load",
