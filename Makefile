@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench docs
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/digits.py
@@ -16,6 +16,9 @@ lint: .venv/dev.installed
 
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks $(ROWS)
+
+docs: .venv/dev.installed
+	$(BIN)/python docs/op_reference.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
