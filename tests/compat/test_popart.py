@@ -31,7 +31,7 @@ def test_reduction_types_are_those_of_the_losses():
     assert popart.ReductionType.Mean in REDUCTION_MAP.values()
 
 
-@pytest.mark.parametrize("name", ["Builder", "InferenceSession", "_internal"])
+@pytest.mark.parametrize("name", ["Builder", "InferenceSession"])
 def test_other_names_are_refused(name):
     assert not hasattr(popart, name)
     with pytest.raises(UnsupportedError, match=f"`popart.{name}` {REFUSAL}"):
@@ -39,8 +39,14 @@ def test_other_names_are_refused(name):
 
 
 def test_other_imports_are_refused():
-    with pytest.raises(ImportError, match=f"`popart._internal` {REFUSAL}"):
-        importlib.import_module("popart._internal.ir")
+    with pytest.raises(ImportError, match=f"`popart.torch` {REFUSAL}"):
+        importlib.import_module("popart.torch.torchwriter")
+
+
+def test_the_internal_ir_can_be_imported_but_not_used():
+    module = importlib.import_module("popart._internal.ir")
+    with pytest.raises(NotImplementedError, match=f"`popart._internal.ir.op` {REFUSAL}"):
+        module.op  # noqa: B018
     with pytest.raises(ImportError, match=f"`popart.Builder` {REFUSAL}"):
         from popart import Builder  # noqa: F401
     with pytest.raises(ModuleNotFoundError, match="^No module named"):
