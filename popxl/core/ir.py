@@ -155,6 +155,7 @@ class Body:
     callees: dict[Body, Node] = field(default_factory=dict)  # What it runs, and the first site.
     hooks: dict[int, Callable[[Node], None]] = field(default_factory=dict)
     differentiable_as_callee: bool = True
+    saved_outputs: frozenset[Value] = frozenset()  # Those that autodiff appended.
     handle: Any = None
 
     def add_value(self, name: str, spec: Spec | Value, kind: Kind) -> Value:

@@ -1,6 +1,5 @@
 """The changes that autodiff makes to an Ir, kept so that a failure can take them back."""
 
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -11,14 +10,10 @@ from popxl.ops._sites import follow_callee
 
 T = TypeVar("T")
 
-# By name, because a value would keep its body alive.
-_APPENDED: weakref.WeakKeyDictionary[Body, frozenset[str]] = weakref.WeakKeyDictionary()
-
 
 def own_outputs(body: Body) -> list[Value]:
     """Return the outputs of `body`, less those that are there only for a gradient graph."""
-    appended = _APPENDED.get(body, frozenset())
-    return [value for value in body.outputs if value.name not in appended]
+    return [value for value in body.outputs if value not in body.saved_outputs]
 
 
 class Edits:
@@ -60,15 +55,15 @@ class Edits:
 
     def expose(self, body: Body, saved: Sequence[Value]) -> None:
         """Make each of `saved` an input or an output at every call of `body`."""
-        count, appended = len(body.outputs), _APPENDED.get(body, frozenset())
+        count, appended = len(body.outputs), body.saved_outputs
         inputs, outputs = set(body.inputs), set(body.outputs)
         hidden = [value for value in saved if value not in inputs and value not in outputs]
         body.outputs += hidden
-        _APPENDED[body] = appended | {value.name for value in hidden}
+        body.saved_outputs = appended.union(hidden)
 
         def undo() -> None:
             del body.outputs[count:]
-            _APPENDED[body] = appended
+            body.saved_outputs = appended
 
         self._undo.append(undo)
         wanted = set(saved) - inputs
