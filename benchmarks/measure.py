@@ -40,4 +40,5 @@ def in_fresh_process(function, **arguments):
 if __name__ == "__main__":
     module, name = sys.argv[1].split(".")
     function = getattr(importlib.import_module(f"benchmarks.{module}"), name)
-    print(json.dumps(function(**json.loads(sys.argv[2])) | {"peak_mb": memory_mb()}))
+    measured = function(**json.loads(sys.argv[2]))
+    print(json.dumps({"peak_mb": memory_mb()} | measured))

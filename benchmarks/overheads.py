@@ -70,12 +70,12 @@ def remote_entries(megabytes, dtype):
 
         (row,) = ops.repeat(swapping, 3, swap(row, offset), offset)
         row, _ = ops.repeat(ir.create_graph(swap_if_odd, row, offset), 4, row, offset)
-        output = stored(row)
+        output = stored(ops.concat([row, ops.remote_load(buffer, offset)]))
 
-    offsets = np.random.default_rng(0).integers(entries, size=(256, 1), dtype=np.int32)
+    offsets = np.random.default_rng(0).integers(entries // 2, size=(256, 1), dtype=np.int32) * 2
     inputs = itertools.cycle([{stream: offset.reshape(())} for offset in offsets])
     with popxl.Session(ir) as session:
-        return time_steps(lambda: len(session.run(next(inputs))[output]))
+        return time_steps(lambda: session.run(next(inputs))[output].tobytes()[-1])
 
 
 def variable_memory(megabytes):
