@@ -45,7 +45,7 @@ def test_other_imports_are_refused():
 
 def test_the_internal_ir_can_be_imported_but_not_used():
     module = importlib.import_module("popart._internal.ir")
-    with pytest.raises(NotImplementedError, match=f"`popart._internal.ir.op` {REFUSAL}"):
+    with pytest.raises(NotImplementedError, match="`popart._internal.ir.op` is not supported here"):
         module.op  # noqa: B018
     with pytest.raises(ImportError, match=f"`popart.Builder` {REFUSAL}"):
         from popart import Builder  # noqa: F401
