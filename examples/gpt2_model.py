@@ -1,0 +1,196 @@
+"""GPT-2 for `gpt2.py` and `gpt2_finetune.py`: its files, and the model split over replicas."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer
+
+import popxl
+from popxl import ops
+from popxl.ops import collectives
+
+DEFAULT_MODEL = "openai-community/gpt2"
+
+# The variant that is written out below. A configuration that asks for another is refused.
+ARCHITECTURE = {
+    "model_type": "gpt2",
+    "activation_function": "gelu_new",
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+}
+
+# The axis along which a weight is split, by the end of its name. Other weights stay whole.
+SPLIT_AXES = {"wte.weight": 0, "c_proj.weight": 0} | dict.fromkeys(
+    ["c_attn.weight", "c_attn.bias", "c_fc.weight", "c_fc.bias"], -1
+)
+
+
+class InputError(Exception):
+    """A problem that the user can put right, to be shown without a traceback."""
+
+
+def positive(text):
+    """Parse a count on the command line."""
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+@dataclass
+class Pretrained:
+    """A model as Hugging Face stores it."""
+
+    config: dict
+    tokenizer: Tokenizer
+    weights: dict[str, np.ndarray]
+
+    @classmethod
+    def load(cls, source):
+        """Read the model in the folder `source`, or download the one of that name."""
+
+        def read(name, parse):
+            try:
+                local = Path(source).is_dir()
+                return parse(str(Path(source, name)) if local else hf_hub_download(source, name))
+            except Exception as error:  # The three libraries have no narrower class in common.
+                raise InputError(
+                    f"Cannot read {name} of '{source}', which must be a folder or a model on "
+                    f"huggingface.co: {error}"
+                ) from None
+
+        config = read("config.json", lambda path: dict(json.loads(Path(path).read_bytes())))
+        for key, supported in ARCHITECTURE.items():
+            if config.get(key, supported) != supported:
+                raise InputError(f"'{source}' has {key}={config[key]!r}, not {supported!r}.")
+        tokenizer = read("tokenizer.json", Tokenizer.from_file)
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        weights = {
+            name.removeprefix("transformer."): array.astype(np.float32, copy=False)
+            for name, array in read("model.safetensors", load_file).items()
+            # Some files also hold attention masks, and a copy of the embedding.
+            if not name.endswith((".attn.bias", ".attn.masked_bias", "lm_head.weight"))
+        }
+        return cls(config, tokenizer, weights)
+
+    def save(self, folder):
+        """Write a folder that `load` and `transformers` can read."""
+        Path(folder, "config.json").write_text(json.dumps(self.config | {"dtype": "float32"}))
+        self.tokenizer.save(str(Path(folder, "tokenizer.json")))
+        save_file(self.weights, Path(folder, "model.safetensors"), metadata={"format": "pt"})
+
+
+def split_axis(name):
+    return next((axis for end, axis in SPLIT_AXES.items() if name.endswith(end)), None)
+
+
+def owned_indices(name, size, parts):
+    """Return a row for each part: its indices on the split axis, rounded up to equal parts."""
+    sections = 3 if "c_attn" in name else 1  # Queries, keys and values lie side by side.
+    indices = np.arange(size + -size % parts).reshape(sections, parts, -1)
+    return indices.swapaxes(0, 1).reshape(parts, -1)
+
+
+class GPT2:
+    """The model in the current Ir, split over each `parts` consecutive replicas.
+
+    Each of them holds some of the attention heads, of the MLP's units and of the vocabulary.
+    The methods that compute take the weights as a dict `w`, so that they work in any graph.
+    """
+
+    def __init__(self, pretrained, parts):
+        self.config, self.pretrained, self.parts = pretrained.config, pretrained, parts
+        heads = self.config["n_head"]
+        if heads % parts:
+            counts = ", ".join(str(n) for n in range(1, heads + 1) if heads % n == 0)
+            raise InputError(f"{heads} heads cannot be split over {parts} replicas. Use {counts}.")
+        self.heads, self.head_size = heads // parts, self.config["n_embd"] // heads
+        self.group = popxl.gir().replica_grouping(group_size=parts)
+        self.weights = {name: self._variable(name) for name in pretrained.weights}
+
+    def _variable(self, name):
+        array, axis = self.pretrained.weights[name], split_axis(name)
+        if axis is None or self.parts == 1:
+            return popxl.variable(array, name=name)
+        if padding := -array.shape[axis] % self.parts:
+            array = np.insert(array, [array.shape[axis]] * padding, 0, axis)
+        rows = owned_indices(name, array.shape[axis], self.parts)
+        parts = np.stack([array.take(row, axis) for row in rows])
+        return popxl.variable(parts, name=name, replica_grouping=self.group.transpose())
+
+    def trained(self, session):
+        """Return the model with the weights that `session` has now, joined again."""
+        weights = {}
+        for name, variable in self.weights.items():
+            array, axis = session.get_tensor_data(variable), split_axis(name)
+            if axis is not None and self.parts > 1:
+                size = self.pretrained.weights[name].shape[axis]
+                order = owned_indices(name, size, self.parts).argsort(axis=None)
+                array = np.concatenate(array, axis).take(order[:size], axis)
+            weights[name] = array
+        return Pretrained(self.config, self.pretrained.tokenizer, weights)
+
+    def new_cache(self, length):
+        """Return room for the keys and for the values of one sequence, for each layer in turn."""
+        shape = (1, self.heads, length, self.head_size)
+        return [ops.init(shape, popxl.float32) for _ in range(2 * self.config["n_layer"])]
+
+    def hidden(self, w, tokens, start=0, cache=None):
+        """Return a row for each of `tokens` (sequences, length), which begin at position `start`.
+
+        With a `cache`, they are added to it, and also attend to the tokens that it holds.
+        """
+        sequences, length = tokens.shape
+        positions = popxl.constant(np.arange(length)) + start
+        known = popxl.constant(np.arange(cache[0].shape[2] if cache else length))
+        future = ops.greater(known, positions.reshape((length, 1)))
+
+        # A token in another replica's part of the vocabulary is out of range, which gives zeros.
+        first = self._rank() * w["wte.weight"].shape[0]
+        x = self._sum(ops.gather(w["wte.weight"], tokens - first))
+        x = (x + ops.gather(w["wpe.weight"], positions)).reshape((sequences * length, -1))
+        for i in range(self.config["n_layer"]):
+            qkv = self._widen(w, f"h.{i}.attn.c_attn", self._norm(w, f"h.{i}.ln_1", x))
+            qkv = qkv.reshape((sequences, length, 3 * self.heads, -1)).transpose((0, 2, 1, 3))
+            q, k, v = ops.split(qkv, 3, axis=1)
+            if cache:
+                k = ops.dynamic_update_(cache[2 * i], start, k, [2], [length], True)
+                v = ops.dynamic_update_(cache[2 * i + 1], start, v, [2], [length], True)
+            scores = q @ k.transpose((0, 1, 3, 2)) / math.sqrt(self.head_size)
+            scores = ops.where(future, popxl.constant(-np.inf), scores)
+            attended = (ops.softmax(scores, axis=-1) @ v).transpose((0, 2, 1, 3))
+            x = x + self._narrow(w, f"h.{i}.attn.c_proj", attended.reshape((len(x), -1)))
+
+            units = self._widen(w, f"h.{i}.mlp.c_fc", self._norm(w, f"h.{i}.ln_2", x))
+            x = x + self._narrow(w, f"h.{i}.mlp.c_proj", ops.gelu(units))
+        return self._norm(w, "ln_f", x)
+
+    def logits(self, w, hidden):
+        """Return the scores of the whole vocabulary, for each row of `hidden`."""
+        own = hidden @ w["wte.weight"].T
+        padded = collectives.replicated_all_gather(own, axis=1, group=self.group)
+        return padded[:, : self.config["vocab_size"]]
+
+    def _widen(self, w, layer, x):
+        """A linear layer split by columns: each replica computes its own outputs."""
+        return x @ w[f"{layer}.weight"] + w[f"{layer}.bias"]
+
+    def _narrow(self, w, layer, x):
+        """A linear layer split by rows: each replica computes one term of every output."""
+        return self._sum(x @ w[f"{layer}.weight"]) + w[f"{layer}.bias"]
+
+    def _norm(self, w, layer, x):
+        epsilon = self.config["layer_norm_epsilon"]
+        return ops.layer_norm(x, w[f"{layer}.weight"], w[f"{layer}.bias"], epsilon)
+
+    def _sum(self, t):
+        return collectives.replicated_all_reduce(t, group=self.group)
+
+    def _rank(self):
+        return collectives.replicated_slice(popxl.constant(np.arange(self.parts)), group=self.group)
