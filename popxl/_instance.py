@@ -69,22 +69,28 @@ class Instance(NamedTuple):
         """The index of the first replica in this instance. The others follow it."""
         return self.rank * self.local_replicas
 
+    def with_replicas(self, replicas: int) -> "Instance":
+        """Return this instance's part in a program of `replicas` in all."""
+        if replicas < 1 or replicas % self.instances:
+            raise ValueError(
+                f"{replicas} replicas cannot be shared equally by {self.instances} instances. Use "
+                "a positive multiple of the number of instances."
+            )
+        return self._replace(replicas=replicas)
+
 
 def launched() -> Instance | None:
     """Return this process's settings, or None if it was not started as an instance."""
     launcher = next((each for each in _LAUNCHERS if os.environ.get(each.sign)), None)
-    instances = _number(launcher.count) if launcher else 1
-    replicas = _number(REPLICAS) if os.environ.get(REPLICAS) else instances
-    if instances < 1 or replicas < instances or replicas % instances:
-        raise ValueError(
-            f"{replicas} replicas cannot be shared equally by {instances} instances. Set "
-            f"{REPLICAS} to a positive multiple of the number of instances."
-        )
-    if launcher is None or instances == 1:
-        # A cluster starts ordinary programs as jobs of one task too.
-        is_asked_for = os.environ.get(REPLICAS) or os.environ.get(COUNT)
-        return Instance(replicas=replicas) if is_asked_for else None
-    return _one_of_several(launcher, instances, replicas)
+    if launcher and _number(launcher.count, 1) > 1:
+        instance = _one_of_several(launcher)
+    elif os.environ.get(COUNT) or os.environ.get(REPLICAS):
+        instance = Instance()
+    else:
+        return None  # A cluster starts ordinary programs as jobs of one task too.
+    return instance.with_replicas(
+        _number(REPLICAS, 1) if os.environ.get(REPLICAS) else instance.instances
+    )
 
 
 def this_instance() -> Instance:
@@ -92,8 +98,8 @@ def this_instance() -> Instance:
     return launched() or Instance()
 
 
-def _one_of_several(launcher: _Launcher, instances: int, replicas: int) -> Instance:
-    rank = _number(launcher.index)
+def _one_of_several(launcher: _Launcher) -> Instance:
+    rank, instances = _number(launcher.index, 0), _number(launcher.count, 1)
     if rank >= instances:
         raise ValueError(f"{launcher.index} is {rank}, but there are only {instances} instances.")
     coordinator = os.environ.get(COORDINATOR) or None
@@ -107,12 +113,12 @@ def _one_of_several(launcher: _Launcher, instances: int, replicas: int) -> Insta
         raise ValueError(f"{COORDINATOR} is {coordinator!r}, but must be like 'node1:5000'.")
     job = " ".join(os.environ.get(name, "") for name in (POPRUN_JOB, COORDINATOR, *launcher.job))
     return Instance(
-        rank, instances, replicas, job, coordinator, launcher.cluster, POPRUN_JOB in os.environ
+        rank, instances, instances, job, coordinator, launcher.cluster, POPRUN_JOB in os.environ
     )
 
 
-def _number(variable: str) -> int:
+def _number(variable: str, lowest: int) -> int:
     text = os.environ.get(variable, "")
-    if not text.isdecimal():
-        raise ValueError(f"{variable} must be set to a whole number, but is {text!r}.")
+    if not text.isdecimal() or int(text) < lowest:
+        raise ValueError(f"{variable} must be a whole number from {lowest} up, but is {text!r}.")
     return int(text)

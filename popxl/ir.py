@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from popxl._graph_function import GraphFunction
+from popxl._instance import Instance, this_instance
 from popxl._log import Logger
 from popxl._unsupported import StandIn
 from popxl.core import dot
@@ -58,7 +59,12 @@ class Ir:
         self._program = program = Program(self)
         self._pb_ir = _PbIr(program)
         program.options._fix_replicas_when(lambda: program.has_session)
-        self.replication_factor = 1 if replication == "popdist" else replication
+        if replication == "popdist":
+            self._instance = this_instance()
+            self.replication_factor = self._instance.replicas
+        else:
+            self._instance = Instance()
+            self.replication_factor = replication
 
     @property
     def id(self) -> int:
@@ -86,7 +92,12 @@ class Ir:
 
     @replication_factor.setter
     def replication_factor(self, value: int) -> None:
-        options = self._program.options
+        options, instance = self._program.options, self._instance
+        if instance.instances > 1:
+            instance = instance.with_replicas(value)
+            options.globalReplicationFactor, value = value, instance.local_replicas
+            options.globalReplicaOffset = instance.first_replica
+            options.enableDistributedReplicatedGraphs = True
         options.replicatedGraphCount, options.enableReplicatedGraphs = value, value != 1
 
     @property

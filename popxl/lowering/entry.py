@@ -6,6 +6,8 @@
 | shared state | `(devices, *shape)`, or `shape` on one device | axis 0 |
 | a stream | `(transfers, replicas, *shape)`, less either axis if it is 1 | the replicas |
 | a report | `(replicas, *shape)` | axis 0 |
+
+Every instance of a job must see a fault, so with several the fault record is whole on each device.
 """
 
 import contextlib
@@ -14,18 +16,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
-from popxl.core.ir import Value
+from popxl.core.ir import Buffer, Value
 from popxl.core.op import Shape
 from popxl.lowering.pipeline import Lowered
 from popxl.lowering.placement import AXIS, Placement
+from popxl.lowering.scope import Register
 from popxl.lowering.ssa import Var
 from popxl.lowering.tables import FINISH_READ, table_spec
 from popxl.lowering.tracing import Tracer, all_steps
 
 Arrays = list[Array]
+
+HOST_MEMORY = "pinned_host"
 
 
 def leading_axes(transfers: int, replicas: int) -> Shape:
@@ -46,14 +51,21 @@ class Entry:
         self.platform: str = mesh.devices.flat[0].platform
         self._placement = lowered.placement
         self._stream_axes = PartitionSpec(*[None] * (lowered.transfers > 1), AXIS)
+        self._on_host = {
+            state.var
+            for state in (*lowered.written, *lowered.read)
+            if self._placement.accelerated and isinstance(state.home, Buffer)
+        }
+        self._whole_reports = {Register.FAULT} if self._placement.instances > 1 else set()
 
     def state_type(self, var: Var) -> jax.ShapeDtypeStruct:
         """Return the shape, dtype and sharding of the array that holds some state."""
         rows = state_rows(var, self._placement)
         shape = (rows, *var.shape) if rows > 1 else var.shape
-        return jax.ShapeDtypeStruct(
-            shape, var.dtype._native, sharding=self._sharding(PartitionSpec(AXIS))
-        )
+        sharding = self._sharding(PartitionSpec(AXIS))
+        if var in self._on_host:
+            sharding = sharding.with_memory_kind(HOST_MEMORY)
+        return jax.ShapeDtypeStruct(shape, var.dtype._native, sharding=sharding)
 
     def stream_type(self, stream: Value) -> jax.ShapeDtypeStruct:
         """Return the shape, dtype and sharding of the array that a stream's transfers come in."""
@@ -62,20 +74,39 @@ class Entry:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self._sharding(self._stream_axes))
 
     def _sharding(self, axes: PartitionSpec) -> Sharding:
-        if self._placement.devices == 1:
-            return SingleDeviceSharding(self.mesh.devices.flat[0])
-        return NamedSharding(self.mesh, axes)
+        if self._placement.devices > 1:
+            return NamedSharding(self.mesh, axes)
+        if self._on_host:  # JAX traces the memory space of an argument only if it is on a mesh.
+            return NamedSharding(self.mesh, PartitionSpec())
+        return make_single_device_sharding(self.mesh.devices.flat[0])
 
     def trace(self, name: str, platform: str | None = None) -> jax.stages.Traced:
         """Trace the program, for the mesh's platform unless another is given."""
-        lowered, platform = self.lowered, platform or self.platform
+        platform = platform or self.platform
+        with tracing_settings(platform):
+            return self.jitted(name, platform).trace(*self.argument_types())
+
+    def argument_types(self) -> tuple[list[jax.ShapeDtypeStruct], ...]:
+        """Return the types of `written`, `read` and `inputs`."""
+        return (
+            [self.state_type(state.var) for state in self.lowered.written],
+            [self.state_type(state.var) for state in self.lowered.read],
+            [self.stream_type(stream) for stream in self.lowered.inputs],
+        )
+
+    def jitted(self, name: str, platform: str) -> Any:
+        """Return the function, which is to be traced under `tracing_settings`."""
+        lowered = self.lowered
         tracer = Tracer(lowered.function, self._placement.fold, for_cpu=platform == "cpu")
 
         def run(written: Arrays, read: Arrays, inputs: Arrays) -> tuple[Arrays, Arrays]:
             return self._on_one_device(tracer, [*written, *read], inputs)
 
         state = PartitionSpec(AXIS)
-        results = [self._stream_axes] * len(lowered.outputs) + [state] * len(lowered.reports)
+        results = [self._stream_axes] * len(lowered.outputs)
+        results += [
+            PartitionSpec() if key in self._whole_reports else state for key in lowered.reports
+        ]
         function: Any = run
         if self._placement.devices > 1:
             function = jax.shard_map(
@@ -86,17 +117,17 @@ class Entry:
                 check_vma=False,
             )
         function.__name__ = name
-        out_shardings = self._sharding(state), [self._sharding(axes) for axes in results]
-        jitted = jax.jit(function, donate_argnums=0, keep_unused=True, out_shardings=out_shardings)
-        with tracing_settings(platform):
-            return jitted.trace(
-                [self.state_type(state.var) for state in lowered.written],
-                [self.state_type(state.var) for state in lowered.read],
-                [self.stream_type(stream) for stream in lowered.inputs],
-            )
+        out_shardings = (
+            [self.state_type(state.var).sharding for state in lowered.written],
+            [self._sharding(axes) for axes in results],
+        )
+        return jax.jit(function, donate_argnums=0, keep_unused=True, out_shardings=out_shardings)
 
     def compiler_options(self) -> dict[str, Any]:
-        """Return the XLA options that the program's speed depends on."""
+        """Return the XLA options that the program depends on."""
+        if self.platform != "cpu" and self._placement.instances > 1:
+            # Compiling must not take all instances, since some may have hit the cache.
+            return {"xla_gpu_shard_autotuning": False}
         steps = all_steps(self.lowered.function)
         if self.platform == "cpu" and any(step.op is FINISH_READ for step in steps):
             # This pass would remove the barriers before copies are inserted.
@@ -127,6 +158,9 @@ class Entry:
         leading = leading_axes(lowered.transfers, 1) + (fold,) * (self._placement.replicas > 1)
         for i, stream in enumerate(lowered.outputs):
             others[i] = others[i].swapaxes(0, 1).reshape(leading + stream.shape)
+        for i, key in enumerate(lowered.reports, len(lowered.outputs)):
+            if key in self._whole_reports:
+                others[i] = lax.all_gather(others[i], AXIS, tiled=True)
         return new_state, others
 
 

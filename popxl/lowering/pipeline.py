@@ -8,6 +8,7 @@ from popxl.core.aliasing import Aliases
 from popxl.core.call_graph import callees_first
 from popxl.core.ir import Buffer, Kind, Program, Slot, Value
 from popxl.lowering import sites
+from popxl.lowering.accelerator import adapt_to_accelerator
 from popxl.lowering.ambiguity import check_ambiguity
 from popxl.lowering.faults import Bound
 from popxl.lowering.folding import fold_replicas
@@ -85,6 +86,8 @@ def lower(program: Program, placement: Placement) -> Lowered:
         function = fold_replicas(function, varying, len(written), placement)
     if placement.fold > 1:
         function = hoist_sums(function, placement.fold)
+    if placement.accelerated:
+        adapt_to_accelerator(function)
 
     state = [State(*pair) for pair in zip(homes, function.params, strict=False)]
     return Lowered(

@@ -14,10 +14,16 @@ class Placement:
 
     The devices form the `shard_map` axis `AXIS`. With a fold of 1 the replicas are *spread*, with
     one device they are *folded*, and otherwise the placement is *mixed*.
+
+    Attributes:
+        instances: The number of processes. Each has an equal run of the devices.
+        accelerated: Whether the devices are GPUs.
     """
 
     replicas: int
     devices: int
+    instances: int = 1
+    accelerated: bool = False
 
     @property
     def fold(self) -> int:
@@ -38,9 +44,9 @@ class Placement:
         if self.replicas == 1:
             return "1 replica on 1 device"
         kind = "spread" if self.fold == 1 else "folded" if self.devices == 1 else "mixed"
-        return (
-            f"{kind}, {self.replicas} replicas on {self.devices} device{'s' * (self.devices > 1)}"
-        )
+        devices = f"{self.devices} device{'s' * (self.devices > 1)}"
+        instances = f" of {self.instances} instances" * (self.instances > 1)
+        return f"{kind}, {self.replicas} replicas on {devices}{instances}"
 
 
 def _renumbered(labels: Iterable[Hashable]) -> Assignment:

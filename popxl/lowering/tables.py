@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from popxl import dtypes
 from popxl.core.op import Shape, Spec
@@ -20,7 +21,8 @@ def table_spec(rows: int, shape: Shape, dtype: dtypes.dtype) -> Spec:
     return Spec((int(rows), *shape), _BITS.get(dtype, dtype))
 
 
-def _reinterpreted(x: Array, dtype: jnp.dtype) -> Array:
+def reinterpreted(x: Array, dtype: DTypeLike) -> Array:
+    """Return the bits of `x` as another type of the same width."""
     return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)
 
 
@@ -37,13 +39,13 @@ def read_row(table: Array, index: Array) -> Array:
 @primitive
 def decode(row: Array, *, dtype: dtypes.dtype) -> Array:
     """Return a table's row as the tensor that it holds."""
-    return _reinterpreted(row, dtype._native)
+    return reinterpreted(row, dtype._native)
 
 
 @primitive
 def write_row(table: Array, index: Array, row: Array, allowed: Array | None = None) -> Array:
     """Return `table` with one row replaced, or unchanged where `allowed` is false."""
-    row = _reinterpreted(row, table.dtype)
+    row = reinterpreted(row, table.dtype)
     if allowed is not None:
         row = jnp.where(allowed, row, read_row.compute(table, index))
     return lax.dynamic_update_index_in_dim(table, row, _start(index), 0)

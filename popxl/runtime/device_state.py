@@ -3,15 +3,18 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jax import Array, lax
+from jax.sharding import Sharding, make_single_device_sharding
 
 from popxl.core.ir import Buffer, Slot, Weight
-from popxl.lowering.entry import Entry, state_rows
+from popxl.lowering import accelerator
+from popxl.lowering.entry import HOST_MEMORY, Entry, state_rows
 from popxl.lowering.pipeline import Home, State
+from popxl.runtime import job
 from popxl.runtime.weight_layout import content_for
 
 # A larger remote buffer is filled slot by slot, rather than from a second copy on the host.
@@ -26,7 +29,8 @@ class DeviceState:
 
     def __init__(self, entry: Entry) -> None:
         self._entry, lowered = entry, entry.lowered
-        self._devices = list(entry.mesh.devices.flat)
+        own = set(entry.mesh.local_devices)
+        self._own_devices = {i: d for i, d in enumerate(entry.mesh.devices.flat) if d in own}
         self._states = [*lowered.written, *lowered.read]
         self._positions = {state.home: i for i, state in enumerate(self._states)}
         self.written: list[Any] = []
@@ -62,11 +66,8 @@ class DeviceState:
         shape, dtype = state.var.shape, state.var.dtype._native
         slots = {weight.home.offset: weight for weight in weights if isinstance(weight.home, Slot)}
         if arrays[index] is None or arrays[index].is_deleted():
-            staged = {}
-            if (
-                math.prod(self._entry.state_type(state.var).shape) * dtype.itemsize
-                <= _LARGEST_STAGED_BYTES
-            ):
+            staged, typed = {}, self._entry.state_type(state.var)
+            if math.prod(typed.shape) * dtype.itemsize <= _LARGEST_STAGED_BYTES:
                 staged, slots = slots, {}
 
             def table(replica: int) -> np.ndarray:
@@ -75,65 +76,91 @@ class DeviceState:
                     rows[offset] = content_for(weight, replica).view(dtype)
                 return rows
 
-            arrays[index] = self._put(state, table)
+            arrays[index] = self._put(state, table, typed.sharding.memory_kind)
         for offset, weight in slots.items():
-            row = self._put(state, lambda r, w=weight: content_for(w, r).view(dtype)[None])
-            axis = row.ndim - len(shape)
-            arrays[index] = _with_row(
-                arrays[index], row, np.uint32(offset), axis
-            ).block_until_ready()
+            self._fill_slot(state, offset, weight)
 
-    def _put(self, state: State, content: Callable[..., np.ndarray]) -> Array:
+    def _fill_slot(self, state: State, offset: int, weight: Weight) -> None:
+        arrays, index = self._locate(state)
+        dtype, sharding = state.var.dtype._native, arrays[index].sharding
+        row = self._put(state, lambda replica: content_for(weight, replica).view(dtype)[None])
+        write = _slot_writer(sharding, row.ndim - len(state.var.shape))
+        arrays[index] = write(arrays[index], row, np.uint32(offset)).block_until_ready()
+
+    def _put(self, state: State, content: Callable[[int], Any], memory: str = "device") -> Array:
         """Return an array laid out like `state`'s, in which each replica has its `content`."""
         placement = self._entry.lowered.placement
         rows, blocks = state_rows(state.var, placement), []
-        for position, device in enumerate(self._devices):
+        for position, device in self._own_devices.items():
             first = position * placement.fold
             if state.var.varying:
                 block = np.stack([content(first + i) for i in range(placement.fold)])
             else:
                 block = content(first)[None] if rows > 1 else content(first)
-            blocks.append(_copy_to(device, block))
-        if len(blocks) == 1:
-            return blocks[0]
-        sharding = self._entry.state_type(state.var).sharding
-        return jax.make_array_from_single_device_arrays(
-            (rows, *blocks[0].shape[1:]), sharding, blocks
-        )
+            blocks.append(_copy_to(device, memory, block))
+        sharding = self._entry.state_type(state.var).sharding.with_memory_kind(memory)
+        shape = (rows, *blocks[0].shape[1:]) if rows > 1 else blocks[0].shape
+        return jax.make_array_from_single_device_arrays(shape, sharding, blocks)
 
     def contents(self, weight: Weight) -> Callable[[int], np.ndarray] | None:
         """Return a function from a replica to its part of `weight`, or None if no op uses it.
 
         The parts may be views of device memory. While one lives, a run copies instead of donating.
+        With several instances, all must ask for the same parts in the same order.
         """
         if _home_of(weight) not in self._positions:
             return None
         state = self._states[self._positions[_home_of(weight)]]
         arrays, index = self._locate(state)
         blocks = {shard.device: shard.data for shard in arrays[index].addressable_shards}
-        fold = self._entry.lowered.placement.fold
+        placement, shape = self._entry.lowered.placement, state.var.shape
+        slot = (weight.home.offset,) if isinstance(weight.home, Slot) else ()
 
-        def content_of(replica: int) -> np.ndarray:
-            block = np.asarray(blocks[self._devices[replica // fold]])
-            rows = block.reshape(fold if state.var.varying else 1, *state.var.shape)
-            own = rows[replica % len(rows), ...]
-            return own[weight.home.offset, ...] if isinstance(weight.home, Slot) else own
+        def own_content(replica: int) -> np.ndarray | None:
+            if (device := self._own_devices.get(replica // placement.fold)) is None:
+                return None
+            block = blocks[device]
+            rows = block.shape[: block.ndim - len(shape)]
+            return _part_of(block, (*(replica % count for count in rows), *slot))
 
-        return content_of
+        if placement.instances == 1:
+            return cast(Callable[[int], np.ndarray], own_content)
+        job.exchange(f"download '{weight.value.name}'")
+        dtype = state.var.dtype._native
+        return lambda replica: job.broadcast(own_content(replica), shape[len(slot) :], dtype)
 
 
 def _home_of(weight: Weight) -> Home:
     return weight.home.buffer if isinstance(weight.home, Slot) else weight.home
 
 
-def _copy_to(device: Any, data: np.ndarray) -> Array:
-    array = jax.device_put(data, device)
+def _copy_to(device: Any, memory: str, data: np.ndarray) -> Array:
+    target = make_single_device_sharding(device, memory_kind=memory)
+    array = jax.device_put(data, target)
     if device.platform == "cpu" and array.unsafe_buffer_pointer() == data.ctypes.data:
         # JAX adopts aligned host memory, and honours `may_alias` only for its own arrays.
-        array = jax.device_put(array, device, may_alias=False)
+        array = jax.device_put(array, target, may_alias=False)
     return array.block_until_ready()
 
 
-@functools.partial(jax.jit, donate_argnums=0, static_argnums=3)
-def _with_row(table: Array, row: Array, offset: Array, axis: int) -> Array:
-    return lax.dynamic_update_slice_in_dim(table, row, offset, axis)
+_fetch = jax.jit(accelerator.fetch)
+
+
+def _part_of(block: Array, position: tuple[int, ...]) -> np.ndarray:
+    if block.sharding.memory_kind != HOST_MEMORY:
+        return np.asarray(block)[(*position, ...)]
+    # NumPy would copy the whole remote buffer.
+    with jax.enable_x64(True):
+        return np.asarray(_fetch(block, *position))
+
+
+@functools.lru_cache(maxsize=16)
+def _slot_writer(sharding: Sharding, axis: int) -> Callable[..., Array]:
+    def write(table: Array, row: Array, offset: Array) -> Array:
+        if sharding.memory_kind == HOST_MEMORY:
+            row = jax.device_put(row, jax.memory.Space.Host)
+        return lax.dynamic_update_slice_in_dim(
+            table, row, offset, axis, allow_negative_indices=False
+        )
+
+    return jax.jit(write, donate_argnums=0, out_shardings=sharding)

@@ -54,12 +54,10 @@ def _joined() -> list[Any]:
     host, port = _coordinator(instance)
     is_local = host == LOOPBACK
     _log.info(f"Instance {instance.rank} of {instance.instances} is joining {host}:{port}")
-    if not instance.under_poprun:
-        service = None
-        if instance.rank == 0:
-            address = f"{host if is_local else '[::]'}:{port}"
-            service = jax_internals.start_coordinator(address, instance.instances)
-        atexit.register(_leave, instance, service)
+    if instance.rank == 0 and not instance.under_poprun:
+        address = f"{host if is_local else '[::]'}:{port}"
+        coordinator = jax_internals.start_coordinator(address, instance.instances)
+        atexit.register(_outlive_the_others, instance, coordinator)
     jax_internals.connect(f"{host}:{port}", instance.instances, instance.rank)
     exchange(f"start a job of {instance.replicas} replicas")
     devices = jax_internals.job_cpu_devices(
@@ -82,21 +80,20 @@ def _coordinator(instance: Instance) -> tuple[str, str]:
     return LOOPBACK if host == "localhost" else host, port
 
 
-def _leave(instance: Instance, service: Any) -> None:
-    """Disconnect. If this instance runs the coordinator, keep that up for the others."""
+def _outlive_the_others(instance: Instance, coordinator: Any) -> None:
+    """Keep `coordinator` up for the instances that still work, which would abort without it."""
     client = jax_internals.coordinator_client()
-    has_failed = hasattr(sys, "last_value")
-    if client is None or has_failed:
+    if client is None or hasattr(sys, "last_value"):  # An exception is ending this process.
         return
-    with contextlib.suppress(jax.errors.JaxRuntimeError):
-        if service is None:
-            jax.distributed.shutdown()
-        else:
-            for rank in range(1, instance.instances):
-                client.blocking_key_value_get(f"popxl/left/{rank}", _FAREWELL_MS)
+    with contextlib.suppress(RuntimeError):
+        exchange("exit", patience_ms=_FAREWELL_MS)
+    for rank in range(1, instance.instances):
+        with contextlib.suppress(RuntimeError):
+            # It never comes, so the barrier fails as soon as it has left.
+            client.wait_at_barrier(f"popxl/outlive/{rank}", _FAREWELL_MS, [0, rank])
 
 
-def exchange(purpose: str, value: Any = None) -> list[Any]:
+def exchange(purpose: str, value: Any = None, patience_ms: int = _PATIENCE_MS) -> list[Any]:
     """Wait until every instance is about to do `purpose`, and return the `value` of each."""
     client, rank = jax_internals.coordinator_client(), this_instance().rank
     rule = "All instances must make the same calls, in the same order."
@@ -104,7 +101,7 @@ def exchange(purpose: str, value: Any = None) -> list[Any]:
         number = next(_rounds)
         try:
             client.key_value_set(f"popxl/{number}/{rank}", json.dumps([rank, purpose, value]))
-            client.wait_at_barrier("popxl", _PATIENCE_MS)
+            client.wait_at_barrier("popxl", patience_ms)
             messages = client.key_value_dir_get(f"popxl/{number}/")
             client.key_value_delete(f"popxl/{number - 1}/{rank}")
         except jax.errors.JaxRuntimeError as error:
