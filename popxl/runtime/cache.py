@@ -10,18 +10,15 @@ import hashlib
 import os
 import re
 import struct
-import time
-import uuid
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from popxl._log import Logger
+from popxl.runtime.atomic_file import replacing
 
 _MAGIC = b"POPXLEXE"
 _VERSION = 1
 _HEADER = struct.Struct("<8sI32sQ32s")
-_PARTIAL = re.compile(r"\.\d+\.[0-9a-f]{32}\.partial")
-_ABANDONED_AFTER_SECONDS = 3600
 
 _log = Logger("session")
 
@@ -42,8 +39,14 @@ class CacheEntry:
     """The place of one key in a cache folder. No failure to read or write it is an error."""
 
     def __init__(self, folder: str | os.PathLike[str], key: bytes) -> None:
-        self._folder, self._key = Path(folder), key
-        self.path = self._folder / f"{_hash_of(key)}.popef"
+        self._folder, self._key = Path(os.path.expanduser(os.fsdecode(folder))), key
+        self._path = self._folder / f"{_hash_of(key)}.popef"
+        self._has_warned = False
+
+    def warn(self, problem: str) -> None:
+        """Log a problem. One that follows from an earlier one is not worth a second warning."""
+        (_log.info if self._has_warned else _log.warn)(problem)
+        self._has_warned = True
 
     def read(self) -> tuple[Path, bytes] | None:
         """Return the file that holds this key and its verified payload, or None for a miss."""
@@ -52,38 +55,29 @@ class CacheEntry:
             payload = self._payload_of(path) if path else None
         except FileNotFoundError:
             return None
-        except OSError as error:
-            _log.warn(f"Could not read the executable cache: {error}")
+        except (OSError, ValueError) as error:
+            self.warn(f"Could not use {self._folder} as the executable cache: {error}")
             return None
         return (path, payload) if path and payload else None
 
     def write(self, payload: bytes) -> None:
         """Store `payload`. Other processes see either the whole file or none of it."""
         checksum = hashlib.sha256(payload).digest()
-        partial = self._folder / f".{self.path.stem}.{uuid.uuid4().hex}.partial"
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with partial.open("xb") as file:
+            with replacing(self._path) as draft, draft.open("wb") as file:
                 file.write(_HEADER.pack(_MAGIC, _VERSION, self._key, len(payload), checksum))
                 file.write(payload)
-            partial.replace(self.path)
-        except OSError as error:
-            _log.warn(f"Could not save the executable to {self.path}: {error}")
-        finally:
-            with contextlib.suppress(OSError):
-                partial.unlink()
+        except (OSError, ValueError) as error:
+            self.warn(f"Could not save the executable to {self._path}: {error}")
 
     def _index(self) -> dict[int, Path]:
         by_name, by_content = {}, {}
         for path in sorted(self._folder.iterdir()):
             # One stray file that cannot be read must not hide the others.
             with contextlib.suppress(OSError):
-                if _PARTIAL.fullmatch(path.name):
-                    if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
-                        path.unlink()
-                elif not path.is_file():
+                if not path.is_file():
                     continue
-                elif re.fullmatch(r"[0-9]+\.popef", path.name):
+                if re.fullmatch(r"[0-9]+\.popef", path.name):
                     _log.info(f"PopEF file inferred to have hash {path.stem}: {path}")
                     by_name[int(path.stem)] = path
                 else:
@@ -98,14 +92,14 @@ class CacheEntry:
             if header is None:
                 return None
             if header.key != self._key:
-                _log.warn(f"Cache file hash did not match the IR hash, so it is ignored: {path}")
+                self.warn(f"Cache file hash did not match the IR hash, so it is ignored: {path}")
                 return None
             if os.fstat(file.fileno()).st_size == _HEADER.size + header.length:
                 _preload(path)
                 payload = file.read(header.length)
                 if hashlib.sha256(payload).digest() == header.checksum:
                     return payload
-        _log.warn(f"Ignoring cache file because it is damaged: {path}")
+        self.warn(f"Ignoring cache file because it is damaged: {path}")
         return None
 
 

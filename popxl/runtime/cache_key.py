@@ -12,6 +12,7 @@ import jaxlib
 import ml_dtypes
 import numpy as np
 
+from popxl._version import __version__
 from popxl.core.fingerprint import fingerprint
 from popxl.core.ir import Program
 from popxl.lowering.entry import Entry
@@ -22,6 +23,7 @@ def cache_key(program: Program, entry: Entry) -> bytes:
     devices = list(entry.mesh.devices.flat)
     facts = (
         entry.lowered.placement,
+        _signature(entry),
         [(device.id, device.device_kind) for device in devices],
         devices[0].client.platform_version,
         [module.__version__ for module in (jax, jaxlib, ml_dtypes, np)],
@@ -33,9 +35,16 @@ def cache_key(program: Program, entry: Entry) -> bytes:
     return hashlib.sha256(fingerprint(program) + _own_source() + repr(facts).encode()).digest()
 
 
+def _signature(entry: Entry) -> list[object]:
+    """Name the arguments and results in order. Two of one type could swap unnoticed."""
+    lowered = entry.lowered
+    homes = [state.home.id for state in (*lowered.written, *lowered.read)]
+    return [homes, [stream.id for stream in (*lowered.inputs, *lowered.outputs)]]
+
+
 @functools.cache
 def _own_source() -> bytes:
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(__version__.encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.digest()

@@ -13,6 +13,7 @@ from popxl.core.ir import Program
 from popxl.lowering.entry import Entry, tracing_settings
 from popxl.runtime.cache import CacheEntry
 from popxl.runtime.cache_key import cache_key
+from popxl.runtime.stopwatch import shown_if_slow
 
 _log = Logger("session")
 
@@ -25,6 +26,13 @@ class Executable:
     cache_hit: bool
     seconds: float
 
+    def working_bytes(self) -> tuple[int, int]:
+        """Return what a run allocates on each device: for temporaries, and for outputs."""
+        memory = self.compiled.memory_analysis()
+        if memory is None:
+            return 0, 0
+        return memory.temp_size_in_bytes, memory.output_size_in_bytes - memory.alias_size_in_bytes
+
 
 def obtain_executable(program: Program, entry: Entry) -> Executable:
     """Load the executable of `entry` if the cache has it. Otherwise compile it, and cache it."""
@@ -36,7 +44,8 @@ def obtain_executable(program: Program, entry: Entry) -> Executable:
     cache_hit = compiled is not None
     if compiled is None:
         _log.info("Starting compilation")
-        compiled = _compile(entry, will_be_saved=cache is not None)
+        with shown_if_slow("Compiling"):
+            compiled = _compile(entry, will_be_saved=cache is not None)
         if cache:
             _save(cache, compiled)
     return Executable(compiled, cache_hit, time.perf_counter() - start)
@@ -64,7 +73,7 @@ def _load(cache: CacheEntry, entry: Entry) -> jax.stages.Compiled | None:
                 *pickle.loads(payload), backend=devices[0].client, execution_devices=devices
             )
     except Exception as error:
-        _log.warn(f"Could not load the executable in {path}, so it is compiled again: {error}")
+        cache.warn(f"Could not load the executable in {path}, so it is compiled again: {error}")
         return None
     _log.info(f"Loading serialized PopART executable from {path}")
     return compiled
@@ -74,7 +83,7 @@ def _save(cache: CacheEntry, compiled: jax.stages.Compiled) -> None:
     try:
         payload = pickle.dumps(serialize_executable.serialize(compiled))
     except Exception as error:
-        _log.warn(
+        cache.warn(
             "This program is not cached, because its executable cannot be serialized. That is "
             f"so if it calls back into Python, as `ops.print_tensor` does. ({error})"
         )

@@ -43,55 +43,51 @@ class HostStreams:
         self.inputs = [port(stream) for stream in entry.lowered.inputs]
         self.outputs = [port(stream) for stream in entry.lowered.outputs]
 
-    def arguments(self, inputs: Mapping[Any, Any], downcast: bool) -> list[np.ndarray]:
+    def arguments(self, inputs: Mapping[Any, Any] | None, downcast: bool) -> list[np.ndarray]:
         """Return the user's `inputs` as the executable takes them."""
-        if len(inputs) != len(self.inputs):
-            _check_keys(inputs, self.inputs, "inputs")
-        arrays = []
-        for port in self.inputs:
-            stream, shape, _, dtype = port
-            x = inputs.get(stream)
-            if (
-                not (
-                    type(x) is np.ndarray
-                    and x.shape == shape
-                    and x.dtype == dtype
-                    and x.flags.carray
-                )
-                or dtype is not port.host_dtype
-            ):
-                if x is None:
-                    _check_keys(inputs, self.inputs, "inputs")
-                x = self._converted(x, port, downcast)
-            arrays.append(x)
+        arrays = _if_all_fit(inputs, self.inputs)
+        if arrays is None:
+            pairs = _paired(inputs, self.inputs, "inputs")
+            arrays = [
+                x if _fits(x, port) else self._converted(x, port, downcast) for x, port in pairs
+            ]
         return arrays
 
-    def targets(self, outputs: Mapping[Any, Any]) -> list[np.ndarray]:
+    def results(self, arrays: Sequence[np.ndarray]) -> dict[Any, np.ndarray]:
+        """Return the executable's outputs as new arrays, by stream."""
+        results = {}
+        for i, (stream, _, host_dtype, wire_dtype) in enumerate(self.outputs):
+            array = arrays[i]
+            results[stream] = (array if host_dtype is wire_dtype else array.view(host_dtype)).copy()
+        return results
+
+    def targets(self, outputs: Mapping[Any, Any] | None) -> list[np.ndarray]:
         """Return views of the user's `outputs`, each in the shape of its port."""
-        _check_keys(outputs, self.outputs, "outputs")
-        views = []
-        for port in self.outputs:
-            array, what = outputs[port.stream], f"The output array for '{port.stream.tensor_id}'"
-            if not isinstance(array, np.ndarray):
-                raise TypeError(f"{what} must be a NumPy array, but is a {type(array).__name__}.")
-            self._check_shape(array, port)
-            way_out = "Make it with `Session.create_host_outputs`."
-            if not (array.flags.c_contiguous and array.flags.writeable):
-                raise PopartError(f"{what} must be C-contiguous and writable. {way_out}")
-            if array.dtype not in (port.host_dtype, *_raw_dtypes(port)):
-                raise PopartRuntimeError(
-                    f"{what} is {array.dtype}, not {port.stream.dtype.name}. {way_out}"
-                )
-            views.append(self._trimmed(array, port).view(port.wire_dtype))
-        return views
+        arrays = _if_all_fit(outputs, self.outputs)
+        if arrays is None:
+            arrays = [self._target(*pair) for pair in _paired(outputs, self.outputs, "outputs")]
+        return arrays
+
+    def _target(self, array: Any, port: Port) -> np.ndarray:
+        what = f"The output array for '{port.stream.tensor_id}'"
+        if not isinstance(array, np.ndarray):
+            raise TypeError(f"{what} must be a NumPy array, but is a {type(array).__name__}.")
+        self._check_shape(array, port)
+        way_out = "Make it with `Session.create_host_outputs`."
+        if not (array.flags.c_contiguous and array.flags.writeable):
+            raise PopartError(f"{what} must be C-contiguous and writable. {way_out}")
+        if array.dtype not in (port.host_dtype, *_raw_dtypes(port)):
+            raise PopartRuntimeError(
+                f"{what} is {array.dtype}, not {port.stream.dtype.name}. {way_out}"
+            )
+        return self._trimmed(np.asarray(array), port).view(port.wire_dtype)
 
     def _converted(self, x: Any, port: Port, downcast: bool) -> np.ndarray:
         try:
             array = as_array(x)
-        except ValueError as error:
-            raise ValueError(
-                f"The input for '{port.stream.tensor_id}' is no array: {error}"
-            ) from None
+        except (TypeError, ValueError) as error:
+            kind = ValueError if isinstance(error, ValueError) else TypeError
+            raise kind(f"The input for '{port.stream.tensor_id}' is no array: {error}") from None
         self._check_shape(array, port)
         array, wanted = self._trimmed(array, port), port.host_dtype
         if downcast and downcast_np_dtypes.get(array.dtype, object) == wanted:
@@ -129,19 +125,49 @@ class HostStreams:
 
     def fill(self, target: np.ndarray, result: np.ndarray, rows: int | np.ndarray) -> None:
         """Copy the rows that a run stored. `rows` is their number, overall or by replica."""
+        if isinstance(rows, int) and rows >= self.transfers:
+            target[...] = result
+            return
         shape = (self.transfers, self.replicas, *target.shape[len(self.leading) :])
         stored = np.arange(self.transfers)[:, None] < rows
         where = stored.reshape(*stored.shape, *[1] * (len(shape) - 2))
-        np.copyto(
-            target.reshape(shape), result.reshape(shape), where=True if stored.all() else where
-        )
+        np.copyto(target.reshape(shape), result.reshape(shape), where=where)
+
+
+def _fits(x: Any, port: Port) -> bool:
+    """Whether `x` can cross to or from the executable as it is."""
+    _, shape, host_dtype, wire_dtype = port
+    return (
+        type(x) is np.ndarray
+        and x.dtype is host_dtype is wire_dtype
+        and x.shape == shape
+        and x.flags.carray
+    )
+
+
+def _if_all_fit(given: Any, ports: Sequence[Port]) -> list[np.ndarray] | None:
+    """Return the arrays of `ports` in the usual case, which must cost next to nothing."""
+    if type(given) is not dict or len(given) != len(ports):
+        return None if ports or given is not None else []
+    arrays = []
+    for port in ports:
+        if not _fits(x := given.get(port[0]), port):
+            return None
+        arrays.append(x)
+    return arrays
 
 
 def _raw_dtypes(port: Port) -> tuple[np.dtype, ...]:
     return (dtypes.uint8.as_numpy(),) if port.stream.dtype._is_float8 else ()
 
 
-def _check_keys(given: Mapping[Any, Any], ports: Sequence[Port], what: str) -> None:
+def _paired(given: Any, ports: Sequence[Port], what: str) -> list[tuple[Any, Port]]:
+    """Return the user's data for each port, having checked that there is no more and no less."""
+    if not isinstance(given, Mapping | None):
+        raise TypeError(
+            f"The {what} must be a dict from stream to array, not a {type(given).__name__}."
+        )
+    given = given or {}
     expected = {port.stream: None for port in ports}
     problems = [
         f"{label}: {[s.tensor_id if isinstance(s, Stream) else s for s in streams]}."
@@ -156,6 +182,7 @@ def _check_keys(given: Mapping[Any, Any], ports: Sequence[Port], what: str) -> N
             f"The {what} must be keyed by exactly the streams that the program uses. "
             + " ".join(problems)
         )
+    return [(given[port.stream], port) for port in ports]
 
 
 @functools.cache

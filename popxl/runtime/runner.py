@@ -1,59 +1,142 @@
-"""One run: the call to the executable, and the faults that it reports."""
+"""One run: the call to the executable, and the condition that it leaves the state in."""
 
-from collections.abc import Callable
+import enum
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from popxl._log import Logger
+from popxl.errors import PopartRuntimeError
+from popxl.lowering.faults import Bound
 from popxl.lowering.pipeline import Lowered
 from popxl.lowering.scope import Cursor, Register
 from popxl.runtime.device_state import DeviceState
+from popxl.runtime.signals import HeldSignals
 
 _NOTHING_RAN = "Nothing has run, and no state has changed."
+_RESTORE = "The host copies are as last downloaded, and `Session.weights_from_host` restores them."
 _PARTLY_RAN = (
-    "The state on the device may be partly updated. The host copies are as last downloaded, and "
-    "`Session.weights_from_host` restores them."
+    "The state on the device may be partly updated, so until a run succeeds it is downloaded only "
+    f"by `Session.weights_to_host`, and not on leaving the `with` block. {_RESTORE}"
 )
+# Checking for less would cost a run more than a percent of its time.
+_SMALLEST_CHECKED_BYTES = 1 << 25
+
+_log = Logger("session")
+
+
+class Condition(enum.Enum):
+    """What can be said of the state on the device."""
+
+    ABSENT = "It has not been uploaded."
+    SOUND = "It is what the last upload or run made it."
+    FAULTED = "The last run had a fault."
+    UNKNOWN = "The last run has not been seen to end."
+    LOST = "A run or an upload failed after it had taken the arrays."
 
 
 class Runner:
-    """Runs one executable on one state."""
+    """Runs one executable on one state. Whoever uploads the state sets `condition`."""
 
-    def __init__(self, lowered: Lowered, compiled: Callable[..., Any], state: DeviceState) -> None:
-        self._lowered, self._compiled, self._state = lowered, compiled, state
-        self._reports = {key: len(lowered.outputs) + i for i, key in enumerate(lowered.reports)}
-        self._fault = self._reports.get(Register.FAULT)
+    def __init__(
+        self, lowered: Lowered, compiled: Callable[..., Any], state: DeviceState, host_bytes: int
+    ) -> None:
+        self._lowered, self._state = lowered, state
         # Outside 64-bit mode JAX refuses such host arrays, but entering it takes time.
-        self._has_wide_inputs = any(s.dtype._native.itemsize >= 8 for s in lowered.inputs)
+        is_wide = any(stream.dtype._native.itemsize >= 8 for stream in lowered.inputs)
+        self._compiled = _in_64_bit_mode(compiled) if is_wide else compiled
+        self._host_bytes = host_bytes
+        reports = {key: len(lowered.outputs) + i for i, key in enumerate(lowered.reports)}
+        self._fault_record = reports.get(Register.FAULT)
+        self._rows_and_cursors = [(n, reports.get(Cursor(s))) for s, n in lowered.rows.items()]
+        self._unread: Sequence[Any] = ()
+        self.condition = Condition.ABSENT
 
-    def refuse_certain_fault(self) -> None:
-        """Raise the fault that the run could not avoid, if there is one."""
+    def refuse_certain_failure(self) -> None:
+        """Raise the error that the run could not avoid, while the state is still whole."""
         if self._lowered.certain_fault:
             bound, value = self._lowered.certain_fault
             raise bound.broken_by(value, _NOTHING_RAN)
+        if self._host_bytes >= _SMALLEST_CHECKED_BYTES:
+            # XLA allocates only after it has consumed the state. No page is touched here.
+            try:
+                np.empty(self._host_bytes, np.uint8)
+            except MemoryError:
+                raise MemoryError(
+                    f"A run needs {self._host_bytes:,} bytes for temporaries and outputs, which "
+                    f"cannot be allocated. {_NOTHING_RAN}"
+                ) from None
 
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        """Return new arrays with the outputs and then the reports, once the run has ended."""
+        """Return read-only views of the outputs and then the reports, once the run has ended."""
         state = self._state
-        if self._has_wide_inputs:
-            with jax.enable_x64(True):
-                state.written, results = self._compiled(state.written, state.read, inputs)
-        else:
-            state.written, results = self._compiled(state.written, state.read, inputs)
-        # Always wait: the inputs may be the user's memory, and unawaited collectives can hang XLA.
-        if not results and state.written:
-            state.written[0].block_until_ready()
-        arrays = list(map(np.array, results))
-        if self._fault is not None:
-            for number, value in arrays[self._fault].tolist():
-                if number:
-                    raise self._lowered.bounds[number - 1].broken_by(value, _PARTLY_RAN)
+        with HeldSignals():
+            self.condition = Condition.UNKNOWN
+            try:
+                state.written, self._unread = self._compiled(state.written, state.read, inputs)
+                # Always wait: the inputs may be the user's memory, and XLA can hang on unawaited
+                # collectives. This way of waiting lets a second Ctrl-C through.
+                if state.written:
+                    state.written[0].block_until_ready()
+                arrays = list(map(np.asarray, self._unread))
+            except jax.errors.JaxRuntimeError as error:
+                self.require_state(f"The run failed ({error}), and the")
+                raise PopartRuntimeError(f"The run failed: {error}") from error
+            if fault := self._conclude(arrays):
+                raise fault[0].broken_by(fault[1], _PARTLY_RAN)
         return arrays
+
+    def _conclude(self, results: Sequence[Any]) -> tuple[Bound, int] | None:
+        """Note that a run has ended, and return the bound that it broke and the value."""
+        self._unread, self.condition = (), Condition.SOUND
+        if self._fault_record is not None and results:
+            for number, value in results[self._fault_record].tolist():
+                if number:
+                    self.condition = Condition.FAULTED
+                    return self._lowered.bounds[number - 1], value
+        return None
+
+    def settle(self) -> Condition:
+        """Wait for a run that was abandoned, if there is one, and return the condition."""
+        if self.condition is Condition.UNKNOWN:
+            if not _have_data(self._state.written):
+                self._unread, self.condition = (), Condition.LOST
+            elif fault := self._conclude(self._unread if _have_data(self._unread) else ()):
+                _log.warn(f"In the interrupted run, {fault[0].broken_by(fault[1], _PARTLY_RAN)}")
+        return self.condition
+
+    def forget(self) -> None:
+        """Note that the state is freed."""
+        self._unread, self.condition = (), Condition.ABSENT
+
+    def require_state(self, opening: str = "After an earlier failure, the") -> None:
+        """Raise if the state is lost."""
+        if self.settle() is Condition.LOST:
+            raise PopartRuntimeError(f"{opening} state on the device is lost. {_RESTORE}")
 
     def rows_stored(self, arrays: list[np.ndarray]) -> list[int | np.ndarray]:
         """Return, for each output of the run that gave `arrays`, how many rows it filled."""
         return [
-            arrays[self._reports[Cursor(stream)]] if Cursor(stream) in self._reports else rows
-            for stream, rows in self._lowered.rows.items()
+            rows if cursor is None else arrays[cursor] for rows, cursor in self._rows_and_cursors
         ]
+
+
+def _in_64_bit_mode(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        with jax.enable_x64(True):
+            return function(*arguments)
+
+    return call
+
+
+def _have_data(arrays: Sequence[Any]) -> bool:
+    """Wait for `arrays`, and return whether none was donated or is the result of a failure."""
+    if any(isinstance(array, jax.Array) and array.is_deleted() for array in arrays):
+        return False
+    try:
+        jax.block_until_ready(arrays)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

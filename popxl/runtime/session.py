@@ -1,7 +1,10 @@
 """The public handle that compiles an Ir and runs it."""
 
+import operator
+import os
 import threading
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
@@ -9,19 +12,22 @@ import numpy as np
 
 from popxl._log import Logger
 from popxl._unsupported import StandIn
-from popxl.core.dot import checkpoint
-from popxl.core.ir import Program
+from popxl.core import dot
+from popxl.core.ir import Program, Weight
 from popxl.core.op import Shape
 from popxl.ir import Ir
-from popxl.lowering.entry import Entry
+from popxl.lowering.entry import Entry, tracing_settings
 from popxl.lowering.pipeline import lower
+from popxl.runtime import checkpoint
 from popxl.runtime.compiler import obtain_executable
 from popxl.runtime.device_state import DeviceState
-from popxl.runtime.devices import DeviceInfo, acquire, device_for
+from popxl.runtime.devices import DeviceInfo, acquire, device_for, require_compatible
 from popxl.runtime.host_streams import HostStreams
 from popxl.runtime.placing import place
 from popxl.runtime.processes import for_local_replicas
-from popxl.runtime.runner import Runner
+from popxl.runtime.report import Report, report_on
+from popxl.runtime.runner import Condition, Runner
+from popxl.runtime.signals import HeldSignals
 from popxl.runtime.weights import Weights
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
 from popxl.tensor import Tensor, Variable
@@ -36,7 +42,7 @@ class Session:
     """A compiled Ir. `with session:` attaches to the device, where variables then stay.
 
     The constructor checks and compiles the Ir, or loads it from the cache. Later changes to the
-    Ir have no effect on the Session.
+    Ir have no effect on the Session. Calls from several threads take turns.
 
     Args:
         ir: The program.
@@ -49,6 +55,9 @@ class Session:
             variable `POPXL_PLACEMENT`, or `"auto"`.
     """
 
+    # Programs subclass this and add attributes of any name, so ours have two underscores. Those
+    # with one are what existing programs reach for.
+
     def __init__(
         self,
         ir: Ir,
@@ -58,38 +67,40 @@ class Session:
     ) -> None:
         if not isinstance(ir, Ir):
             raise TypeError(f"A Session takes a `popxl.Ir`, not {type(ir).__name__}.")
-        program = self._program = ir._program
+        program = self.__program = ir._program
         self.weights_to_host_on_exit = weights_to_host_on_exit
         if not isinstance(device_desc, DeviceInfo):
             device_desc = device_for(device_desc, _ipus_needed(program))
-        self._device = self._compiled_for = device_desc
+        self._device = self.__compiled_for = device_desc
+        self.__next_device: DeviceInfo | None = None
+        self._was_attached_stack: list[bool] = []
+        self.__lock = threading.RLock()
 
         layout, mesh = place(program, self._device, placement)
-        self._entry = Entry(lower(program, layout), mesh)
-        checkpoint(program, "Final")
+        entry = self.__entry = Entry(lower(program, layout), mesh)
+        dot.checkpoint(program, "Final")
         _log.info(f"Placement: {layout} ({mesh.devices.flat[0].device_kind})")
-        self._executable = obtain_executable(program, self._entry)
+        executable = self.__executable = obtain_executable(program, entry)
         program.has_session = True
 
-        self._state = DeviceState(self._entry)
-        call = for_local_replicas(self._executable.compiled, self._entry)
-        self._runner = Runner(self._entry.lowered, call, self._state)
-        self._streams = HostStreams(program, self._entry)
-        self._weights = Weights(program, self._state)
-        self._was_attached_stack: list[bool] = []
-        self._lock = threading.RLock()
-        if self._weights.read_only:
+        state = self.__state = DeviceState(entry)
+        call = for_local_replicas(executable.compiled, entry)
+        cpus = len(mesh.local_devices) if entry.platform == "cpu" else 0
+        self.__runner = Runner(entry.lowered, call, state, cpus * sum(executable.working_bytes()))
+        self.__streams = HostStreams(program, entry)
+        self.__weights = Weights(program, entry.lowered, state)
+        if self.__weights.read_only:
             _log.info(
-                f"Weights will not be copied to the host on exit: {self._weights.read_only} are "
+                f"Weights will not be copied to the host on exit: {self.__weights.read_only} are "
                 "backed by a read-only np.memmap."
             )
-        if self.is_attached:
-            self.weights_from_host()
+        if self._device.isAttached:
+            self.__upload()
 
     @property
     def ir(self) -> Ir:
         """The Ir that was compiled."""
-        return self._program.handle
+        return self.__program.handle
 
     @property
     def is_attached(self) -> bool:
@@ -97,23 +108,22 @@ class Session:
         return self._device.isAttached
 
     def __enter__(self) -> Self:
-        with self._lock:
-            was_attached = self.is_attached
-            if not was_attached:
-                self._attach()
+        with self.__lock:
+            if self.__next_device and not (self._was_attached_stack and self.is_attached):
+                self.__release()
+                self._device, self.__next_device = self.__next_device, None
+            if was_attached := self.is_attached:
+                require_compatible(self._device, self.__compiled_for)
+            else:
+                acquire(self._device, self.__compiled_for, self.__entry.mesh)
+                try:
+                    self.__release()
+                    self.weights_from_host()
+                except BaseException:
+                    self.__detach()
+                    raise
             self._was_attached_stack.append(was_attached)
         return self
-
-    def _attach(self) -> None:
-        acquire(self._device, self._compiled_for, self._entry.mesh)
-        try:
-            for weight in self._weights.all:
-                _log.trace(f"Reusing TensorData for d2hWeightBuffer of tensor {weight.value.id}")
-            self._state.release()
-            self.weights_from_host()
-        except BaseException:
-            self._detach()
-            raise
 
     def __exit__(
         self,
@@ -121,26 +131,41 @@ class Session:
         exc: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        with self._lock:
-            if self._was_attached_stack.pop():
+        with self.__lock:
+            if self._was_attached_stack and self._was_attached_stack.pop():
                 return
             try:
                 wanted = exc_type is None and self.weights_to_host_on_exit
-                if wanted and self.is_attached and not self._weights.read_only:
-                    self.weights_to_host()
+                if wanted and self.is_attached and not self.__weights.read_only:
+                    if self.__runner.settle() in (Condition.FAULTED, Condition.LOST):
+                        _log.warn("The last run failed, so no weights are copied to the host.")
+                    else:
+                        self.weights_to_host()
             finally:
-                self._detach()
+                self.__detach()
 
-    def _detach(self) -> None:
-        self._state.release()
+    def __release(self) -> None:
+        self.__runner.forget()
+        self.__state.release()
+
+    def __detach(self) -> None:
+        self.__release()
         self._device.detach()
 
-    def _require_attached(self, action: str) -> None:
+    def __has_device_state(self) -> bool:
+        """Return `is_attached`, having caught up with whatever was done to the device directly.
+
+        Raises:
+            PopartRuntimeError: If the state on the device is lost.
+        """
         if not self._device.isAttached:
-            raise ValueError(
-                f"Must be attached to the device before calling `{action}`. Call it inside "
-                "`with session:`."
-            )
+            self.__release()
+            return False
+        if self.__runner.condition is Condition.ABSENT:
+            self.__upload()
+        elif self.__runner.condition is not Condition.SOUND:
+            self.__runner.require_state()
+        return True
 
     def run(
         self, inputs: h2dStreamBufferMaps | None = None, downcast_inputs: bool = True
@@ -148,21 +173,17 @@ class Session:
         """Execute the main graph once, and return a new array for each output stream.
 
         An array's shape is `(num_host_transfers, replicas, *stream.shape)`, without either of the
-        first two axes if it is 1.
+        first two axes if it is 1. Ctrl-C takes effect once the run has ended.
 
         Args:
             inputs: The data for each input stream that the program loads.
             downcast_inputs: Whether 64-bit data is narrowed for a 32-bit stream.
         """
-        with self._lock:
-            self._require_attached("run")
-            arrays = self._execute(self._streams.arguments(inputs or {}, downcast_inputs))
-        return {
-            stream: array if host_dtype is wire_dtype else array.view(host_dtype)
-            for (stream, _, host_dtype, wire_dtype), array in zip(
-                self._streams.outputs, arrays, strict=False
-            )
-        }
+        with self.__lock:
+            if not self.__has_device_state():
+                raise _not_attached("run")
+            arrays = self.__execute(self.__streams.arguments(inputs, downcast_inputs))
+        return self.__streams.results(arrays)
 
     def run_with_outputs(
         self,
@@ -171,47 +192,63 @@ class Session:
         downcast_inputs: bool = True,
     ) -> None:
         """Like `run`, but fill the arrays in `outputs`. Rows not stored keep their data."""
-        with self._lock:
-            self._require_attached("run_with_outputs")
-            arguments = self._streams.arguments(inputs or {}, downcast_inputs)
-            targets = self._streams.targets(outputs or {})
-            arrays = self._execute(arguments)
-        for target, array, rows in zip(
-            targets, arrays, self._runner.rows_stored(arrays), strict=False
-        ):
-            self._streams.fill(target, array, rows)
+        with self.__lock:
+            if not self.__has_device_state():
+                raise _not_attached("run_with_outputs")
+            arguments = self.__streams.arguments(inputs, downcast_inputs)
+            targets = self.__streams.targets(outputs)
+            arrays = self.__execute(arguments)
+        for i, rows in enumerate(self.__runner.rows_stored(arrays)):
+            self.__streams.fill(targets[i], arrays[i], rows)
 
-    def _execute(self, arguments: list[np.ndarray]) -> list[np.ndarray]:
-        self._runner.refuse_certain_fault()
-        self._program.host_is_current = False
-        return self._runner.run(arguments)
+    def __execute(self, arguments: list[np.ndarray]) -> list[np.ndarray]:
+        self.__runner.refuse_certain_failure()
+        self.__weights.note_run()
+        return self.__runner.run(arguments)
 
     def expected_inputs(self) -> set[HostToDeviceStream]:
         """Return the streams that `run` needs data for."""
-        return {port.stream for port in self._streams.inputs}
+        return {port.stream for port in self.__streams.inputs}
 
     def create_host_outputs(self) -> dict[DeviceToHostStream, np.ndarray]:
         """Return an uninitialised array for each output stream, to pass to `run_with_outputs`."""
         return {
-            port.stream: np.empty(port.shape, port.host_dtype) for port in self._streams.outputs
+            port.stream: np.empty(port.shape, port.host_dtype) for port in self.__streams.outputs
         }
 
     def _full_input_shape(self, shape: Iterable[int]) -> Shape:
-        """Return the shape of the host array for a stream of `shape`. Existing programs call it."""
-        return (*self._streams.leading, *shape)
+        """Return the shape of the host array for a stream of `shape`."""
+        return (*self.__streams.leading, *shape)
 
     def weights_from_host(self) -> None:
         """Overwrite every variable on the device with its host copy."""
-        with self._lock:
-            self._require_attached("weights_from_host")
-            self._weights.upload(self._weights.all)
+        with self.__lock:
+            if not self.is_attached:
+                raise _not_attached("weights_from_host")
+            self.__upload()
+
+    def __upload(self, only: Iterable[Weight] | None = None) -> None:
+        runner, before = self.__runner, self.__runner.settle()
+        if before is Condition.LOST:
+            self.__release()
+        elif before is Condition.ABSENT:
+            require_compatible(self._device, self.__compiled_for)
+            for weight in self.__weights.all:
+                _log.trace(f"Reusing TensorData for d2hWeightBuffer of tensor {weight.value.id}")
+        with HeldSignals():
+            runner.condition = Condition.LOST  # An upload frees each array before it replaces it.
+            self.__weights.upload(only)
+            runner.condition = Condition.SOUND if only is None else before
 
     def weights_to_host(self) -> None:
         """Overwrite the host copy of every variable with what the device has."""
-        with self._lock:
-            self._weights.require_writable()
-            self._require_attached("weights_to_host")
-            self._weights.download()
+        with self.__lock:
+            self.__weights.require_writable()
+            if not self.__has_device_state():
+                raise _not_attached("weights_to_host")
+            with HeldSignals():
+                self.__weights.download()
+                self.__runner.condition = Condition.SOUND
 
     def get_tensor_data(self, tensor: Tensor) -> np.ndarray:
         """Return the content of a Variable or Constant, downloading the variables if need be.
@@ -222,12 +259,17 @@ class Session:
 
     def get_tensors_data(self, tensors: Iterable[Tensor]) -> dict[Tensor, np.ndarray]:
         """Like `get_tensor_data`, for several tensors and with at most one download."""
-        tensors = self._weights.readable(tensors)
-        with self._lock:
-            is_stale = self.is_attached and not self._program.host_is_current
-            if is_stale and any(isinstance(t, Variable) for t in tensors):
+        weights = self.__weights
+        tensors = weights.readable(tensors)
+        with self.__lock:
+            if any(isinstance(t, Variable) for t in tensors) and self.__host_is_stale():
+                if self.__runner.condition is Condition.FAULTED:
+                    return {t: weights.device_copy(t) for t in tensors}
                 self.weights_to_host()
-            return {t: self._weights.host_copy(t) for t in tensors}
+            return {t: weights.host_copy(t) for t in tensors}
+
+    def __host_is_stale(self) -> bool:
+        return self.__has_device_state() and self.__weights.host_is_stale
 
     def write_variable_data(self, tensor: Variable, data: Any) -> None:
         """Overwrite a variable, on the device too if attached. Other variables are untouched.
@@ -238,14 +280,67 @@ class Session:
 
     def write_variables_data(self, tensors: Mapping[Variable, Any]) -> None:
         """Like `write_variable_data`, for several variables. If one is refused, none changes."""
-        with self._lock:
-            written = self._weights.write(tensors)
+        fills = self.__weights.fills(tensors)
+        with self.__lock, HeldSignals():
+            is_attached = self.__has_device_state()
+            self.__weights.overwrite(fills)
+            if is_attached:
+                self.__upload(fills)
+
+    def save_variables(self, path: str | os.PathLike[str]) -> None:
+        """Write every variable, under its name, to a safetensors file, which is replaced whole.
+
+        Like `get_tensors_data`, this downloads the variables if need be. With several instances,
+        all must call it, and the first writes.
+        """
+        program, weights = self.__program, self.__weights
+        with self.__lock:
+            read: checkpoint.Read = operator.attrgetter("host")
+            if self.__host_is_stale():
+                is_faulted = self.__runner.condition is Condition.FAULTED
+                if is_faulted:
+                    _log.warn(f"Saving variables to {path} that a fault may have partly updated.")
+                if is_faulted or weights.read_only:
+                    read = weights.peek
+                else:
+                    self.weights_to_host()
+            if program.replicas > program.local_replicas:
+                checkpoint.save_from_all_instances(Path(path), weights.all, read)
+            else:
+                checkpoint.save(Path(path), weights.all, read)
+
+    def load_variables(self, path: str | os.PathLike[str]) -> None:
+        """Overwrite every variable from a safetensors file, on the device too if attached.
+
+        Raises:
+            ValueError: If the file is damaged, or differs from the Ir in any name, shape or dtype.
+                The error lists every difference, and no variable has changed.
+        """
+        weights = self.__weights
+        with self.__lock, checkpoint.opened(Path(path), weights.all) as fills, HeldSignals():
+            weights.overwrite(fills)
             if self.is_attached:
-                self._weights.upload(written)
+                self.__upload()
+            else:
+                self.__release()
+            weights.flush()
+
+    def stablehlo(self, debug_info: bool = False) -> str:
+        """Return the program as XLA is given it. `debug_info` adds each op's name and scope."""
+        with tracing_settings(self.__entry.platform):
+            return self.__entry.trace("popxl").lower().as_text(debug_info=debug_info)
+
+    def report(self) -> Report:
+        """Return the placement, the compile time, and the arithmetic and memory of a run."""
+        return report_on(self.__entry, self.__executable)
 
     def _set_device(self, device: DeviceInfo) -> None:
-        """Use `device` from the next entry on. Existing programs call it."""
-        self._device = device
+        """Use `device` from the next entry on."""
+        if self.is_attached:
+            self.__next_device = device
+        else:
+            self.__release()
+            self._device, self.__next_device = device, None
 
     @property
     def _pb_session(self) -> StandIn:
@@ -257,6 +352,12 @@ class _PbSession(StandIn):
 
     def setEngineIsLoaded(self, loaded: bool) -> None:
         """Do nothing: an executable never has to be loaded again."""
+
+
+def _not_attached(action: str) -> ValueError:
+    return ValueError(
+        f"Must be attached to the device before calling `{action}`. Call it inside `with session:`."
+    )
 
 
 def _ipus_needed(program: Program) -> int:

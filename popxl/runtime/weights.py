@@ -1,49 +1,101 @@
 """Keeping the host copies and the device copies of a program's variables in step."""
 
+import contextlib
+import dataclasses
+import functools
 import numbers
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from popxl._log import Logger
-from popxl.core.ir import Program, Weight
+from popxl.core.ir import Program, Slot, Weight
+from popxl.lowering.pipeline import Lowered
 from popxl.runtime.device_state import DeviceState
 from popxl.runtime.weight_layout import absorb, for_all_replicas
 from popxl.tensor import Constant, Tensor, Variable
 
+Fill = Callable[[np.ndarray], object]
+
 _log = Logger("devicex")
+
+# Host copies belong to the Ir, so all its Sessions share them.
+_sharers: weakref.WeakKeyDictionary[Program, list[weakref.ref["Weights"]]]
+_sharers = weakref.WeakKeyDictionary()
 
 
 class Weights:
     """The variables of one Session. The caller knows whether it is attached."""
 
-    def __init__(self, program: Program, state: DeviceState) -> None:
-        self._program, self._state = program, state
-        self.all = list(program.weights.values())
+    def __init__(self, program: Program, lowered: Lowered, state: DeviceState) -> None:
+        self._program, self._state, self._replicas = program, state, lowered.placement.replicas
+        self.all = dict.fromkeys(program.weights.values())
         self.read_only = [w.value.name for w in self.all if not w.host.flags.writeable]
+        self._written = {state.home for state in lowered.written}
+        self._has_run = self._is_overtaken = False
         # What each replica held at the last download, for the variables that ask for it.
         self._by_replica: dict[Weight, np.ndarray] = {}
+        alive = [sharer for sharer in _sharers.get(program, ()) if sharer()]
+        _sharers[program] = [*alive, weakref.ref(self)]
 
-    def upload(self, weights: Iterable[Weight]) -> None:
-        """Overwrite the device copies of `weights`."""
+    @property
+    def host_is_stale(self) -> bool:
+        """Whether this Session ran, or another changed the host copies, since they last agreed."""
+        return self._has_run or self._is_overtaken
+
+    def note_run(self) -> None:
+        """Note that the device copies are about to change."""
+        self._has_run, self._program.host_is_current = True, False
+
+    def _note_host_change(self) -> None:
+        """Tell the other Sessions of the Ir that host copies are about to change."""
+        for sharer in _sharers[self._program]:
+            if (other := sharer()) and other is not self:
+                other._is_overtaken, other._by_replica = True, {}
+
+    def upload(self, weights: Iterable[Weight] | None = None) -> None:
+        """Overwrite the device copies of `weights`, or of all."""
         _log.debug("Writing weights from host, and waiting for the devices.")
-        self._state.upload(weights)
+        if weights is None:
+            weights, self._is_overtaken, self._by_replica = self.all, False, {}
+        # A variable that was made after the Session has no device copy.
+        self._state.upload([weight for weight in weights if weight in self.all])
 
     def download(self) -> None:
         """Overwrite every host copy, and flush those that are files."""
         self.require_writable()
-        replicas = self._program.replicas
-        for weight in self.all:
-            if content_of := self._state.contents(weight):
-                absorb(weight, replicas, content_of)
-                if weight.all_replicas:
-                    self._by_replica[weight] = for_all_replicas(weight, replicas, content_of)
-        for weight in self.all:
-            if isinstance(weight.host, np.memmap):
-                weight.host.flush()
+        self._note_host_change()
+        with _naming_casualties("While still attached, call `Session.weights_to_host`") as reached:
+            for weight in self.all:
+                if content_of := self._state.contents(weight):
+                    reached.append(weight.value.name)
+                    absorb(weight, self._replicas, content_of)
+                    if weight.all_replicas:
+                        rows = for_all_replicas(weight, self._replicas, content_of)
+                        self._by_replica[weight] = rows
+            self.flush()
+        self._has_run = self._is_overtaken = False
         self._program.host_is_current = True
         _log.debug("Writing weights to host complete.")
+
+    def flush(self) -> None:
+        """Write the host copies that are files through to the disk."""
+        for weight in self.all:
+            if isinstance(weight.host, np.memmap) and weight.host.flags.writeable:
+                weight.host.flush()
+
+    def peek(self, weight: Weight, by_replica: bool = False) -> np.ndarray:
+        """Return what a download would give, but change nothing. It may be the host copy itself."""
+        home = weight.home.buffer if isinstance(weight.home, Slot) else weight.home
+        may_differ = weight in self.all and (self._is_overtaken or home in self._written)
+        content_of = self._state.contents(weight) if may_differ else None
+        if content_of:
+            value = dataclasses.replace(weight.value, data=np.array(weight.host))
+            weight = dataclasses.replace(weight, value=value)
+            absorb(weight, self._replicas, content_of)
+        return for_all_replicas(weight, self._replicas, content_of) if by_replica else weight.host
 
     def require_writable(self) -> None:
         """Raise unless a download could write every host copy."""
@@ -70,33 +122,40 @@ class Weights:
         if not isinstance(t, Variable):
             return np.array(t._value.data)
         weight = t._weight
-        if weight.all_replicas and not (
-            isinstance(weight.host, np.memmap) and self._program.replicas == 1
-        ):
+        if weight.all_replicas and not (isinstance(weight.host, np.memmap) and self._replicas == 1):
             if weight in self._by_replica:
                 return self._by_replica[weight].copy()
-            return for_all_replicas(weight, self._program.replicas)
+            return for_all_replicas(weight, self._replicas)
         if isinstance(weight.host, np.memmap):
             return weight.host
         return weight.host.view() if t.replica_grouping.is_const else weight.host.copy()
 
-    def write(self, tensors: Mapping[Variable, Any]) -> list[Weight]:
-        """Overwrite the host copies of `tensors`, all or none, and return their weights."""
-        checked = {t: self._checked(t, data) for t, data in tensors.items()}
-        hosts = {id(t._weight.host) for t in checked}
-        # Data from `get_tensor_data` may be a view of a host copy that is overwritten before it.
-        staged = {
-            t._weight: data.copy() if hosts & {id(data), id(data.base)} else data
-            for t, data in checked.items()
-        }
-        for weight, data in staged.items():
-            self.overwrite(weight, data)
-        return list(staged)
+    def device_copy(self, t: Tensor) -> np.ndarray:
+        """Return what the device has of a Variable or Constant, and leave the host copy alone."""
+        if not isinstance(t, Variable):
+            return self.host_copy(t)
+        return np.array(self.peek(t._weight, t._weight.all_replicas))
 
-    def overwrite(self, weight: Weight, data: np.ndarray) -> None:
-        """Overwrite one host copy with data that fits."""
-        weight.host[...] = data
-        self._by_replica.pop(weight, None)
+    def fills(self, tensors: Mapping[Variable, Any]) -> dict[Weight, Fill]:
+        """Return what writes its data into each of `tensors`, or raise if any does not fit."""
+        arrays = {t: self._checked(t, data) for t, data in tensors.items()}
+        # Data from `get_tensor_data` may be a view of a host copy that is overwritten before it.
+        overwritten = {id(_owner(t._weight.host)) for t in arrays}
+        return {
+            t._weight: functools.partial(
+                np.copyto, src=data.copy() if id(_owner(data)) in overwritten else data
+            )
+            for t, data in arrays.items()
+        }
+
+    def overwrite(self, fills: Mapping[Weight, Fill]) -> None:
+        """Overwrite some host copies."""
+        self._note_host_change()
+        with _naming_casualties("Repeat the call") as reached:
+            for weight, fill in fills.items():
+                reached.append(weight.value.name)
+                fill(weight.host)
+                self._by_replica.pop(weight, None)
 
     def _checked(self, t: Variable, data: Any) -> np.ndarray:
         if not isinstance(t, Variable):
@@ -134,3 +193,24 @@ class Weights:
             raise ValueError(
                 f"'{t.name}' belongs to {t.ir}, but this Session runs {self._program.handle}."
             )
+
+
+@contextlib.contextmanager
+def _naming_casualties(remedy: str) -> Iterator[list[str]]:
+    """Yield a list for the names of the host copies that are written. A failure shows them."""
+    names: list[str] = []
+    try:
+        yield names
+    except BaseException as error:
+        error.add_note(
+            f"The host copies of {names} are overwritten, perhaps in part, and the others are "
+            f"not. {remedy} to complete them."
+        )
+        raise
+
+
+def _owner(array: Any) -> Any:
+    """Return the object whose memory `array` is a view of."""
+    while getattr(array, "base", None) is not None:
+        array = array.base
+    return array

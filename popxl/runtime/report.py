@@ -1,0 +1,75 @@
+"""What a Session compiled, and what running it costs."""
+
+import math
+from dataclasses import dataclass
+
+from popxl.core.ir import Buffer
+from popxl.lowering.entry import Entry
+from popxl.runtime.compiler import Executable
+from popxl.runtime.flops import count_flops
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `Session.report`. Amounts are totals over all replicas and devices.
+
+    Attributes:
+        placement: How the replicas are laid over the devices.
+        device: The kind of those devices.
+        cache_hit: Whether the executable came from the cache.
+        compile_seconds: The time that it took to trace and compile, or to load.
+        flops: An estimate of the floating-point operations in one run. A multiply-add is two, an
+            elementwise function is one for each element, a `repeat` counts every iteration, and a
+            `conditional` its dearer branch. A `while_loop` in a custom op counts once.
+        variable_bytes: The device copies of the variables that are not remote and that ops use.
+        remote_buffer_bytes: The remote buffers that ops use, with the variables in them.
+        temporary_bytes: What XLA allocates during a run, besides the outputs.
+    """
+
+    placement: str
+    device: str
+    cache_hit: bool
+    compile_seconds: float
+    flops: int
+    variable_bytes: int
+    remote_buffer_bytes: int
+    temporary_bytes: int
+
+    def __str__(self) -> str:
+        source = "loaded from the cache" if self.cache_hit else "compiled"
+        rows = {
+            "Placement": f"{self.placement} ({self.device})",
+            "Executable": f"{source} in {self.compile_seconds:.2f} s",
+            "One run": _with_prefix(self.flops, "FLOP"),
+            "Variables": _with_prefix(self.variable_bytes, "B"),
+            "Remote buffers": _with_prefix(self.remote_buffer_bytes, "B"),
+            "Temporaries": _with_prefix(self.temporary_bytes, "B"),
+        }
+        return "\n".join(f"{label:16}{text}" for label, text in rows.items())
+
+
+def report_on(entry: Entry, executable: Executable) -> Report:
+    """Return the report on `executable`. This traces the program."""
+    lowered, devices = entry.lowered, entry.lowered.placement.devices
+    sizes = {True: 0, False: 0}
+    for home, var in (*lowered.written, *lowered.read):
+        array = entry.state_type(var)
+        sizes[isinstance(home, Buffer)] += math.prod(array.shape) * array.dtype.itemsize
+    return Report(
+        placement=str(lowered.placement),
+        device=entry.mesh.devices.flat[0].device_kind,
+        cache_hit=executable.cache_hit,
+        compile_seconds=executable.seconds,
+        flops=devices * count_flops(entry.trace("popxl").jaxpr),
+        variable_bytes=sizes[False],
+        remote_buffer_bytes=sizes[True],
+        temporary_bytes=devices * executable.working_bytes()[0],
+    )
+
+
+def _with_prefix(amount: float, unit: str) -> str:
+    prefixes = ["", "k", "M", "G", "T", "P", "E"]
+    while amount >= 999.5 and len(prefixes) > 1:
+        amount /= 1000
+        del prefixes[0]
+    return f"{amount:.3g} {prefixes[0]}{unit}"

@@ -1,0 +1,276 @@
+"""The executable cache: what hits, what misses, and that no file can do harm."""
+
+import os
+import pickle
+import signal
+import tracemalloc
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+import popxl
+from popxl import ops
+from popxl.runtime import cache_key
+from tests.programs import load, store
+from tests.runtime.models import finish, start_python, summer
+
+HIT, MISS = "Loading serialized PopART executable", "Starting compilation"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("POPXL_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("POPART_LOG_LEVEL", "INFO")
+    monkeypatch.setenv("POPART_LOG_FORMAT", "%L %v")
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def attempt(capfd):
+    """A function that makes and checks a Session, and returns whether it hit, and its warnings."""
+
+    def attempt(start=0, **options):
+        model = summer(np.full(2, start, "f"))
+        vars(model.ir._pb_ir.getSessionOptions()).update(options)
+        with popxl.Session(model.ir) as session:
+            assert model.step(session).tolist() == [start + 1] * 2
+        log = capfd.readouterr().err
+        assert log.count(HIT) + log.count(MISS) == 1
+        return HIT in log, [line for line in log.splitlines() if line.startswith("W ")]
+
+    return attempt
+
+
+def test_other_variable_values_hit(attempt, folder):
+    assert [attempt(start=1), attempt(start=5)] == [(False, []), (True, [])]
+    (file,) = folder.iterdir()
+    assert file.suffix == ".popef" and file.stem.isdecimal()
+    file.rename(folder / "renamed")
+    assert attempt() == (True, [])
+
+
+def program(
+    constant=1.0,
+    op=ops.add,
+    slope=0.0,
+    stride=1,
+    grouped=False,
+    replicas=4,
+    transfers=1,
+    count=2,
+    entries=2,
+    dtype=popxl.float32,
+    custom=1.0,
+    **options,
+):
+    ir = popxl.Ir(replicas)
+    ir.num_host_transfers = transfers
+    vars(ir._pb_ir.getSessionOptions()).update(options)
+    with ir.main_graph, popxl.in_sequence():
+        grouping = ir.replica_grouping(group_size=2) if grouped else None
+        w = popxl.variable(np.ones((2, 3) if grouped else 3), dtype, replica_grouping=grouping)
+        body = ir.create_graph(lambda x: op(x, popxl.constant([1, constant, 1], dtype)), w)
+        (y,) = ops.repeat(body, count, w)
+        y = popxl.custom_op(lambda x: x * custom)(ops.clip(y, min=slope))
+        group = ir.replica_grouping(stride=stride, group_size=2)
+        y = ops.collectives.replicated_all_reduce(y, group=group)
+        ops.remote_store(popxl.remote_buffer((3,), dtype, entries), load(np.int32(0))[1], y)
+    return ir
+
+
+def test_every_kind_of_change_misses(folder):
+    changes = [
+        {},
+        {"constant": 2.0},
+        {"op": ops.sub},
+        {"slope": -0.0},
+        {"stride": 2},
+        {"grouped": True},
+        {"replicas": 2},
+        {"transfers": 2},
+        {"count": 3},
+        {"entries": 3},
+        {"dtype": popxl.float16},
+        {"custom": 2.0},
+        {"engineOptions": {"a": "b"}},
+    ]
+    for change in changes:
+        popxl.Session(program(**change), placement="folded")
+    popxl.Session(program(), placement="mixed")
+    assert len(list(folder.iterdir())) == len(changes) + 1
+    assert popxl.Session(program(), placement="folded").report().cache_hit
+
+
+@pytest.mark.parametrize(
+    "elsewhere",
+    [
+        mock.patch.object(jax, "__version__", "0.0.1"),
+        mock.patch.object(cache_key, "_processor", lambda: "flags: another"),
+        mock.patch.object(cache_key, "_own_source", lambda: b"another popxl"),
+        mock.patch.dict(os.environ, XLA_FLAGS="--xla_cpu_enable_fast_min_max=false"),
+    ],
+    ids=["jax", "cpu", "popxl", "flags"],
+)
+def test_a_file_from_another_setup_is_never_loaded(attempt, folder, elsewhere):
+    attempt()
+    (ours,) = folder.iterdir()
+    with elsewhere:
+        assert attempt() == (False, [])
+    (theirs,) = set(folder.iterdir()) - {ours}
+    theirs.replace(ours)
+    hit, (warning,) = attempt()
+    assert not hit and "Cache file hash did not match the IR hash" in warning
+
+
+def test_a_damaged_file_is_not_unpickled_and_is_replaced(attempt, folder):
+    attempt()
+    (file,) = folder.iterdir()
+    good = file.read_bytes()
+
+    def flipped(at):
+        return good[:at] + bytes([good[at] ^ 4]) + good[at + 1 :]
+
+    cut = [b"", good[:20], good[:84], good[:-1]]
+    flips = map(flipped, (0, 8, 12, 40, 50, 60, 84, len(good) // 2, len(good) - 1))
+    with mock.patch.object(pickle, "loads", wraps=pickle.loads) as loads:
+        for content in [*cut, *flips, good + b"\0", pickle.dumps("foreign" * 50)]:
+            file.write_bytes(content)
+            hit, warnings = attempt()
+            assert not hit and len(warnings) <= 1
+        assert loads.call_count == 0
+        assert attempt() == (True, []) and loads.call_count == 1
+
+
+def test_a_whole_file_that_does_not_load_is_compiled_again(attempt):
+    with mock.patch.object(pickle, "dumps", lambda _: b"no pickle"):
+        attempt()
+    hit, (warning,) = attempt()
+    assert not hit and "Could not load" in warning
+    assert attempt() == (True, [])
+
+
+def test_stray_files_are_not_read_through(attempt, folder):
+    attempt()
+    (file,) = folder.iterdir()
+    os.mkfifo(folder / "pipe")
+    (folder / "folder").mkdir()
+    (folder / "dangling").symlink_to("nowhere")
+    (folder / "huge").touch()
+    for path in (folder / "huge", file):
+        os.truncate(path, 1 << 33)  # It is sparse.
+    tracemalloc.start()
+    try:
+        hit, (warning,) = attempt()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        (folder / "huge").unlink()
+    assert not hit and "damaged" in warning and peak < 1 << 26
+
+
+def test_an_unusable_folder_costs_one_warning(attempt, folder, tmp_path):
+    attempt()
+    (file,) = folder.iterdir()
+    file.unlink()
+    file.mkdir()
+    (tmp_path / "file").touch()
+    for path in (folder, tmp_path / "file", tmp_path / "file" / "below", "nul\0", "long" * 100):
+        hit, warnings = attempt(cachePath=path)
+        assert not hit and len(warnings) == 1
+    assert list(folder.iterdir()) == [file]
+
+
+def test_any_path_can_be_the_folder(attempt, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for path, place in [("a b/[é]{0}*", "a b/[é]{0}*"), ("", "."), (Path("~/c"), "home/c")]:
+        assert [attempt(cachePath=path), attempt(cachePath=path)] == [(False, []), (True, [])]
+        assert len(list(Path(place).glob("*.popef"))) == 1
+
+
+def test_a_program_that_prints_says_that_it_is_not_cached(folder, capfd):
+    popxl.Session(summer(then=lambda amount: store(ops.print_tensor(amount))).ir)
+    assert "W This program is not cached" in capfd.readouterr().err and not folder.exists()
+
+
+TRAIN = """
+import sys, jax, numpy as np, popxl
+from popxl import ops
+from tests.programs import load, store
+
+def session():
+    ir = popxl.Ir(2)
+    with ir.main_graph, popxl.in_sequence():
+        ws = [popxl.variable(np.full((2, 2), i, "f")) for i in (1, 2)]
+        x, t = load(np.ones((1, 2), "f"))
+        forward = ir.create_graph(lambda t, a, b: ops.sum(ops.relu(t @ a) @ b), t, *ws)
+        site = ops.call_with_info(forward, t, *ws)
+        grad = popxl.transforms.autodiff(forward)
+        seed = popxl.constant(1.0)
+        _, *dws = ops.call(grad.graph, seed, inputs_dict=grad.inputs_dict(site))
+        for w, dw in zip(ws, dws):
+            w += ops.collectives.replicated_all_reduce(dw)
+    with popxl.Session(ir, placement="spread") as session:
+        session.run({x: np.ones((2, 1, 2), "f")})
+    print([session.get_tensor_data(w)[0, 0].item() for w in ws], flush=True)
+"""
+TRAINED = "[9.0, 6.0]\n"
+
+
+def test_processes_fill_one_folder_at_once_and_the_next_neither_traces_nor_compiles(folder):
+    # JAX's own cache is warm by the time that ours is filled.
+    write = f"""{TRAIN}
+import os
+ours = os.environ.pop("POPXL_CACHE_DIR")
+session()
+os.environ["POPXL_CACHE_DIR"] = ours
+sys.stdin.read()
+session()
+"""
+    jax_cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(folder.parent / "jax"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    writers = [start_python(write, **jax_cache) for _ in range(2)]
+    assert [writer.stdout.readline() for writer in writers] == [TRAINED] * 2
+    for writer in writers:
+        writer.stdin.close()
+        writer.stdin = None
+    for out, log in map(finish, writers):
+        assert out == TRAINED and "\nW " not in log
+    assert len(list(folder.iterdir())) == 1 and any((folder.parent / "jax").iterdir())
+
+    read = f"""{TRAIN}
+jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: print(event))
+session()
+jax.jit(lambda: 0)()
+"""
+    out, log = finish(start_python(read))
+    assert HIT in log and out.startswith(TRAINED) and "trace" in out and "compile" in out
+
+
+def test_a_writer_that_runs_out_of_room_or_is_killed_leaves_no_entry(attempt, folder):
+    script = """
+import resource, signal, popxl
+from tests.runtime.models import summer
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+model = summer()
+with popxl.Session(model.ir) as session:
+    print(model.step(session), flush=True)
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+popxl.Session(summer().ir)
+"""
+    out, log = finish(start_python(script, PYTHONDONTWRITEBYTECODE="1"), -signal.SIGXFSZ)
+    assert out == "[1. 1.]\n" and log.count("\nW ") == 1
+    (left,) = folder.iterdir()
+    assert attempt() == (False, []) and left.exists()
+
+    for path in (*left.iterdir(), left):
+        os.utime(path, (0, 0))
+    attempt(engineOptions={"another": "entry"})
+    assert [path.suffix for path in folder.iterdir()] == [".popef"] * 2
