@@ -21,9 +21,12 @@ def signed(indices: Array, size: int = 0) -> Array:
 
 
 def bounded(indices: Array, size: int) -> Array:
-    """Return `indices` with `size` in place of the negative ones, which `jax.numpy` would wrap."""
+    """Return `indices` with `size` in place of each one that is out of range.
+
+    JAX would wrap a negative one, and cut a large one down to 32 bits.
+    """
     indices = signed(indices, size)
-    return jnp.where(indices < 0, size, indices)
+    return jnp.where((indices < 0) | (indices > size), size, indices)
 
 
 def one_hot_mask(indices: Array, size: int, axis: int = -1) -> Array:
@@ -56,7 +59,7 @@ class Selection:
             return jnp.zeros(self._block, t.dtype)
         axes = lax.GatherDimensionNumbers(self._whole, self._indexed, self._indexed)
         run = [1 if axis in self._indexed else size for axis, size in enumerate(self._block)]
-        return lax.gather(t, self._coordinates, axes, run, mode=_DROP, fill_value=0)
+        return lax.gather(t, self._within(t), axes, run, mode=_DROP, fill_value=0)
 
     def write(
         self, t: Array, block: Any, scatter: Callable[..., Array] = lax.scatter, **hints: bool
@@ -66,4 +69,7 @@ class Selection:
             return t
         axes = lax.ScatterDimensionNumbers(self._whole, self._indexed, self._indexed)
         block = jnp.broadcast_to(jnp.asarray(block, t.dtype), self._block)
-        return scatter(t, self._coordinates, block, axes, mode=_DROP, **hints)
+        return scatter(t, self._within(t), block, axes, mode=_DROP, **hints)
+
+    def _within(self, t: Array) -> Array:
+        return bounded(self._coordinates, max(t.shape, default=0))

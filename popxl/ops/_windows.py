@@ -1,12 +1,12 @@
 """The arithmetic of a window that slides over the spatial axes of `(N, C, spatial...)`."""
 
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from popxl.core.ir import Value
 from popxl.core.op import Shape
 from popxl.errors import PopartError
+from popxl.ops._numbers import as_ints
 
 PadType = Literal["not_set", "same_upper", "same_lower", "valid"]
 
@@ -43,9 +43,9 @@ class Window(NamedTuple):
         return self._replace(before=before, after=total - before)
 
 
-def filled(entries: Iterable[int] | None, count: int, neutral: int) -> Shape:
+def filled(name: str, entries: Iterable[int] | None, count: int, neutral: int) -> Shape:
     """Return `entries`, cut or filled with `neutral` to a length of `count`."""
-    given = () if entries is None else tuple(map(operator.index, entries))
+    given = () if entries is None else as_ints(name, entries)
     return (given + (neutral,) * count)[:count]
 
 
@@ -57,12 +57,12 @@ def make_windows(
 ) -> tuple[Window, ...]:
     """Return a window for each of `sizes`. `padding` is all the starts, then all the ends."""
     n = len(sizes)
-    stride, dilation = filled(stride, n, 1), filled(dilation, n, 1)
+    stride, dilation = filled("stride", stride, n, 1), filled("dilation", dilation, n, 1)
     if min(sizes + stride + dilation) < 1:
         raise PopartError(
             f"The kernel {sizes}, `stride` {stride} and `dilation` {dilation} must be positive."
         )
-    padding = filled(padding, 2 * n, 0)
+    padding = filled("padding", padding, 2 * n, 0)
     return tuple(map(Window, sizes, stride, dilation, padding[:n], padding[n:]))
 
 

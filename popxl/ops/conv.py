@@ -1,6 +1,5 @@
 """Convolutions and transposed convolutions, with channels first."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from popxl.errors import PopartError
 from popxl.ops._choices import require_one_of
 from popxl.ops._emit import check_operands, emit
 from popxl.ops._float8 import NO_GRADIENT, check_float8_operands, pow2scaled
+from popxl.ops._numbers import as_int, as_ints, as_items
 from popxl.ops._precision import widened
 from popxl.ops._rules import listed, require_floats, require_same_dtype
 from popxl.ops._windows import PadType, Window, filled, make_windows, require_fit, steps
@@ -76,11 +76,15 @@ def _conv_attrs(
         ("dilation", dilation, _ONES, len(sizes)),
         ("padding", padding, _NO_PADDING, 2 * len(sizes)),
     ):
-        if entries is not default and entries is not None and len(entries) not in (0, count):
+        if (
+            entries is not default
+            and entries is not None
+            and len(as_items(entries)) not in (0, count)
+        ):
             raise PopartError(f"`{name}` is {entries}, but needs {count} entries for {t._value}.")
     windows = make_windows(sizes, stride, dilation, padding)
     windows = tuple(w.padded_by(pad_type, n) for w, n in zip(windows, t.shape[2:], strict=True))
-    return {"windows": windows, "groups": operator.index(groups)}
+    return {"windows": windows, "groups": as_int("groups", groups)}
 
 
 def _infer_conv(t: Value, weight: Value, *, windows: Sequence[Window], groups: int) -> Spec:
@@ -193,8 +197,8 @@ def _conv_transpose_attrs(
     output_shape: _Ints,
 ) -> dict[str, Any]:
     windows = make_windows(_kernel_size(t, weight, pad_type), stride, dilation, padding)
-    extensions = filled(output_padding, len(windows), 0)
-    shape = () if output_shape is None else tuple(map(operator.index, output_shape))
+    extensions = filled("output_padding", output_padding, len(windows), 0)
+    shape = () if output_shape is None else as_ints("output_shape", output_shape)
     if len(shape) not in (0, len(windows), t.rank):
         raise PopartError(f"`output_shape` {shape} needs {len(windows)} or {t.rank} entries.")
     leading, wanted = shape[: -len(windows)], shape[-len(windows) :]
@@ -207,7 +211,7 @@ def _conv_transpose_attrs(
             w.padded_evenly(w.before + w.after + length - target, pad_type == "same_upper")
             for w, length, target in zip(windows, lengths, wanted, strict=True)
         )
-    groups = operator.index(groups)
+    groups = as_int("groups", groups)
     return {"windows": windows, "extensions": extensions, "groups": groups, "leading": leading}
 
 

@@ -1,6 +1,5 @@
 """Reading and writing a window whose position is known only at run time."""
 
-import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +12,7 @@ from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
 from popxl.ops._emit import emit, emit_inplace
 from popxl.ops._indices import Selection, signed
+from popxl.ops._numbers import as_ints
 from popxl.ops._rules import require_ints, require_same_dtype, resolve_axis, same_as_input
 from popxl.tensor import Tensor
 
@@ -20,7 +20,7 @@ __all__ = ["dynamic_slice", "dynamic_update", "dynamic_update_"]
 
 
 def _window_attrs(axes: Iterable[int], sizes: Iterable[int]) -> dict[str, Any]:
-    return {"axes": tuple(map(operator.index, axes)), "sizes": tuple(map(operator.index, sizes))}
+    return {"axes": as_ints("axes", axes), "sizes": as_ints("sizes", sizes)}
 
 
 def _window_shape(shape: Shape, axes: Shape, sizes: Shape) -> Shape:

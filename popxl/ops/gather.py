@@ -1,6 +1,5 @@
 """Looking up slices by index, and one-hot encoding."""
 
-import operator
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from popxl.core.op import Spec, define_op
 from popxl.errors import PopartError
 from popxl.ops._emit import check_operands, emit
 from popxl.ops._indices import bounded, one_hot_mask
+from popxl.ops._numbers import as_int
 from popxl.ops._precision import widened
 from popxl.ops._rules import listed, require_ints, resolve_axis
 from popxl.tensor import Tensor
@@ -87,7 +87,9 @@ def groupedgather(
 
     With more than one group, axis 0 of both `t` and `indices` is the group, and `axis` counts it.
     """
-    return emit(_gather, t, indices, axis=operator.index(axis), groups=operator.index(group_size))
+    return emit(
+        _gather, t, indices, axis=as_int("axis", axis), groups=as_int("group_size", group_size)
+    )
 
 
 def _encoded(t: Value, num_classes: Value, values: Value, *, classes: int, axis: int) -> Spec:
@@ -131,4 +133,4 @@ def onehot(t: Tensor, num_classes: Tensor, values: Tensor, axis: int) -> Tensor:
             "or a variable with one element of at least 0. Use `popxl.constant`."
         )
     classes = int(data.flat[0])
-    return emit(_onehot, t, num_classes, values, classes=classes, axis=operator.index(axis))
+    return emit(_onehot, t, num_classes, values, classes=classes, axis=as_int("axis", axis))

@@ -13,6 +13,7 @@ from popxl.core.op import Spec, define_op
 from popxl.errors import PopartError
 from popxl.ops._choices import require_one_of
 from popxl.ops._emit import emit
+from popxl.ops._numbers import as_items, as_number
 from popxl.ops._precision import widened
 from popxl.ops._rules import require_floats
 from popxl.tensor import Tensor
@@ -149,7 +150,7 @@ def interpolate(
     return emit(
         _interpolate,
         t,
-        scales=tuple(map(float, scale_factor)),
+        scales=tuple(as_number("scale_factor", scale) for scale in as_items(scale_factor)),
         mode=mode,
         rounding=nearest_mode,
         transformation=coordinate_transformation_mode,

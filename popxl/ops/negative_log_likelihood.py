@@ -1,7 +1,6 @@
 """The negative log-likelihood loss."""
 
 import enum
-import operator
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -16,6 +15,7 @@ from popxl.errors import PopartError
 from popxl.ops._choices import require_one_of
 from popxl.ops._emit import check_operands, emit, emit_all
 from popxl.ops._indices import bounded, one_hot_mask, signed
+from popxl.ops._numbers import as_int
 from popxl.ops._precision import widened
 from popxl.ops._rules import require_floats, require_ints, require_numbers
 from popxl.tensor import Tensor, constant
@@ -44,7 +44,7 @@ _LOG_FLOOR, _DIVISION_FLOOR, _FLOAT16_FLOOR = 1e-7, 1e-10, 6.104e-5
 
 def _loss_attrs(ignore_index: int | None, reduction: str) -> dict[str, Any]:
     require_one_of("reduction", reduction, REDUCTION_TYPE)
-    ignored = None if ignore_index is None else operator.index(ignore_index)
+    ignored = None if ignore_index is None else as_int("ignore_index", ignore_index)
     return {"ignored": ignored, "reduction": reduction}
 
 

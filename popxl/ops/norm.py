@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import operator
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from popxl.core.op import Spec, define_op
 from popxl.core.options import SessionOptions
 from popxl.errors import PopartError, PoplibsError
 from popxl.ops._emit import emit
+from popxl.ops._numbers import as_int, as_number
 from popxl.ops._precision import widened
 from popxl.ops._rules import require_floats
 from popxl.tensor import Tensor
@@ -93,9 +93,11 @@ def group_norm(
     channels. With the session option `groupNormStridedChannelGrouping`, channel `c` is in group
     `c % num_groups` instead. `weight` and `bias` have shape `(C,)`.
     """
-    groups = operator.index(num_groups)
+    groups = as_int("num_groups", num_groups)
     strided = groups > 1 and _Strided(get_current_graph()._body.program.options)
-    return emit(_group_norm, t, weight, bias, groups=groups, eps=float(eps), strided=strided)
+    return emit(
+        _group_norm, t, weight, bias, groups=groups, eps=as_number("eps", eps), strided=strided
+    )
 
 
 def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
@@ -104,7 +106,7 @@ def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Te
     It normalises over **every axis but the first**, and `weight` and `bias` apply along axis 1. To
     normalise over the last axis alone, reshape `t` to two axes.
     """
-    return emit(_layer_norm, t, weight, bias, groups=1, eps=float(eps), strided=False)
+    return emit(_layer_norm, t, weight, bias, groups=1, eps=as_number("eps", eps), strided=False)
 
 
 def _infer_batch_norm(t: Value, *parameters: Value, epsilon: float) -> Spec:
@@ -138,4 +140,6 @@ def batch_norm_inference(
 
     Nothing is updated, so `momentum` has no effect.
     """
-    return emit(_batch_norm_inference, t, scale, bias, mean, var, epsilon=float(epsilon))
+    return emit(
+        _batch_norm_inference, t, scale, bias, mean, var, epsilon=as_number("epsilon", epsilon)
+    )

@@ -1,6 +1,5 @@
 """Pooling regions of interest to a fixed size."""
 
-import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +12,7 @@ from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError, PoplibsError
 from popxl.ops._emit import emit
 from popxl.ops._indices import bounded
+from popxl.ops._numbers import as_int, as_ints, as_number
 from popxl.ops._precision import widened
 from popxl.ops._rules import listed, require_floats, require_ints
 from popxl.tensor import Tensor
@@ -98,7 +98,7 @@ def roi_align(
         t,
         rois,
         batch_index,
-        bins=tuple(map(operator.index, output_size)),
-        scale=float(spatial_scale),
-        samples=operator.index(sampling_ratio),
+        bins=as_ints("output_size", output_size),
+        scale=as_number("spatial_scale", spatial_scale),
+        samples=as_int("sampling_ratio", sampling_ratio),
     )

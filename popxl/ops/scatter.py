@@ -1,6 +1,5 @@
 """Writing single elements at run-time indices."""
 
-import operator
 from typing import Any
 
 from jax import Array
@@ -9,6 +8,7 @@ from popxl.core.gradient import STOP, by_hand
 from popxl.core.ir import Value
 from popxl.core.op import define_op
 from popxl.ops._emit import emit
+from popxl.ops._numbers import as_int
 from popxl.ops._rules import require_ints, require_same_dtype, resolve_axis
 from popxl.ops._scattering import Destinations, require_no_larger, require_room
 from popxl.tensor import Tensor
@@ -60,4 +60,4 @@ def scatter(
     the same rank, and `indices` may be smaller than the others. Negative and too large indices are
     dropped. Of several writes to one element the last wins, but each of them gets its gradient.
     """
-    return emit(_scatter, t, indices, values, axis=operator.index(axis))
+    return emit(_scatter, t, indices, values, axis=as_int("axis", axis))

@@ -1,6 +1,5 @@
 """Scattering elements and combining those that collide."""
 
-import operator
 from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
@@ -12,11 +11,13 @@ from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
 from popxl.ops._choices import require_one_of
 from popxl.ops._emit import emit
+from popxl.ops._numbers import as_int
 from popxl.ops._precision import extreme, widened
 from popxl.ops._rules import (
     listed,
     require_ints,
     require_numbers,
+    require_reals,
     require_same_dtype,
     resolve_axis,
 )
@@ -82,9 +83,7 @@ def _check(data: Value, indices: Value, *initial: Value, reduction: str, layout:
     require_ints(indices)
     require_same_dtype(data, *initial)
     if reduction != "none":
-        require_numbers(data)
-    if reduction in ("min", "max") and data.dtype.is_complex:
-        raise PopartError(f"{data} is complex, so it has no {reduction}.")
+        (require_numbers if reduction == "sum" else require_reals)(data)
     if not layout.broadcast:
         require_room(indices, data, layout.axis)
     for t in initial:
@@ -202,9 +201,9 @@ def grouped_scatter_reduce(
     if initial_values is None and axis_size is None:
         raise ValueError("Pass `initial_values` or `axis_size`, to give the result its shape.")
     layout = _Layout(
-        operator.index(axis),
-        None if axis_size is None else operator.index(axis_size),
-        operator.index(group_size),
+        as_int("axis", axis),
+        None if axis_size is None else as_int("axis_size", axis_size),
+        as_int("group_size", group_size),
         bool(enable_index_broadcast),
     )
     initial = () if initial_values is None else (initial_values,)
