@@ -21,23 +21,26 @@ class Aliases:
         self._originals: dict[Value, Value] = {}
         self._roots: dict[Value, tuple[Value, ...]] = {}
         self._unwritable: set[Value] = set()
-        self._first_elements: dict[Value, int] = {}
-        self._elements_numbered = 0
+        self._repeating: set[Value] = set()
+        elements = Elements(self)
         for node in body.nodes:
             if node.mode is Mode.VIEW:
-                self._add_view(node)
+                self._add_view(node, elements)
             elif node.mode is Mode.IN_PLACE and self.is_writable(node.inputs[0]):
                 self._originals[node.outputs[0]] = self.original(node.inputs[0])
 
-    def _add_view(self, node: Node) -> None:
+    def _add_view(self, node: Node, elements: "Elements") -> None:
         view = node.outputs[0]
-        roots = [root for operand in node.inputs for root in self.roots(operand)]
-        self._roots[view] = tuple(dict.fromkeys(roots))
-        if len(roots) > len(self._roots[view]) or not all(map(self.is_writable, node.inputs)):
-            elements = self.elements(view).ravel()
-            constants = (root for root in self._roots[view] if root.kind is Kind.CONSTANT)
-            if len(np.unique(elements)) < len(elements) or any(
-                np.isin(self.elements(constant), elements).any() for constant in constants
+        reached = [root for operand in node.inputs for root in self.roots(operand)]
+        roots = self._roots[view] = tuple(dict.fromkeys(reached))
+        may_repeat = len(reached) > len(roots) or any(map(self.repeats, node.inputs))
+        if may_repeat and len(np.unique(elements.of(view))) < view.nelms:
+            self._repeating.add(view)
+            self._unwritable.add(view)
+        elif not all(map(self.is_writable, node.inputs)):
+            constants = [root for root in roots if root.kind is Kind.CONSTANT]
+            if len(constants) == len(roots) or any(
+                elements.shared(view, constant)[0].size for constant in constants
             ):
                 self._unwritable.add(view)
 
@@ -58,6 +61,10 @@ class Aliases:
         """Whether `value` has no element of a constant, and no element twice."""
         return value.kind is not Kind.CONSTANT and value not in self._unwritable
 
+    def repeats(self, value: Value) -> bool:
+        """Whether `value` has some element twice."""
+        return value in self._repeating
+
     def views_behind(self, value: Value, is_known: Callable[[Value], bool]) -> list[Node]:
         """Return the view nodes that, in order, make `value` from roots and known views."""
         order: dict[Value, Node] = {}
@@ -74,16 +81,31 @@ class Aliases:
                 pending.extend((self.original(operand), False) for operand in view.producer.inputs)
         return list(order.values())
 
-    def elements(self, value: Value) -> np.ndarray:
-        """Return, in `value`'s shape, a number for each element that is unique to its storage."""
-        numbers = {}
-        for root in self.roots(value):
-            if root not in self._first_elements:
-                self._first_elements[root] = self._elements_numbered
-                self._elements_numbered += root.nelms
-            first = self._first_elements[root]
-            numbers[root] = np.arange(first, first + root.nelms).reshape(root.shape)
-        for node in self.views_behind(value, numbers.__contains__):
-            operands = (numbers[self.original(operand)] for operand in node.inputs)
+
+class Elements:
+    """Gives each element of storage a number. It keeps large arrays, so drop it after use."""
+
+    def __init__(self, aliases: Aliases) -> None:
+        self._aliases = aliases
+        self._numbers: dict[Value, np.ndarray] = {}
+        self._firsts: dict[Value, int] = {}
+        self._count = 0
+
+    def of(self, value: Value) -> np.ndarray:
+        """Return the numbers of `value`'s elements, in its shape."""
+        aliases, numbers = self._aliases, self._numbers
+        for root in aliases.roots(value):
+            if root not in numbers:
+                self._firsts[root] = first = self._count
+                self._count += root.nelms
+                numbers[root] = np.arange(first, self._count).reshape(root.shape)
+        for node in aliases.views_behind(value, numbers.__contains__):
+            operands = (numbers[aliases.original(operand)] for operand in node.inputs)
             numbers[node.outputs[0]] = np.asarray(node.op.compute(*operands, **node.attrs))
-        return numbers[self.original(value)]
+        return numbers[aliases.original(value)]
+
+    def shared(self, value: Value, root: Value) -> tuple[np.ndarray, np.ndarray]:
+        """Return the flat positions, in `value` and in one of its roots, of what they share."""
+        in_root = self.of(value).ravel() - self._firsts[root]
+        in_value = np.flatnonzero((in_root >= 0) & (in_root < root.nelms))
+        return in_value, in_root[in_value]

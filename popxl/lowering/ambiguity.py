@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from popxl.core.aliasing import Aliases
+from popxl.core.aliasing import Aliases, Elements
 from popxl.core.ir import Body, Mode, Node, Value
 from popxl.errors import PopartError
 
@@ -47,7 +47,7 @@ def _accesses_to_written_roots(body: Body, aliases: Aliases) -> dict[Value, list
         for node in body.nodes
         if node.mode is Mode.IN_PLACE and aliases.is_writable(node.inputs[0])
     }
-    written = {root for node in writers for root in aliases.roots(node.inputs[0])}
+    written = {root for node in writers for root in aliases.roots(node.inputs[0]) if root.nelms}
     accesses = defaultdict(list)
     for node in body.nodes if written else ():
         if node.mode is Mode.VIEW:
@@ -77,12 +77,11 @@ def _neighbours_by_element(
     root: Value, uses: Sequence[_Access], aliases: Aliases
 ) -> Iterator[_Pair]:
     """Like `_neighbours`, where only a write to one of the same elements counts."""
-    first = aliases.elements(root).min(initial=np.iinfo(int).max)
+    numbering = Elements(aliases)
     for sweep in (range(len(uses)), reversed(range(len(uses)))):
         nearest_write = np.full(root.nelms, -1)
         for index in sweep:
-            elements = aliases.elements(uses[index].value).ravel() - first
-            elements = elements[(elements >= 0) & (elements < root.nelms)]
+            _, elements = numbering.shared(uses[index].value, root)
             for other in np.unique(nearest_write[elements]):
                 if other >= 0:
                     yield uses[min(index, other)], uses[max(index, other)]

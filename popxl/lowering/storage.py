@@ -7,11 +7,13 @@
 Only roots have content. A view is recomputed when it is read after one of its roots has changed.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from jax import Array
 
-from popxl.core.aliasing import Aliases
+from popxl.core.aliasing import Aliases, Elements
 from popxl.core.ir import Kind, Value
 from popxl.core.op import Op
 from popxl.lowering.scope import Scope
@@ -22,6 +24,11 @@ from popxl.lowering.ssa import CONSTANT, Var, primitive
 def _write_back(new: Array, *operands: Array, view: Op, attrs: dict[str, Any]) -> tuple[Array, ...]:
     assert view.write_back is not None
     return view.write_back(new, *operands, **attrs)
+
+
+@primitive
+def _put(root: Array, new: Array, *, source: tuple[int, ...], target: tuple[int, ...]) -> Array:
+    return root.ravel().at[np.array(target)].set(new.ravel()[np.array(source)]).reshape(root.shape)
 
 
 class Storage:
@@ -58,14 +65,32 @@ class Storage:
             value, content = pending.pop()
             value = self._aliases.original(value)
             if self._aliases.is_view(value):
-                node = value.producer
-                assert node is not None
-                operands = [self.read(operand) for operand in node.inputs]
-                attrs = {"view": node.op, "attrs": node.attrs}
-                news = self._scope.emit_all(_write_back, [content, *operands], operands, attrs)
-                pending.extend(zip(node.inputs, news, strict=True))
+                pending.extend(self._operands_after(value, content))
             elif value.kind is not Kind.CONSTANT:
                 self._scope.write(value, content)
+
+    def _operands_after(self, view: Value, content: Var) -> Iterable[tuple[Value, Var]]:
+        """Return what `view` is made of, with the contents that make it hold `content`."""
+        node = view.producer
+        assert node is not None
+        if any(map(self._aliases.repeats, node.inputs)):
+            # Such an operand would hold an element both old and new, so it is bypassed.
+            return self._roots_after(view, content)
+        operands = [self.read(operand) for operand in node.inputs]
+        attrs = {"view": node.op, "attrs": node.attrs}
+        news = self._scope.emit_all(_write_back, [content, *operands], operands, attrs)
+        return zip(node.inputs, news, strict=True)
+
+    def _roots_after(self, view: Value, content: Var) -> Iterable[tuple[Value, Var]]:
+        elements = Elements(self._aliases)
+        for root in self._aliases.roots(view):
+            source, target = (tuple(indices.tolist()) for indices in elements.shared(view, root))
+            if source:
+                old = self._read_root(root)
+                yield (
+                    root,
+                    self._scope.emit(_put, old, content, source=source, target=target, out=old),
+                )
 
     def _read_root(self, root: Value) -> Var:
         if root.kind is Kind.CONSTANT and root not in self._scope.current:
