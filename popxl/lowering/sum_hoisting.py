@@ -8,6 +8,7 @@ callees and around loops, until it reaches an op that can make it without making
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -97,11 +98,11 @@ class _Hoister:
         if _is_sum_over_fold(step):
             return _Rewrite(replace(step, op=_PASS_ON, attrs={}), (True,), (False,))
         outputs = demand.sum_suffices(step.outputs)
-        if any(
-            flag and var in demand.summed for var, flag in zip(step.outputs, outputs, strict=True)
-        ):
-            if step.op is CALL or step.op is LOOP:
-                return self._rewrite_site(step, outputs)
+        is_wanted = not demand.summed.isdisjoint(itertools.compress(step.outputs, outputs))
+        if step.op is CALL or step.op is LOOP:
+            # Even if no result is a sum, the callee may only sum what it is given.
+            return self._rewrite_site(step, outputs if is_wanted else _none(step.outputs))
+        if is_wanted:
             if step.op is REPEAT_OVER_FOLD:
                 return _Rewrite(replace(step, op=_PASS_ON, attrs={}), (True,), outputs)
             if isinstance(step.op, Op) and len(outputs) == 1:
