@@ -10,24 +10,11 @@ every device in step with the collectives inside a branch, where a missing one w
 
 from collections.abc import Sequence
 
-import jax.numpy as jnp
-from jax import Array
-
 from popxl.lowering.collectives import Group
 from popxl.lowering.placement import Placement
 from popxl.lowering.replica_ops import ACROSS_DEVICES, REPEAT_OVER_FOLD, Flags
-from popxl.lowering.scope import FLAG, full
-from popxl.lowering.ssa import (
-    BRANCH,
-    CALL,
-    LOOP,
-    Builder,
-    Function,
-    Step,
-    Var,
-    primitive,
-    varying_in,
-)
+from popxl.lowering.ssa import BRANCH, CALL, LOOP, Builder, Function, Step, Var, varying_in
+from popxl.lowering.turns import take_turns
 
 
 def fold_replicas(main: Function, varying: Flags, state: int, placement: Placement) -> Function:
@@ -36,16 +23,6 @@ def fold_replicas(main: Function, varying: Flags, state: int, placement: Placeme
     Its first `state` results are its first parameters in the next run, as in the body of a loop.
     """
     return _Folder(placement).stable(main, varying, state)
-
-
-@primitive
-def _masks(active: Array, condition: Array) -> tuple[Array, Array]:
-    return active & condition.reshape(()), active & ~condition.reshape(())
-
-
-@primitive
-def _select(condition: Array, if_true: Array, if_false: Array) -> Array:
-    return jnp.where(condition.reshape(()), if_true, if_false)
 
 
 class _Folder:
@@ -107,26 +84,15 @@ class _Folder:
         self, builder: Builder, step: Step, inputs: Sequence[Var], communicates: bool
     ) -> Sequence[Var]:
         """Run each side for the replicas that take it. One that none takes is still skipped."""
-        condition, active, *operands = inputs
-        threaded = step.attrs["threaded"]
-        state, others = operands[:threaded], operands[threaded:]
         fold, replicas = self._placement.fold, range(self._placement.replicas)
         voters = Group.of(
             builder, self._placement, None if communicates else tuple(r // fold for r in replicas)
         )
-        masks = builder.emit_all(_masks, (active, condition), (FLAG, FLAG), {})
-        outputs = []
-        for function, mask in zip(step.functions, masks, strict=True):
-            sides = (function, _skipping(function, threaded))
-            results = self._branch(
-                builder, step, sides, [voters.reduce(mask, "or"), mask, *state, *others]
-            )
-            state = list(results[:threaded])
-            outputs.append(results[threaded:])
-        selected = [
-            builder.emit(_select, condition, a, b, out=a) for a, b in zip(*outputs, strict=True)
-        ]
-        return [*state, *selected]
+
+        def turn(sides: Sequence[Function], operands: Sequence[Var]) -> Sequence[Var]:
+            return self._branch(builder, step, sides, [voters.reduce(operands[0], "or"), *operands])
+
+        return take_turns(builder, step.functions, inputs, step.attrs["threaded"], turn)
 
     def _communicates(self, function: Function) -> bool:
         if function not in self._communicating:
@@ -153,10 +119,3 @@ class _Folder:
 
 def _either(first: Flags, second: Flags) -> Flags:
     return tuple(a or b for a, b in zip(first, second, strict=True))
-
-
-def _skipping(side: Function, threaded: int) -> Function:
-    """Return the stand-in for a side of a branch that no replica takes."""
-    builder = Builder()
-    unused = [full(builder, result, 0) for result in side.results[threaded:]]
-    return builder.finish("skip", side.params, [*side.params[1 : 1 + threaded], *unused])

@@ -114,7 +114,9 @@ class _BodyPass:
 
     def _host_store(self, node: Node) -> None:
         table, cursor, allowed = self._next_transfer(node)
-        self._store(node.attrs["stream"], table, cursor, node.inputs[0], allowed)
+        self._scope.write(
+            node.attrs["stream"], self._with_row(table, cursor, node.inputs[0], allowed)
+        )
 
     def _next_transfer(self, node: Node) -> tuple[Var, Var, Var | None]:
         """Advance a stream's cursor. Return its table, the row, and whether to transfer."""
@@ -142,7 +144,10 @@ class _BodyPass:
     def _remote_store(self, node: Node) -> None:
         allowed = self._check_operand(node) or self._mask()
         offset = self._storage.read(node.inputs[1])
-        self._store(node.attrs["buffer"], self._buffer(node), offset, node.inputs[0], allowed)
+        buffer, table = node.attrs["buffer"], self._buffer(node)
+        table = self._with_row(table, offset, node.inputs[0], allowed)
+        # Otherwise XLA repeats this write inside the next read, and copies the old table for it.
+        self._scope.write(buffer, self._scope.emit(tables.FINISH_READ, table, out=table))
 
     def _buffer(self, node: Node) -> Var:
         buffer = node.attrs["buffer"]
@@ -155,9 +160,9 @@ class _BodyPass:
             row = self._scope.emit(tables.decode, row, dtype=value.dtype, out=value)
         self._storage.define(value, row)
 
-    def _store(self, key: object, table: Var, index: Var, t: Value, allowed: Var | None) -> None:
+    def _with_row(self, table: Var, index: Var, t: Value, allowed: Var | None) -> Var:
         operands = [table, index, self._storage.read(t), *([allowed] if allowed else [])]
-        self._scope.write(key, self._scope.emit(tables.write_row, *operands, out=table))
+        return self._scope.emit(tables.write_row, *operands, out=table)
 
     def _show(self, node: Node, x: Var) -> None:
         attrs = {"show": node.op.show, "attrs": node.attrs, "fold": self._whole.placement.fold}

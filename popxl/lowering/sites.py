@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from popxl.core.ir import Body, Value
+from popxl.core.ir import Body, Buffer, Value
 from popxl.lowering.scope import FLAG, Key, Register, Scope
 from popxl.lowering.ssa import BRANCH, CALL, LOOP, Function, Var
+from popxl.lowering.turns import take_turns
 
 
 @dataclass(frozen=True)
@@ -117,8 +118,23 @@ def conditional(
         functions.append(_close(branch, name, keys, threaded, extra))
 
     inputs = [key if isinstance(key, Var) else scope.read(key, types[key]) for key in keys]
-    attrs = {"threaded": len(threaded)}
-    after = scope.emit_all(BRANCH, [condition, *inputs], functions[0].results, attrs, (*functions,))
+
+    def branch(predicate: Var, sides: Sequence[Function], operands: Sequence[Var]) -> Sequence[Var]:
+        attrs = {"threaded": len(threaded)}
+        return scope.emit_all(BRANCH, [predicate, *operands], sides[0].results, attrs, (*sides,))
+
+    after: Sequence[Var]
+    if any(isinstance(key, Buffer) for key in threaded):
+        # XLA may copy a whole remote buffer that both sides of one branch use.
+        after = take_turns(
+            scope,
+            functions,
+            [condition, *inputs],
+            len(threaded),
+            lambda sides, operands: branch(operands[0], sides, operands),
+        )
+    else:
+        after = branch(condition, functions, inputs)
     for key, result in zip(threaded, after, strict=False):
         scope.write(key, result)
     return SiteResult(after[len(threaded) :], {})
