@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from popxl import dtypes
 from popxl.core.op import Receives, Shape, Spec
+from popxl.core.reductions import combination, working_dtype
 from popxl.lowering import replica_ops
 from popxl.lowering.placement import Placement
 from popxl.lowering.ssa import Builder, Var, primitive
@@ -96,10 +97,10 @@ class Group:
     def reduce(self, x: Var, op: str, scatter: bool = False) -> Var:
         """Return one of PopXL's reductions of the members' `x`, or only this member's piece."""
         dtype = x.dtype
-        x = self._convert(x, _working_dtype(dtype, op))
+        x = self._convert(x, working_dtype(dtype, op))
         if op == "square_add" and x.dtype is not dtypes.bool:
             x = self.builder.emit(_square, x, out=x)
-        kind = _kind(x.dtype, op)
+        kind = combination(x.dtype, op)
         x = self._combine_and_scatter(x, kind) if scatter else self._combine(x, kind)
         if op == "mean":
             x = self.builder.emit(_divide, x, by=self.size, out=x)
@@ -146,20 +147,3 @@ class Group:
 
 def _stack(x: Var, groups: Assignment) -> Spec:
     return Spec((groups.count(0), *x.shape), x.dtype)
-
-
-def _working_dtype(dtype: dtypes.dtype, op: str) -> dtypes.dtype:
-    """Narrow floats are rounded once, at the end, so that every placement agrees."""
-    if op in ("and", "or"):
-        return dtypes.bool
-    if dtype.is_floating_point and dtype._native.itemsize < 4:
-        return dtypes.float32
-    if op == "mean" and dtype._native.itemsize < 4:
-        return dtypes.int32
-    return dtype
-
-
-def _kind(dtype: dtypes.dtype, op: str) -> str:
-    if dtype is dtypes.bool:
-        return "min" if op in ("and", "min", "mul") else "max"
-    return "add" if op in ("mean", "square_add") else op

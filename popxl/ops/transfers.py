@@ -1,12 +1,11 @@
 """Moving data between a graph and the host, or a remote buffer."""
 
-import operator
-
 from popxl import dtypes
 from popxl.context import get_current_graph
 from popxl.core.builtins import HOST_LOAD, HOST_STORE, REMOTE_LOAD, REMOTE_STORE
 from popxl.core.ir import Buffer, Value
 from popxl.ops._emit import check_operands, emit, emit_all, emit_inplace
+from popxl.ops._numbers import as_int
 from popxl.ops.init import init
 from popxl.remote_buffer import RemoteBuffer
 from popxl.streams import DeviceToHostStream, HostToDeviceStream, Stream
@@ -81,6 +80,6 @@ def _offset(offset: int | Tensor) -> Tensor:
     if isinstance(offset, Tensor):
         check_operands(offset=offset)
         return offset
-    if not 0 <= operator.index(offset) < 2**32:
+    if not 0 <= as_int("offset", offset) < 2**32:
         raise ValueError(f"`offset` is {offset}, but entries are counted from 0, in 32 bits.")
     return constant(offset, dtypes.uint32, "offset")

@@ -7,22 +7,18 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from popxl import dtypes
 from popxl.core.gradient import Built, Chosen, GradRule, Refuse
 from popxl.core.ir import Node, Place, Value
 from popxl.core.op import define_op
+from popxl.core.reductions import combination, working_dtype
 from popxl.errors import PopartError, UndefinedValue
 from popxl.ops._emit import add_op, check_operands
 from popxl.ops._rules import listed, require_no_float8
 from popxl.ops.collectives.collectives import CollectiveOps, _check_reduction
 from popxl.tensor import Tensor
 
-_COMBINE = {
-    "mul": jnp.multiply,
-    "min": jnp.minimum,
-    "max": jnp.maximum,
-    "and": jnp.logical_and,
-    "or": jnp.logical_or,
-}
+_COMBINE = {"add": jnp.add, "mul": jnp.multiply, "min": jnp.minimum, "max": jnp.maximum}
 
 
 def _one_for_each(*ts: Value, **attrs: Any) -> list[Value]:
@@ -52,11 +48,14 @@ def _all_reduce(*ts: Array, reduction: str, reduces: tuple[bool, bool]) -> tuple
     """`reduces` says whether the forward pass and the backward pass really do."""
     if not reduces[0]:
         return ts
-    terms = [t * t for t in ts] if reduction == "square_add" else ts
-    total = functools.reduce(_COMBINE.get(reduction, jnp.add), terms).astype(ts[0].dtype)
+    dtype = working_dtype(dtypes.dtype.as_dtype(ts[0].dtype), reduction)
+    terms = [t.astype(dtype._native) for t in ts]
+    if reduction == "square_add":
+        terms = [term * term for term in terms]
+    total = functools.reduce(_COMBINE[combination(dtype, reduction)], terms)
     if reduction == "mean":
         total = lax.div(total, jnp.asarray(len(ts), total.dtype))
-    return (total,) * len(ts)
+    return (total.astype(ts[0].dtype),) * len(ts)
 
 
 def _add_all_reduce(
