@@ -3,8 +3,8 @@
 from popxl.core.ir import Body
 from popxl.errors import PopartError
 
-# JAX traces and lowers nested graphs by recursion.
-MAX_NESTING = 64
+# JAX lowers nested graphs by recursion. A level takes up to 26 of the 1000 frames Python allows.
+MAX_NESTING = 32
 
 
 def callees_first(root: Body) -> list[Body]:
