@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from popxl import dtypes
 from popxl._host_data import as_array
@@ -14,6 +15,7 @@ from popxl.core.ir import Program, Value
 from popxl.core.op import Shape
 from popxl.errors import PopartError, PopartRuntimeError
 from popxl.lowering.entry import Entry, leading_axes
+from popxl.runtime.inbox import inbox_for
 from popxl.streams import Stream
 from popxl.utils import downcast_np_dtypes
 
@@ -42,31 +44,48 @@ class HostStreams:
 
         self.inputs = [port(stream) for stream in entry.lowered.inputs]
         self.outputs = [port(stream) for stream in entry.lowered.outputs]
+        self._results = [
+            (i, stream, None if host_dtype is wire_dtype else host_dtype)
+            for i, (stream, _, host_dtype, wire_dtype) in enumerate(self.outputs)
+        ]
 
-    def arguments(self, inputs: Mapping[Any, Any] | None, downcast: bool) -> list[np.ndarray]:
-        """Return the user's `inputs` as the executable takes them."""
-        arrays = _if_all_fit(inputs, self.inputs)
-        if arrays is None:
-            pairs = _paired(inputs, self.inputs, "inputs")
-            arrays = [
-                x if _fits(x, port) else self._converted(x, port, downcast) for x, port in pairs
-            ]
-        return arrays
+        inboxes = [inbox_for(entry.stream_type(stream)) for stream in entry.lowered.inputs]
+        self._inbox_arguments = [inbox[1] for inbox in inboxes if inbox]
+        self._inboxes = [
+            (port.stream, port.shape, port.host_dtype, inbox[0].view(port.host_dtype))
+            for port, inbox in zip(self.inputs, inboxes, strict=True)
+            if inbox
+        ]
+        self._direct_count = len(inboxes) if all(inboxes) else None
+
+    def arguments(self, inputs: Mapping[Any, Any] | None, downcast: bool) -> list[Any]:
+        """Return the user's `inputs` as the executable takes them, valid until the next call."""
+        if type(inputs) is dict and len(inputs) == self._direct_count:
+            for stream, shape, dtype, inbox in self._inboxes:
+                x = inputs.get(stream)
+                if type(x) is not ndarray or x.dtype is not dtype or x.shape != shape:
+                    break
+                inbox[...] = x
+            else:
+                return self._inbox_arguments
+        return [
+            x if _fits(x, port) else self._converted(x, port, downcast)
+            for x, port in _paired(inputs, self.inputs, "inputs")
+        ]
 
     def results(self, arrays: Sequence[np.ndarray]) -> dict[Any, np.ndarray]:
-        """Return the executable's outputs as new arrays, by stream."""
+        """Return the executable's outputs by stream."""
         results = {}
-        for i, (stream, _, host_dtype, wire_dtype) in enumerate(self.outputs):
-            array = arrays[i]
-            results[stream] = (array if host_dtype is wire_dtype else array.view(host_dtype)).copy()
+        for i, stream, host_dtype in self._results:
+            results[stream] = arrays[i] if host_dtype is None else arrays[i].view(host_dtype)
         return results
 
     def targets(self, outputs: Mapping[Any, Any] | None) -> list[np.ndarray]:
         """Return views of the user's `outputs`, each in the shape of its port."""
-        arrays = _if_all_fit(outputs, self.outputs)
-        if arrays is None:
-            arrays = [self._target(*pair) for pair in _paired(outputs, self.outputs, "outputs")]
-        return arrays
+        return [
+            y if _fits(y, port) else self._target(y, port)
+            for y, port in _paired(outputs, self.outputs, "outputs")
+        ]
 
     def _target(self, array: Any, port: Port) -> np.ndarray:
         what = f"The output array for '{port.stream.tensor_id}'"
@@ -145,29 +164,21 @@ def _fits(x: Any, port: Port) -> bool:
     )
 
 
-def _if_all_fit(given: Any, ports: Sequence[Port]) -> list[np.ndarray] | None:
-    """Return the arrays of `ports` in the usual case, which must cost next to nothing."""
-    if type(given) is not dict or len(given) != len(ports):
-        return None if ports or given is not None else []
-    arrays = []
-    for port in ports:
-        if not _fits(x := given.get(port[0]), port):
-            return None
-        arrays.append(x)
-    return arrays
-
-
 def _raw_dtypes(port: Port) -> tuple[np.dtype, ...]:
     return (dtypes.uint8.as_numpy(),) if port.stream.dtype._is_float8 else ()
 
 
 def _paired(given: Any, ports: Sequence[Port], what: str) -> list[tuple[Any, Port]]:
     """Return the user's data for each port, having checked that there is no more and no less."""
-    if not isinstance(given, Mapping | None):
+    if given is None:
+        given = {}
+    elif not isinstance(given, Mapping):
         raise TypeError(
             f"The {what} must be a dict from stream to array, not a {type(given).__name__}."
         )
-    given = given or {}
+    pairs = [(x, port) for port in ports if (x := given.get(port.stream)) is not None]
+    if len(pairs) == len(ports) == len(given):
+        return pairs
     expected = {port.stream: None for port in ports}
     problems = [
         f"{label}: {[s.tensor_id if isinstance(s, Stream) else s for s in streams]}."
@@ -177,12 +188,10 @@ def _paired(given: Any, ports: Sequence[Port], what: str) -> list[tuple[Any, Por
         )
         if streams
     ]
-    if problems:
-        raise ValueError(
-            f"The {what} must be keyed by exactly the streams that the program uses. "
-            + " ".join(problems)
-        )
-    return [(given[port.stream], port) for port in ports]
+    raise ValueError(
+        f"The {what} must be keyed by exactly the streams that the program uses. "
+        + " ".join(problems)
+    )
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from popxl.lowering.faults import Bound
 from popxl.lowering.pipeline import Lowered
 from popxl.lowering.scope import Cursor, Register
 from popxl.runtime.device_state import DeviceState
-from popxl.runtime.signals import HeldSignals
+from popxl.runtime.signals import SignalGate
 
 _NOTHING_RAN = "Nothing has run, and no state has changed."
 _RESTORE = "The host copies are as last downloaded, and `Session.weights_from_host` restores them."
@@ -37,83 +37,101 @@ class Condition(enum.Enum):
     LOST = "A run or an upload failed after it had taken the arrays."
 
 
+# Looking a member up in an enum is slow enough to show in a small run.
+ABSENT, SOUND, FAULTED, UNKNOWN, LOST = Condition
+
+
 class Runner:
     """Runs one executable on one state. Whoever uploads the state sets `condition`."""
 
     def __init__(
-        self, lowered: Lowered, compiled: Callable[..., Any], state: DeviceState, host_bytes: int
+        self,
+        lowered: Lowered,
+        compiled: Callable[..., Any],
+        state: DeviceState,
+        note_run: Callable[[], None],
+        host_bytes: int,
     ) -> None:
         self._lowered, self._state = lowered, state
         # Outside 64-bit mode JAX refuses such host arrays, but entering it takes time.
         is_wide = any(stream.dtype._native.itemsize >= 8 for stream in lowered.inputs)
         self._compiled = _in_64_bit_mode(compiled) if is_wide else compiled
-        self._host_bytes = host_bytes
+        self._note_run, self._gate, self._host_bytes = note_run, SignalGate(), host_bytes
+        self._may_fail_early = bool(lowered.certain_fault) or host_bytes >= _SMALLEST_CHECKED_BYTES
         reports = {key: len(lowered.outputs) + i for i, key in enumerate(lowered.reports)}
         self._fault_record = reports.get(Register.FAULT)
         self._rows_and_cursors = [(n, reports.get(Cursor(s))) for s, n in lowered.rows.items()]
         self._unread: Sequence[Any] = ()
-        self.condition = Condition.ABSENT
+        self.condition = ABSENT
 
-    def refuse_certain_failure(self) -> None:
+    def run(self, inputs: list[Any], read: Callable[[Any], np.ndarray]) -> list[np.ndarray]:
+        """Return what `read` makes of the outputs and then the reports, once the run has ended."""
+        if self._may_fail_early:
+            self._refuse_certain_failure()
+        state, gate = self._state, self._gate
+        gate.shut()
+        try:
+            self.condition = UNKNOWN
+            self._note_run()
+            state.written, self._unread = self._compiled(state.written, state.read, inputs)
+            # Always wait: the inputs may be the user's memory, and XLA can hang on unawaited
+            # collectives. Unlike reading, this way of waiting lets a second Ctrl-C through.
+            if state.written and not (self._unread and state.written[0].is_ready()):
+                state.written[0].block_until_ready()
+            arrays = []
+            for result in self._unread:
+                arrays.append(read(result))
+            if self._fault_record is None:
+                self._unread, self.condition = (), SOUND
+            elif fault := self._conclude(arrays):
+                raise fault[0].broken_by(fault[1], _PARTLY_RAN)
+        except jax.errors.JaxRuntimeError as error:
+            self.require_state(f"The run failed ({error}), and the")
+            raise PopartRuntimeError(f"The run failed: {error}") from error
+        finally:
+            gate.open()
+        return arrays
+
+    def _refuse_certain_failure(self) -> None:
         """Raise the error that the run could not avoid, while the state is still whole."""
         if self._lowered.certain_fault:
             bound, value = self._lowered.certain_fault
             raise bound.broken_by(value, _NOTHING_RAN)
-        if self._host_bytes >= _SMALLEST_CHECKED_BYTES:
-            # XLA allocates only after it has consumed the state. No page is touched here.
-            try:
-                np.empty(self._host_bytes, np.uint8)
-            except MemoryError:
-                raise MemoryError(
-                    f"A run needs {self._host_bytes:,} bytes for temporaries and outputs, which "
-                    f"cannot be allocated. {_NOTHING_RAN}"
-                ) from None
-
-    def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        """Return read-only views of the outputs and then the reports, once the run has ended."""
-        state = self._state
-        with HeldSignals():
-            self.condition = Condition.UNKNOWN
-            try:
-                state.written, self._unread = self._compiled(state.written, state.read, inputs)
-                # Always wait: the inputs may be the user's memory, and XLA can hang on unawaited
-                # collectives. This way of waiting lets a second Ctrl-C through.
-                if state.written:
-                    state.written[0].block_until_ready()
-                arrays = list(map(np.asarray, self._unread))
-            except jax.errors.JaxRuntimeError as error:
-                self.require_state(f"The run failed ({error}), and the")
-                raise PopartRuntimeError(f"The run failed: {error}") from error
-            if fault := self._conclude(arrays):
-                raise fault[0].broken_by(fault[1], _PARTLY_RAN)
-        return arrays
+        # XLA allocates only after it has consumed the state. No page is touched here.
+        try:
+            np.empty(self._host_bytes, np.uint8)
+        except MemoryError:
+            raise MemoryError(
+                f"A run needs {self._host_bytes:,} bytes for temporaries and outputs, which "
+                f"cannot be allocated. {_NOTHING_RAN}"
+            ) from None
 
     def _conclude(self, results: Sequence[Any]) -> tuple[Bound, int] | None:
         """Note that a run has ended, and return the bound that it broke and the value."""
-        self._unread, self.condition = (), Condition.SOUND
+        self._unread, self.condition = (), SOUND
         if self._fault_record is not None and results:
             for number, value in results[self._fault_record].tolist():
                 if number:
-                    self.condition = Condition.FAULTED
+                    self.condition = FAULTED
                     return self._lowered.bounds[number - 1], value
         return None
 
     def settle(self) -> Condition:
         """Wait for a run that was abandoned, if there is one, and return the condition."""
-        if self.condition is Condition.UNKNOWN:
+        if self.condition is UNKNOWN:
             if not _have_data(self._state.written):
-                self._unread, self.condition = (), Condition.LOST
+                self._unread, self.condition = (), LOST
             elif fault := self._conclude(self._unread if _have_data(self._unread) else ()):
                 _log.warn(f"In the interrupted run, {fault[0].broken_by(fault[1], _PARTLY_RAN)}")
         return self.condition
 
     def forget(self) -> None:
         """Note that the state is freed."""
-        self._unread, self.condition = (), Condition.ABSENT
+        self._unread, self.condition = (), ABSENT
 
     def require_state(self, opening: str = "After an earlier failure, the") -> None:
         """Raise if the state is lost."""
-        if self.settle() is Condition.LOST:
+        if self.settle() is LOST:
             raise PopartRuntimeError(f"{opening} state on the device is lost. {_RESTORE}")
 
     def rows_stored(self, arrays: list[np.ndarray]) -> list[int | np.ndarray]:

@@ -22,12 +22,13 @@ from popxl.runtime import checkpoint
 from popxl.runtime.compiler import obtain_executable
 from popxl.runtime.device_state import DeviceState
 from popxl.runtime.devices import DeviceInfo, acquire, device_for, require_compatible
+from popxl.runtime.dispatch import direct_call
 from popxl.runtime.host_streams import HostStreams
 from popxl.runtime.placing import place
 from popxl.runtime.processes import for_local_replicas
 from popxl.runtime.report import Report, report_on
-from popxl.runtime.runner import Condition, Runner
-from popxl.runtime.signals import HeldSignals
+from popxl.runtime.runner import ABSENT, FAULTED, LOST, SOUND, Runner
+from popxl.runtime.signals import signals_held
 from popxl.runtime.weights import Weights
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
 from popxl.tensor import Tensor, Variable
@@ -84,11 +85,12 @@ class Session:
         program.has_session = True
 
         state = self.__state = DeviceState(entry)
-        call = for_local_replicas(executable.compiled, entry)
+        call = for_local_replicas(direct_call(executable.compiled), entry)
         cpus = len(mesh.local_devices) if entry.platform == "cpu" else 0
-        self.__runner = Runner(entry.lowered, call, state, cpus * sum(executable.working_bytes()))
+        host_bytes = cpus * sum(executable.working_bytes())
         self.__streams = HostStreams(program, entry)
         self.__weights = Weights(program, entry.lowered, state)
+        self.__runner = Runner(entry.lowered, call, state, self.__weights.note_run, host_bytes)
         if self.__weights.read_only:
             _log.info(
                 f"Weights will not be copied to the host on exit: {self.__weights.read_only} are "
@@ -137,7 +139,7 @@ class Session:
             try:
                 wanted = exc_type is None and self.weights_to_host_on_exit
                 if wanted and self.is_attached and not self.__weights.read_only:
-                    if self.__runner.settle() in (Condition.FAULTED, Condition.LOST):
+                    if self.__runner.settle() in (FAULTED, LOST):
                         _log.warn("The last run failed, so no weights are copied to the host.")
                     else:
                         self.weights_to_host()
@@ -161,9 +163,9 @@ class Session:
         if not self._device.isAttached:
             self.__release()
             return False
-        if self.__runner.condition is Condition.ABSENT:
+        if self.__runner.condition is ABSENT:
             self.__upload()
-        elif self.__runner.condition is not Condition.SOUND:
+        elif self.__runner.condition is not SOUND:
             self.__runner.require_state()
         return True
 
@@ -180,9 +182,10 @@ class Session:
             downcast_inputs: Whether 64-bit data is narrowed for a 32-bit stream.
         """
         with self.__lock:
-            if not self.__has_device_state():
+            is_ready = self.__runner.condition is SOUND and self._device.isAttached
+            if not (is_ready or self.__has_device_state()):
                 raise _not_attached("run")
-            arrays = self.__execute(self.__streams.arguments(inputs, downcast_inputs))
+            arrays = self.__runner.run(self.__streams.arguments(inputs, downcast_inputs), np.array)
         return self.__streams.results(arrays)
 
     def run_with_outputs(
@@ -197,14 +200,9 @@ class Session:
                 raise _not_attached("run_with_outputs")
             arguments = self.__streams.arguments(inputs, downcast_inputs)
             targets = self.__streams.targets(outputs)
-            arrays = self.__execute(arguments)
+            arrays = self.__runner.run(arguments, np.asarray)
         for i, rows in enumerate(self.__runner.rows_stored(arrays)):
             self.__streams.fill(targets[i], arrays[i], rows)
-
-    def __execute(self, arguments: list[np.ndarray]) -> list[np.ndarray]:
-        self.__runner.refuse_certain_failure()
-        self.__weights.note_run()
-        return self.__runner.run(arguments)
 
     def expected_inputs(self) -> set[HostToDeviceStream]:
         """Return the streams that `run` needs data for."""
@@ -229,16 +227,16 @@ class Session:
 
     def __upload(self, only: Iterable[Weight] | None = None) -> None:
         runner, before = self.__runner, self.__runner.settle()
-        if before is Condition.LOST:
+        if before is LOST:
             self.__release()
-        elif before is Condition.ABSENT:
+        elif before is ABSENT:
             require_compatible(self._device, self.__compiled_for)
             for weight in self.__weights.all:
                 _log.trace(f"Reusing TensorData for d2hWeightBuffer of tensor {weight.value.id}")
-        with HeldSignals():
-            runner.condition = Condition.LOST  # An upload frees each array before it replaces it.
+        with signals_held():
+            runner.condition = LOST  # An upload frees each array before it replaces it.
             self.__weights.upload(only)
-            runner.condition = Condition.SOUND if only is None else before
+            runner.condition = SOUND if only is None else before
 
     def weights_to_host(self) -> None:
         """Overwrite the host copy of every variable with what the device has."""
@@ -246,9 +244,9 @@ class Session:
             self.__weights.require_writable()
             if not self.__has_device_state():
                 raise _not_attached("weights_to_host")
-            with HeldSignals():
+            with signals_held():
                 self.__weights.download()
-                self.__runner.condition = Condition.SOUND
+                self.__runner.condition = SOUND
 
     def get_tensor_data(self, tensor: Tensor) -> np.ndarray:
         """Return the content of a Variable or Constant, downloading the variables if need be.
@@ -263,7 +261,7 @@ class Session:
         tensors = weights.readable(tensors)
         with self.__lock:
             if any(isinstance(t, Variable) for t in tensors) and self.__host_is_stale():
-                if self.__runner.condition is Condition.FAULTED:
+                if self.__runner.condition is FAULTED:
                     return {t: weights.device_copy(t) for t in tensors}
                 self.weights_to_host()
             return {t: weights.host_copy(t) for t in tensors}
@@ -281,7 +279,7 @@ class Session:
     def write_variables_data(self, tensors: Mapping[Variable, Any]) -> None:
         """Like `write_variable_data`, for several variables. If one is refused, none changes."""
         fills = self.__weights.fills(tensors)
-        with self.__lock, HeldSignals():
+        with self.__lock, signals_held():
             is_attached = self.__has_device_state()
             self.__weights.overwrite(fills)
             if is_attached:
@@ -297,7 +295,7 @@ class Session:
         with self.__lock:
             read: checkpoint.Read = operator.attrgetter("host")
             if self.__host_is_stale():
-                is_faulted = self.__runner.condition is Condition.FAULTED
+                is_faulted = self.__runner.condition is FAULTED
                 if is_faulted:
                     _log.warn(f"Saving variables to {path} that a fault may have partly updated.")
                 if is_faulted or weights.read_only:
@@ -317,7 +315,7 @@ class Session:
                 The error lists every difference, and no variable has changed.
         """
         weights = self.__weights
-        with self.__lock, checkpoint.opened(Path(path), weights.all) as fills, HeldSignals():
+        with self.__lock, checkpoint.opened(Path(path), weights.all) as fills, signals_held():
             weights.overwrite(fills)
             if self.is_attached:
                 self.__upload()

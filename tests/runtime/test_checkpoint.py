@@ -3,6 +3,7 @@
 import os
 import signal
 import stat
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -233,3 +234,27 @@ with popxl.Session(model.ir) as session:
     finish(start_python(script, path), -signal.SIGXFSZ)
     assert len(os.listdir(path.parent)) == 2
     assert loaded(path, {"total": np.ones(10_000, "f"), "count": np.int32(5)})["count"] == 0
+
+
+def test_of_several_instances_one_writes_and_all_learn_the_outcome(path, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("""
+import sys, numpy as np, popxl, pytest
+from tests.runtime.models import growing
+
+ir, data = popxl.Ir("popdist"), np.arange(4, dtype="f")
+with ir.main_graph:
+    w = growing("sharded", data, 1, name="w")
+with popxl.Session(ir) as session:
+    session.run()
+    session.save_variables(sys.argv[1])
+    session.run()
+    with pytest.raises(OSError):
+        session.save_variables(sys.argv[1] + "/below")
+    session.load_variables(sys.argv[1])
+assert session.get_tensor_data(w).tolist() == [1, 2, 3, 4]
+""")
+    launcher = "import sys; from popxl.runtime.poprun import main; sys.exit(main())"
+    options = ["--num-instances", 2, "--num-replicas", 2]
+    finish(start_python(launcher, *options, sys.executable, script, path))
+    assert safetensors.numpy.load_file(path)["w"].tolist() == [1, 2, 3, 4]

@@ -92,7 +92,7 @@ def test_ctrl_c_at_any_point_of_a_run_leaves_whole_state(handle, is_first_run):
 
     def interrupt_late(frame, event, arg):
         """Press Ctrl-C just as the executable returns, or at one other call or return."""
-        is_return = event == "return" and frame.f_code.co_name == "__call__"
+        is_return = event == "return" and frame.f_code.co_name == "aot_cache_miss"
         events.append(event)
         if is_return if is_first_run else len(events) == point:
             sys.setprofile(None)
@@ -129,7 +129,9 @@ def test_a_second_ctrl_c_stops_waiting_and_the_next_call_waits_instead(handle, c
     model, array_type = faulty(), type(jax.device_put(0))
     with popxl.Session(model.ir) as session:
         for count, amount in enumerate((1, 10), 1):
-            waiting = mock.patch.object(array_type, "block_until_ready", interrupt_twice)
+            waiting = mock.patch.multiple(
+                array_type, is_ready=lambda _: False, block_until_ready=interrupt_twice
+            )
             with pytest.raises(KeyboardInterrupt), waiting:
                 model.step(session, amount)
             assert session.get_tensor_data(model.count) == count
