@@ -1,0 +1,82 @@
+"""Products of a large matrix with a few rows, in a form that reads the matrix once, where it lies.
+
+Such a product is bound by memory. XLA first brings every product into the form `(..., m, k) @
+(..., k, n)`, and transposing the matrix for that costs ten times the product, at every iteration
+of a loop. It happens for `x @ w.T`, and for a stack of matrices, as folded replicas have. So the
+rows are transposed and broadcast to suit the matrix instead:
+
+    x @ w.T         becomes   (w @ x.T).T
+    x @ stack       becomes   broadcast(x) @ stack
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+_FEW = 16
+
+
+class _Named(NamedTuple):
+    """An operand whose axes are named by their place in the result, or `_CONTRACTED`."""
+
+    array: Array
+    axes: list[int]
+
+    def arranged(self, axes: Sequence[int]) -> Array:
+        """Return the array with its axes in that order, and of size 1 for those that it lacks."""
+        ordered = self.array.transpose([self.axes.index(a) for a in axes if a in self.axes])
+        return jnp.expand_dims(ordered, [i for i, a in enumerate(axes) if a not in self.axes])
+
+
+_CONTRACTED = -1
+
+
+def dot_general(lhs: Array, rhs: Array, *, dimension_numbers: Any, **params: Any) -> Array | None:
+    """Return the product if one operand has few rows, and XLA might move the other."""
+    contracted, batch = dimension_numbers
+    if len(contracted[0]) != 1:
+        return None
+    free = iter(range(len(batch[0]), lhs.ndim + rhs.ndim))
+    operands = []
+    for x, (depth,), paired in zip((lhs, rhs), contracted, batch, strict=True):
+        names = {depth: _CONTRACTED} | {axis: i for i, axis in enumerate(paired)}
+        operands.append(_Named(x, [names[a] if a in names else next(free) for a in range(x.ndim)]))
+    rows, matrix = sorted(operands, key=lambda operand: operand.array.size)
+    matrix = _as_stored(matrix)
+
+    own = {
+        a: size for a, size in zip(rows.axes, rows.array.shape, strict=True) if a not in matrix.axes
+    }
+    count = math.prod(own.values())
+    stack, last_two = matrix.axes[:-2], matrix.axes[-2:]
+    columns = [a for a in last_two if a not in rows.axes]
+    if not columns or _CONTRACTED not in last_two or not 0 < count <= _FEW:
+        return None
+    if count > 1 and set(stack) <= set(rows.axes):
+        return None
+
+    stack_shape = matrix.array.shape[:-2]
+    few = rows.arranged([*stack, *own, _CONTRACTED])
+    few = few.reshape(*few.shape[: len(stack)], count, few.shape[-1])
+    few = jnp.broadcast_to(few, (*stack_shape, *few.shape[-2:]))
+    leading = tuple(range(len(stack)))
+    standard = ((len(stack) + 1,), (len(stack),)), (leading, leading)
+    options = {key: params[key] for key in ("precision", "preferred_element_type")}
+    if last_two[0] == _CONTRACTED:
+        product = lax.dot_general(few, matrix.array, standard, **options)
+    else:
+        product = lax.dot_general(matrix.array, few.mT, standard, **options).mT
+    product = product.reshape(*stack_shape, *own.values(), product.shape[-1])
+    return _Named(product, [*stack, *own, *columns]).arranged(range(product.ndim))
+
+
+def _as_stored(operand: _Named) -> _Named:
+    """Undo the transposes that made `operand`. A tracer knows the equation that it came from."""
+    equation = getattr(operand.array, "parent", None)
+    if equation is None or equation.primitive is not lax.transpose_p:
+        return operand
+    places = sorted(zip(equation.params["permutation"], operand.axes, strict=True))
+    return _as_stored(_Named(equation.in_tracers[0], [name for _, name in places]))

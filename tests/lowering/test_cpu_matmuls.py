@@ -1,0 +1,85 @@
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from jax import lax
+
+import popxl
+from popxl import ops
+from popxl.lowering import cpu_matmuls
+from tests.lowering.helpers import graph_of, scratch_bytes
+from tests.programs import run, store
+
+# Batch axes are a and b, k is contracted, and the second operand is the matrix.
+SIZES = {"a": 2, "b": 1, "k": 5, "m": 1, "r": 2, "s": 3, "n": 40}
+
+
+def random(axes, dtype=np.float32):
+    shape = [SIZES[axis] for axis in axes]
+    return np.random.default_rng(len(axes)).integers(-4, 5, shape).astype(dtype)
+
+
+def dimension_numbers(lhs, rhs):
+    batch = [axis for axis in "ba" if axis in lhs and axis in rhs]
+    return tuple(tuple(tuple(map(x.index, axes)) for x in (lhs, rhs)) for axes in ("k", batch))
+
+
+@pytest.mark.parametrize(
+    ("rows", "matrix"),
+    [("k", "kn"), ("mk", "kn"), ("rk", "skn"), ("kra", "askn"), ("mabk", "abkn"), ("rsk", "akn")],
+)
+def test_every_order_of_axes_gives_what_dot_general_does(rows, matrix):
+    rewritten = []
+
+    def products(x, stored, stored_axes, matrix_axes):
+        w = lax.transpose(stored, [stored_axes.index(axis) for axis in matrix_axes])
+        for operands, axes in ((x, w), (rows, matrix_axes)), ((w, x), (matrix_axes, rows)):
+            params = {"dimension_numbers": dimension_numbers(*axes), "precision": None}
+            product = cpu_matmuls.dot_general(*operands, **params, preferred_element_type=None)
+            if product is not None:
+                rewritten.append(axes)
+                yield product, lax.dot_general(*operands, **params)
+
+    # Pairs of the order in memory, and the order that the product is given.
+    orders = list(itertools.permutations(matrix))
+    stored_orders = [matrix, matrix[:-2] + "nk"]
+    cases = [*itertools.product(stored_orders, orders[:: len(orders) // 6 + 1])]
+
+    @jax.jit
+    def all_pairs(x, matrices):
+        return [p for w, case in zip(matrices, cases, strict=True) for p in products(x, w, *case)]
+
+    for found, expected in all_pairs(random(rows), [random(stored) for stored, _ in cases]):
+        np.testing.assert_array_equal(found, expected, strict=True)
+    assert len(rewritten) >= 8
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int32])
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_row_times_a_transposed_matrix(dtype, replicas):
+    leading = "a" * (replicas > 1)
+    x, w = random(leading + "mk", dtype), random(leading + "nk", dtype)
+    found = run(lambda x, w: x @ w.T, x, w, replicas=replicas, placement="folded")
+    np.testing.assert_array_equal(found, x @ w.mT, strict=True)
+
+
+def test_the_output_type_is_that_of_the_sum():
+    x, w = np.full((1, 4), 200, np.float16), np.full((32, 4), 200, np.float16)
+    found = run(lambda x, w: ops.matmul(x, w.T, output_type=popxl.float32), x, w)
+    np.testing.assert_array_equal(found, np.full((1, 32), 160_000, np.float32), strict=True)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rows", [1, 8])
+def test_the_matrices_of_folded_replicas_are_not_copied(rows, transposed):
+    def step(x, w):
+        return ops.collectives.replicated_all_reduce(ops.tanh(x @ (w.T if transposed else w)))
+
+    ir = popxl.Ir(4)
+    matrices = np.ones((4, 256, 256), np.float32)
+    with ir.main_graph:
+        x = popxl.variable(np.ones((rows, 256), np.float32))
+        w = popxl.variable(matrices, replica_grouping=ir.replica_grouping(group_size=1))
+        store(ops.repeat(graph_of(step, x, w), 3, x, w)[0])
+    assert scratch_bytes(ir) < matrices.nbytes / 4
