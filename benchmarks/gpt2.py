@@ -18,7 +18,7 @@ def in_popxl(tokens=24, replicas=1):
     from gpt2 import Pretrained, generator
 
     pretrained = Pretrained.load(MODEL)
-    prompt = pretrained.tokenizer.encode(PROMPT).ids
+    prompt = pretrained.tokenizer.encode(PROMPT)
     with generator(pretrained, len(prompt), tokens, replicas) as generate:
         return measured(lambda: generate(prompt))
 

@@ -72,7 +72,7 @@ def main(argv=None):
     args = parser.parse_args(argv)
 
     pretrained = Pretrained.load(args.model)
-    prompt = pretrained.tokenizer.encode(args.prompt).ids
+    prompt = pretrained.tokenizer.encode(args.prompt)
     with generator(pretrained, len(prompt), args.tokens, args.replicas) as generate:
         print(pretrained.tokenizer.decode(generate(prompt)))
 

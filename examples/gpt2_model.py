@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +19,6 @@ DEFAULT_MODEL = "openai-community/gpt2"
 
 # The variant that is written out below. A configuration that asks for another is refused.
 ARCHITECTURE = {
-    "model_type": "gpt2",
     "activation_function": "gelu_new",
     "scale_attn_weights": True,
     "scale_attn_by_inverse_layer_idx": False,
@@ -42,12 +42,34 @@ def positive(text):
     return int(text)
 
 
+def read_json(path):
+    return dict(json.loads(Path(path).read_bytes()))
+
+
+class TextCodec:
+    """A `tokenizer.json`, which neither pads nor truncates whatever it was saved with."""
+
+    def __init__(self, path):
+        self.json = json.dumps(read_json(path) | {"padding": None, "truncation": None})
+        tokenizer = Tokenizer.from_str(self.json)
+        # From version 1 on, `tokenizers` has a separate step between reading and using.
+        self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+    def encode(self, text):
+        if re.search(r"[\ud800-\udfff]", text):  # How Python keeps bytes that it cannot decode.
+            raise InputError("The text is not valid Unicode. Check your terminal's encoding.")
+        return self._tokenizer.encode(text).ids
+
+    def decode(self, tokens):
+        return self._tokenizer.decode(tokens, skip_special_tokens=True)
+
+
 @dataclass
 class Pretrained:
     """A model as Hugging Face stores it."""
 
     config: dict
-    tokenizer: Tokenizer
+    tokenizer: TextCodec
     weights: dict[str, np.ndarray]
 
     @classmethod
@@ -64,26 +86,32 @@ class Pretrained:
                     f"huggingface.co: {error}"
                 ) from None
 
-        config = read("config.json", lambda path: dict(json.loads(Path(path).read_bytes())))
+        config = read("config.json", read_json)
+        if config.get("model_type") != "gpt2":
+            raise InputError(f"'{source}' is not a GPT-2, by the model_type in its config.json.")
         for key, supported in ARCHITECTURE.items():
             if config.get(key, supported) != supported:
                 raise InputError(f"'{source}' has {key}={config[key]!r}, not {supported!r}.")
-        tokenizer = read("tokenizer.json", Tokenizer.from_file)
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        weights = {
-            name.removeprefix("transformer."): array.astype(np.float32, copy=False)
-            for name, array in read("model.safetensors", load_file).items()
-            # Some files also hold attention masks, and a copy of the embedding.
-            if not name.endswith((".attn.bias", ".attn.masked_bias", "lm_head.weight"))
-        }
+        tokenizer = read("tokenizer.json", TextCodec)
+        stored = read("model.safetensors", load_file)
+        stored = {name.removeprefix("transformer."): array for name, array in stored.items()}
+        names = weight_names(config["n_layer"])
+        if missing := [name for name in names if name not in stored]:
+            raise InputError(f"model.safetensors of '{source}' lacks {', '.join(missing[:4])}.")
+        weights = {name: stored[name].astype(np.float32, copy=False) for name in names}
         return cls(config, tokenizer, weights)
 
     def save(self, folder):
         """Write a folder that `load` and `transformers` can read."""
         Path(folder, "config.json").write_text(json.dumps(self.config | {"dtype": "float32"}))
-        self.tokenizer.save(str(Path(folder, "tokenizer.json")))
+        Path(folder, "tokenizer.json").write_text(self.tokenizer.json)
         save_file(self.weights, Path(folder, "model.safetensors"), metadata={"format": "pt"})
+
+
+def weight_names(depth):
+    block = ["ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"]
+    layers = [*(f"h.{i}.{layer}" for i in range(depth) for layer in block), "ln_f"]
+    return ["wte.weight", "wpe.weight", *(f"{x}.{y}" for x in layers for y in ("weight", "bias"))]
 
 
 def split_axis(name):
@@ -138,7 +166,7 @@ class GPT2:
 
     def new_cache(self, length):
         """Return room for the keys and for the values of one sequence, for each layer in turn."""
-        shape = (1, self.heads, length, self.head_size)
+        shape = (self.heads, length, self.head_size)
         return [ops.init(shape, popxl.float32) for _ in range(2 * self.config["n_layer"])]
 
     def hidden(self, w, tokens, start=0, cache=None):
@@ -148,7 +176,7 @@ class GPT2:
         """
         sequences, length = tokens.shape
         positions = popxl.constant(np.arange(length)) + start
-        known = popxl.constant(np.arange(cache[0].shape[2] if cache else length))
+        known = popxl.constant(np.arange(cache[0].shape[1] if cache else length))
         future = ops.greater(known, positions.reshape((length, 1)))
 
         # A token in another replica's part of the vocabulary is out of range, which gives zeros.
@@ -157,15 +185,14 @@ class GPT2:
         x = (x + ops.gather(w["wpe.weight"], positions)).reshape((sequences * length, -1))
         for i in range(self.config["n_layer"]):
             qkv = self._widen(w, f"h.{i}.attn.c_attn", self._norm(w, f"h.{i}.ln_1", x))
-            qkv = qkv.reshape((sequences, length, 3 * self.heads, -1)).transpose((0, 2, 1, 3))
-            q, k, v = ops.split(qkv, 3, axis=1)
+            q, k, v = (self._by_head(t, length) for t in ops.split(qkv, 3, axis=1))
             if cache:
-                k = ops.dynamic_update_(cache[2 * i], start, k, [2], [length], True)
-                v = ops.dynamic_update_(cache[2 * i + 1], start, v, [2], [length], True)
-            scores = q @ k.transpose((0, 1, 3, 2)) / math.sqrt(self.head_size)
+                k = ops.dynamic_update_(cache[2 * i], start, k, [1], [length], True)
+                v = ops.dynamic_update_(cache[2 * i + 1], start, v, [1], [length], True)
+            scores = q @ k.transpose((0, 2, 1)) / math.sqrt(self.head_size)
             scores = ops.where(future, popxl.constant(-np.inf), scores)
-            attended = (ops.softmax(scores, axis=-1) @ v).transpose((0, 2, 1, 3))
-            x = x + self._narrow(w, f"h.{i}.attn.c_proj", attended.reshape((len(x), -1)))
+            attended = self._by_token(ops.softmax(scores, axis=-1) @ v, length)
+            x = x + self._narrow(w, f"h.{i}.attn.c_proj", attended)
 
             units = self._widen(w, f"h.{i}.mlp.c_fc", self._norm(w, f"h.{i}.ln_2", x))
             x = x + self._narrow(w, f"h.{i}.mlp.c_proj", ops.gelu(units))
@@ -176,6 +203,15 @@ class GPT2:
         own = hidden @ w["wte.weight"].T
         padded = collectives.replicated_all_gather(own, axis=1, group=self.group)
         return padded[:, : self.config["vocab_size"]]
+
+    def _by_head(self, t, length):
+        """Turn a row for each token into a matrix for each head of each sequence."""
+        t = t.reshape((-1, length, self.heads, self.head_size)).transpose((0, 2, 1, 3))
+        return t.reshape((-1, length, self.head_size))
+
+    def _by_token(self, t, length):
+        t = t.reshape((-1, self.heads, length, self.head_size)).transpose((0, 2, 1, 3))
+        return t.reshape((-1, self.heads * self.head_size))
 
     def _widen(self, w, layer, x):
         """A linear layer split by columns: each replica computes its own outputs."""

@@ -1,0 +1,175 @@
+"""Fine-tune GPT-2 on a text file with Adam, data-parallel and tensor-parallel at once."""
+
+import argparse
+import codecs
+import sys
+from pathlib import Path
+
+import numpy as np
+from gpt2_model import DEFAULT_MODEL, GPT2, InputError, Pretrained, positive
+from tqdm import tqdm
+
+import popxl
+from popxl import ops
+from popxl.ops import collectives, var_updates
+
+BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
+
+
+def accumulate_gradients(model, text_stream, loss_stream):
+    """Return the gradient of each weight, averaged over a run's micro-batches on all replicas."""
+    ir, weights = popxl.gir(), model.weights
+
+    def loss(text, **w):
+        log_probs = ops.log_softmax(model.logits(w, model.hidden(w, text[:, :-1])), axis=-1)
+        return ops.nll_loss(log_probs, text[:, 1:].flatten(), log_prob=True)
+
+    forward = ir.create_graph(loss, text_stream.spec, **weights)
+    backward = popxl.transforms.autodiff(forward, grads_required=forward.inputs[1:])
+
+    @popxl.in_sequence()
+    def micro_batch(totals: list[popxl.TensorByRef], **w):
+        site = ops.call_with_info(forward, ops.host_load(text_stream), *w.values())
+        ops.host_store(loss_stream, site.outputs[0])
+        share = popxl.constant(1 / (ir.num_host_transfers * model.group.num_groups))
+        grads = ops.call(backward.graph, share, inputs_dict=backward.inputs_dict(site))
+        for total, grad in zip(totals, grads, strict=True):
+            total += grad
+
+    totals = [ops.init(weight.shape, weight.dtype) for weight in weights.values()]
+    graph = ir.create_graph(micro_batch, totals, **weights)
+    ops.repeat(graph, ir.num_host_transfers, *totals, *weights.values())
+    return totals
+
+
+def remote_moment(weight, name):
+    """Return a remote buffer of zeros like `weight`, sharded over the replicas that share it."""
+    group = weight.replica_grouping
+    buffer = popxl.replica_sharded_buffer(weight.shape_on_host, weight.dtype, group)
+    add = popxl.remote_replica_sharded_variable if group.group_size > 1 else popxl.remote_variable
+    zeros = np.zeros(weight.shape_on_host, np.float32)
+    add(zeros, buffer, name=f"{weight.name}.{name}", replica_grouping=group)
+    return buffer
+
+
+def adam_(weight, grad, step, learning_rate):
+    """Update `weight`. Each of the replicas that share it works on one shard."""
+    # They each have one term of the gradient: from their own data, and for a weight that is not
+    # split, from their own heads and units.
+    group = weight.replica_grouping
+    grad = collectives.replicated_reduce_scatter(grad, "add", group, True)
+    buffers = remote_moment(weight, "m"), remote_moment(weight, "v")
+    m, v = (ops.remote_load(buffer, 0) for buffer in buffers)
+    var_updates.accumulate_moving_average_(m, grad, BETA1)
+    var_updates.accumulate_moving_average_square_(v, grad, BETA2)
+    for buffer, moment in zip(buffers, (m, v), strict=True):
+        ops.remote_store(buffer, 0, moment)
+    # The updater adds one to the counter that it is given, so it gets a copy.
+    update = var_updates.adam_updater(
+        m, v, time_step=ops.identity(step), beta1=BETA1, beta2=BETA2, epsilon=EPSILON
+    )
+    weight += collectives.replicated_all_gather(update, group=group) * -learning_rate
+
+
+def read_tokens(path, tokenizer):
+    """Return the tokens of a text file, without its byte order mark and carriage returns."""
+    is_utf16 = path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = path.read_text("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeError as error:
+        raise InputError(f"'{path}' cannot be decoded: {error}. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise InputError(f"'{path}' has NUL characters, so it is not plain text. Save it as UTF-8.")
+    return np.array(tokenizer.encode(text), np.int32)
+
+
+def draw_batch(tokens, step, args):
+    """Return windows of `tokens` that depend on `step` alone, so that a run can be resumed."""
+    shape = (args.accumulation, args.data_parallel, args.micro_batch, 1)
+    starts = np.random.default_rng([args.seed, step]).integers(0, len(tokens) - args.length, shape)
+    return tokens[starts + np.arange(args.length + 1)]
+
+
+def train(pretrained, tokens, args):
+    """Train up to `args.steps`, and return the new model."""
+    ir = popxl.Ir(args.data_parallel * args.tensor_parallel)
+    ir.num_host_transfers = args.accumulation
+    with ir.main_graph, popxl.in_sequence():
+        text_stream = popxl.h2d_stream((args.micro_batch, args.length + 1), popxl.int32, "text")
+        loss_stream = popxl.d2h_stream((), popxl.float32, "loss")
+        model = GPT2(pretrained, parts=args.tensor_parallel)
+        counter = popxl.variable(0, popxl.int32, "step")
+        grads = accumulate_gradients(model, text_stream, loss_stream)
+        for weight, grad in zip(model.weights.values(), grads, strict=True):
+            adam_(weight, grad, counter, args.learning_rate)
+        counter += 1
+
+    # Host arrays have an axis for the transfers and one for the replicas, unless it would be 1.
+    leading = [size for size in (ir.num_host_transfers, ir.replication_factor) if size > 1]
+    with popxl.Session(ir, "ipu_hw") as session:
+        if args.resume:
+            try:
+                session.load_variables(args.checkpoint)
+            except ValueError as error:
+                raise InputError(
+                    f"{error}\nResuming needs the same --model and --tensor-parallel."
+                ) from None
+        done = int(session.get_tensor_data(counter))
+        for step in tqdm(range(done + 1, args.steps + 1), initial=done, total=args.steps):
+            batch = draw_batch(tokens, step, args).repeat(args.tensor_parallel, axis=1)
+            losses = session.run({text_stream: batch.reshape(*leading, *text_stream.shape)})
+            tqdm.write(f"step {step}: loss {losses[loss_stream].mean():.6f}")
+            if step % args.save_every == 0 or step == args.steps:
+                session.save_variables(args.checkpoint)
+    return model.trained(session)
+
+
+def parse_arguments(argv):
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument
+    add("text", type=Path, help="the file to learn from")
+    add("--model", default=DEFAULT_MODEL, help="a folder, or a name on the hub")
+    add("--output", type=Path, default="gpt2-finetuned", help="for the checkpoint and the model")
+    add("--resume", action="store_true", help="go on from the checkpoint")
+    add("--steps", type=positive, default=100, help="the step to stop after")
+    add("--save-every", type=positive, default=20, help="steps between checkpoints")
+    add("--data-parallel", type=positive, default=2, help="copies of the model")
+    add("--tensor-parallel", type=positive, default=2, help="replicas in each copy")
+    add("--accumulation", type=positive, default=2, help="micro-batches in a step, for each copy")
+    add("--micro-batch", type=positive, default=1, help="sequences in a micro-batch")
+    add("--length", type=positive, default=128, help="tokens in a sequence")
+    add("--learning-rate", type=float, default=5e-5, help="for Adam")
+    add("--seed", type=int, default=0, help="for the order of the data")
+    args = parser.parse_args(argv)
+    args.checkpoint = args.output / "checkpoint.safetensors"
+    if args.seed < 0 or not 0 <= args.learning_rate < np.inf:
+        parser.error("--seed and --learning-rate must be finite and not negative")
+    return args
+
+
+def main(argv=None):
+    args = parse_arguments(argv)
+    if args.resume and not args.checkpoint.exists():
+        raise InputError(f"There is no '{args.checkpoint}' to resume from.")
+    if not args.resume and any(args.output.glob("*.safetensors")):
+        raise InputError(f"'{args.output}' holds weights. Pass --resume, or another --output.")
+    pretrained = Pretrained.load(args.model)
+    if args.length > (limit := pretrained.config["n_positions"]):
+        raise InputError(f"--length is {args.length}, but the model has {limit} positions.")
+    tokens = read_tokens(args.text, pretrained.tokenizer)
+    if len(tokens) <= args.length:
+        raise InputError(
+            f"'{args.text}' has {len(tokens)} tokens, but needs more than --length, {args.length}."
+        )
+    args.output.mkdir(parents=True, exist_ok=True)
+    train(pretrained, tokens, args).save(args.output)
+    print(f"The model is in '{args.output}'.")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (InputError, OSError) as error:
+        sys.exit(f"error: {error}")

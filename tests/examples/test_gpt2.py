@@ -1,0 +1,247 @@
+"""The GPT-2 examples against `transformers`. `POPXL_TEST_GPT2=1` adds the real weights."""
+
+import importlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+tokenizers = pytest.importorskip("tokenizers")
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+with pytest.MonkeyPatch.context() as patch:
+    patch.syspath_prepend(EXAMPLES)
+    gpt2, finetune = map(importlib.import_module, ("gpt2", "gpt2_finetune"))
+
+PROMPT = "Hello, wörld"
+TEXT = "The first line, café.\nThe second line is longer than the first.\n"
+END = 256
+
+
+def save_tiny_model(folder, layers):
+    """Write a random GPT-2 with a token for each byte, and one for the end of a text."""
+    vocabulary = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = transformers.GPT2Tokenizer({c: i for i, c in enumerate(vocabulary)}, [])
+    assert tokenizer.eos_token_id == END
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"n_embd": 16, "n_head": 4, "n_inner": 26, "n_positions": 32, "vocab_size": END + 1}
+    config = transformers.GPT2Config(n_layer=layers, bos_token_id=END, eos_token_id=END, **sizes)
+    model = transformers.GPT2LMHeadModel(config)
+    for weight in model.parameters():  # Zero biases and unit gains would hide mistakes.
+        weight.data += torch.randn_like(weight) * (0.5 if weight.ndim == 2 else 0.1)
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def two_layers(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("two_layers"), layers=2)
+
+
+@pytest.fixture(scope="module")
+def one_layer(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("one_layer"), layers=1)
+
+
+def reference(source):
+    return transformers.GPT2LMHeadModel.from_pretrained(source).eval()
+
+
+def expected_tokens(source, prompt, count):
+    inputs = transformers.GPT2Tokenizer.from_pretrained(source)(prompt, return_tensors="pt")
+    text = reference(source).generate(**inputs, max_new_tokens=count, do_sample=False)
+    return text[0, inputs.input_ids.shape[1] :].tolist()
+
+
+def decoded_tokens(source, prompt, count, replicas=1):
+    pretrained = gpt2.Pretrained.load(str(source))
+    tokens = pretrained.tokenizer.encode(prompt)
+    with gpt2.generator(pretrained, len(tokens), count, replicas) as generate:
+        return generate(tokens)
+
+
+def edited(folder, copy, file="config.json", **changes):
+    shutil.copytree(folder, copy)
+    (copy / file).write_text(json.dumps(json.loads((copy / file).read_text()) | changes))
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("replicas", "placement", "model"), [(2, "spread", "one_layer"), (4, "folded", "two_layers")]
+)
+def test_tokens_equal_those_of_transformers(replicas, placement, model, request, monkeypatch):
+    monkeypatch.setenv("POPXL_PLACEMENT", placement)
+    folder = request.getfixturevalue(model)
+    count = 32 - len(PROMPT.encode())
+    expected = expected_tokens(folder, PROMPT, count)
+    assert len(expected) == count
+    assert len(set(expected)) > 3
+    assert decoded_tokens(folder, PROMPT, count, replicas) == expected
+
+
+def test_one_replica_decodes_up_to_the_end_of_the_text(one_layer, tmp_path):
+    whole = expected_tokens(one_layer, "A", 8)
+    end = next(token for token in whole if token != whole[0])
+    folder = edited(one_layer, tmp_path / "model", eos_token_id=end)
+    (folder / "generation_config.json").unlink()
+    expected = expected_tokens(folder, "A", 8)
+    assert len(expected) < 8
+    assert decoded_tokens(folder, "A", 8) == expected
+
+
+def test_the_continuation_is_printed(one_layer, capsys):
+    gpt2.main(["--model", str(one_layer), "--prompt", PROMPT, "--tokens", "1"])
+    printed = capsys.readouterr().out
+    tokenizer = transformers.GPT2Tokenizer.from_pretrained(one_layer)
+    assert printed == tokenizer.decode(expected_tokens(one_layer, PROMPT, 1)) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--replicas", "3"], "4 heads cannot be split over 3 replicas. Use 1, 2, 4."),
+        (["--prompt", ""], "The prompt is empty"),
+        (["--prompt", "x" * 9], "9 tokens and 24 new ones exceed the model's 32 positions"),
+        (["--prompt", "caf\udce9"], "not valid Unicode"),
+        (["--model", "/no/such/folder"], "must be a folder or a model on huggingface.co"),
+    ],
+)
+def test_bad_arguments_are_explained(one_layer, arguments, message):
+    with pytest.raises(gpt2.InputError, match=message):
+        gpt2.main(["--model", str(one_layer), "--prompt", "A", *arguments])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"activation_function": "relu"}, "activation_function='relu', not 'gelu_new'"),
+        ({"n_layer": 2}, "lacks h.1."),
+    ],
+)
+def test_another_model_is_refused(one_layer, tmp_path, changes, message):
+    with pytest.raises(gpt2.InputError, match=message):
+        gpt2.Pretrained.load(edited(one_layer, tmp_path / "model", **changes))
+
+
+def test_a_saved_tokenizer_does_not_truncate(one_layer, tmp_path):
+    rule = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    folder = edited(one_layer, tmp_path / "model", "tokenizer.json", truncation=rule)
+    assert len(gpt2.Pretrained.load(folder).tokenizer.encode("abcdef")) == 6
+
+
+def test_a_script_shows_an_error_without_a_traceback(tmp_path):
+    command = [sys.executable, EXAMPLES / "gpt2.py", "--prompt", "A", "--model", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr.startswith("error: Cannot read config.json")
+
+
+@pytest.fixture
+def command(one_layer, tmp_path, monkeypatch):
+    monkeypatch.setenv("POPXL_CACHE_DIR", str(one_layer.parent / "gpt2_executables"))
+    (tmp_path / "text").write_text(TEXT, "utf-8")
+    paths = [tmp_path / "text", "--model", one_layer, "--output", tmp_path / "out"]
+    return [*map(str, paths), "--length=8", "--micro-batch=2", "--learning-rate=0.01", "--steps=5"]
+
+
+def losses_of(command, capsys):
+    finetune.main(command)
+    return [float(loss) for loss in re.findall(r"step \d+: loss (\S+)", capsys.readouterr().out)]
+
+
+def trained_in_torch(command):
+    args = finetune.parse_arguments(command)
+    model, losses = reference(args.model), []
+    tokens = np.array(transformers.GPT2Tokenizer.from_pretrained(args.model).encode(TEXT))
+    optimizer = torch.optim.Adam(model.parameters(), args.learning_rate)
+    for step in range(1, args.steps + 1):
+        text = torch.tensor(finetune.draw_batch(tokens, step, args)).flatten(end_dim=-2)
+        loss = torch.nn.functional.cross_entropy(model(text[:, :-1]).logits.mT, text[:, 1:])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return model, optimizer, losses
+
+
+@pytest.mark.parametrize(("data", "tensor", "accumulation"), [(2, 2, 2), (1, 1, 1)])
+def test_training_follows_pytorch(command, tmp_path, capsys, data, tensor, accumulation):
+    command += [f"--data-parallel={data}", f"--tensor-parallel={tensor}"]
+    command += [f"--accumulation={accumulation}"]
+    model, optimizer, losses = trained_in_torch(command)
+    np.testing.assert_allclose(losses_of(command, capsys), losses, rtol=1e-5)
+
+    text = torch.arange(20)[None]
+    saved = reference(tmp_path / "out")
+    torch.testing.assert_close(saved(text).logits, model(text).logits, rtol=0, atol=1e-3)
+
+    # Adam's steps do not show the scale of a gradient, but its moments do.
+    checkpoint = load_file(tmp_path / "out" / "checkpoint.safetensors")
+    for name in "ln_f.bias", "wpe.weight", "h.0.mlp.c_proj.bias":
+        moment = optimizer.state[model.transformer.get_parameter(name)]["exp_avg"]
+        np.testing.assert_allclose(checkpoint[f"{name}.m"], moment, atol=1e-5)
+
+
+def test_an_interrupted_run_resumes_to_the_same_losses(command, capsys, monkeypatch, tmp_path):
+    draw_batch = finetune.draw_batch
+
+    def interrupting(tokens, step, args):
+        if step == 4:
+            raise KeyboardInterrupt
+        return draw_batch(tokens, step, args)
+
+    whole = losses_of([*command, "--output", str(tmp_path / "whole")], capsys)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(finetune, "draw_batch", interrupting)
+        finetune.main([*command, "--save-every=2"])
+    capsys.readouterr()
+
+    with pytest.raises(gpt2.InputError, match="holds weights. Pass --resume"):
+        finetune.main(command)
+    assert len(whole) == 5
+    assert losses_of([*command, "--resume"], capsys) == whole[2:]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_a_text_has_the_same_tokens_however_it_is_saved(one_layer, tmp_path, encoding, newline):
+    (tmp_path / "text").write_text(TEXT, encoding, newline=newline)
+    tokens = finetune.read_tokens(tmp_path / "text", gpt2.Pretrained.load(one_layer).tokenizer)
+    assert tokens.tolist() == transformers.GPT2Tokenizer.from_pretrained(one_layer).encode(TEXT)
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "message"),
+    [
+        (b"", [], "has 0 tokens"),
+        (b"12345678", [], "has 8 tokens, but needs more than --length, 8"),
+        (TEXT.encode("latin-1"), [], "cannot be decoded.*Save it as UTF-8"),
+        ("No byte order mark".encode("utf-16-le"), [], "not plain text"),
+        (TEXT.encode(), ["--length=33"], "the model has 32 positions"),
+        (TEXT.encode(), ["--tensor-parallel=3"], "4 heads cannot be split over 3"),
+        (TEXT.encode(), ["--resume"], "There is no .* to resume from"),
+    ],
+    ids=["empty", "short", "latin-1", "utf-16-le", "length", "heads", "resume"],
+)
+def test_bad_training_input_is_explained(command, tmp_path, content, arguments, message):
+    (tmp_path / "text").write_bytes(content)
+    with pytest.raises(gpt2.InputError, match=message):
+        finetune.main([*command, *arguments])
+
+
+@pytest.mark.skipif(os.environ.get("POPXL_TEST_GPT2") != "1", reason="downloads 550 MB")
+@pytest.mark.parametrize("replicas", [1, 2, 4])
+def test_the_real_weights_give_the_tokens_of_transformers(replicas):
+    case = gpt2.DEFAULT_MODEL, "The best way to learn how a compiler works is", 24
+    assert decoded_tokens(*case, replicas) == expected_tokens(*case)
