@@ -130,8 +130,9 @@ class Entry:
             return {"xla_gpu_shard_autotuning": False}
         steps = all_steps(self.lowered.function)
         if self.platform == "cpu" and any(step.op is FINISH_READ for step in steps):
-            # This pass would remove the barriers before copies are inserted.
-            return {"xla_disable_hlo_passes": "cse_barrier_expander"}
+            # The first pass would remove the barriers before copies are inserted. The second
+            # makes one kernel of a small loop, and aborts the process if that has a barrier.
+            return {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
         return {}
 
     def _on_one_device(

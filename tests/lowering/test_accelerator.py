@@ -1,0 +1,192 @@
+"""The GPU's paths, run on the CPU by forcing them, and lowered for CUDA without running."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import popxl
+from popxl import ops
+from popxl.fp8_utils import host_pow2scale_cast_to_fp8
+from popxl.lowering.entry import Entry, tracing_settings
+from popxl.lowering.pipeline import lower
+from popxl.runtime import device_state
+from popxl.runtime.placing import place
+from popxl.utils import _to_device_info
+from tests.programs import PLACEMENTS, load, run, store
+
+FLOAT8 = (popxl.float8_143, popxl.float8_152)
+REPLICAS, ENTRIES, WIDTH = 4, 7, 3
+
+
+@pytest.fixture(autouse=True)
+def as_accelerator(monkeypatch):
+    monkeypatch.setenv("_POPXL_AS_ACCELERATOR", "1")
+
+
+def for_cuda(ir, placement=None):
+    """Return the lines of the program as CUDA's compiler would be given it."""
+    layout, mesh = place(ir._program, _to_device_info("cpu"), placement)
+    entry = Entry(lower(ir._program, layout), mesh)
+    with tracing_settings("cuda"):
+        export = jax.export.export(entry.jitted("program", "cuda"), platforms=["cuda"])
+        return export(*entry.argument_types()).mlir_module().splitlines()
+
+
+def naming(lines, *op_names):
+    return [line for line in lines if any(f"stablehlo.{name}" in line for name in op_names)]
+
+
+class Bump:
+    """Each replica adds its `offset + 1` to that entry twice, unless it is 0. Entry 2 is saved."""
+
+    def __init__(self):
+        self.ir = ir = popxl.Ir(REPLICAS)
+        with ir.main_graph, popxl.in_sequence():
+            buffer, fixed = (popxl.remote_buffer((WIDTH,), popxl.int32, ENTRIES) for _ in "ab")
+            self.saved = popxl.remote_variable(
+                np.full(WIDTH, 10), buffer, 2, retrieval_mode="all_replicas"
+            )
+            popxl.remote_variable(np.arange(WIDTH), fixed, 1)
+
+            def bump(offset):
+                ops.remote_store(buffer, offset, ops.remote_load(buffer, offset) + offset + 1)
+
+            self.offsets, offset = load(np.int32(0))
+            bumping, idle = ir.create_graph(bump, offset), ir.create_graph(lambda: None)
+
+            def maybe_bump(offset):
+                ops.conditional(ops.cast(offset, popxl.bool), bumping, idle, [offset])
+
+            ops.repeat(ir.create_graph(maybe_bump, offset), 2, offset)
+            self.own = store(ops.remote_load(buffer, offset) + ops.remote_load(fixed, offset))
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_remote_buffers_in_host_memory_hold_the_same_values(placement, monkeypatch):
+    if placement == "mixed":
+        monkeypatch.setattr(device_state, "_LARGEST_STAGED_BYTES", 0)
+    program = Bump()
+    with popxl.Session(program.ir, "cpu", placement=placement) as session:
+        _, mesh = place(program.ir._program, _to_device_info("cpu"), placement)
+        assert {"pinned_host"} == {
+            array.sharding.memory_kind
+            for array in mesh.devices.flat[0].client.live_arrays()
+            if array.shape[-2:] == (ENTRIES, WIDTH) and array.dtype == np.int32
+        }
+        own = session.run({program.offsets: np.array([2, 0, 1, 6])})[program.own]
+        np.testing.assert_array_equal(own, [[16] * 3, [0] * 3, [4, 5, 6], [14] * 3])
+        saved = session.get_tensor_data(program.saved)
+        np.testing.assert_array_equal(saved, [[16] * 3] + [[10] * 3] * 3)
+
+        session.weights_from_host()
+        own = session.run({program.offsets: np.array([2, 2, 3, 6])})[program.own]
+        np.testing.assert_array_equal(own[:, 0], [22, 22, 8, 28])
+
+
+@pytest.mark.parametrize("forced", ["", "1"])
+def test_a_tiny_loop_can_load_and_store(forced, monkeypatch):
+    def count_to_three(offset):
+        buffer = popxl.remote_buffer((), popxl.int32, 4)
+
+        def bump(offset):
+            ops.remote_store(buffer, offset, ops.remote_load(buffer, offset) + 1)
+
+        ops.repeat(offset.ir.create_graph(bump, offset), 3, offset)
+        return ops.remote_load(buffer, offset)
+
+    monkeypatch.setenv("_POPXL_AS_ACCELERATOR", forced)
+    assert run(count_to_three, np.int32(1)) == 3
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_only_single_entries_of_a_remote_buffer_reach_the_gpu(placement):
+    lines = for_cuda(Bump().ir, placement)
+    table = f"{ENTRIES}x{WIDTH}xi32>"
+    (signature,) = [line for line in lines if "@main" in line]
+    arguments = [text for text in signature.split(") -> (")[0].split("%arg") if table in text]
+    assert len(arguments) == 2 and all('memory_kind = "pinned_host"' in text for text in arguments)
+
+    moves = [line for line in lines if '_xla_buffer_placement = "device"' in line]
+    assert moves and not any(table in line for line in moves)
+    uses = {
+        name for line in lines if table in line for name in re.findall(r"stablehlo\.(\w+)", line)
+    }
+    in_place = "dynamic_slice dynamic_update_slice reshape optimization_barrier custom_call"
+    assert uses <= {*in_place.split(), "while", "case", "return"}
+
+
+@pytest.mark.parametrize("dtype", [popxl.float8_143, popxl.float64])
+def test_a_host_buffer_keeps_every_bit(dtype, monkeypatch):
+    monkeypatch.setattr(device_state, "_LARGEST_STAGED_BYTES", 0)
+    data = popxl.utils.to_numpy(np.array([1 + 2**-40, -3]), dtype)
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        buffer = popxl.remote_buffer((2,), dtype, 2)
+        popxl.remote_variable(data, buffer, 0, dtype, downcast=False)
+        copy = popxl.remote_variable(np.zeros_like(data), buffer, 1, dtype, downcast=False)
+        ops.remote_store(buffer, 1, ops.remote_load(buffer, 0))
+    with popxl.Session(ir, "cpu") as session:
+        session.run()
+    assert session.get_tensor_data(copy).tobytes() == data.tobytes()
+
+
+def test_the_cache_tells_the_two_lowerings_apart(tmp_path, monkeypatch):
+    def doubled(x):
+        buffer = popxl.remote_buffer(x.shape, x.dtype)
+        ops.remote_store(buffer, 0, x)
+        return ops.remote_load(buffer, 0) * 2
+
+    monkeypatch.setenv("POPXL_CACHE_DIR", str(tmp_path))
+    for forced, files in (("1", 1), ("1", 1), ("", 2)):
+        monkeypatch.setenv("_POPXL_AS_ACCELERATOR", forced)
+        assert run(doubled, np.float32(3)) == 6
+        assert len(list(tmp_path.iterdir())) == files
+
+
+def test_matmuls_and_convolutions_and_their_gradients_keep_full_precision():
+    def model(x, kernel, w):
+        y = ops.conv_transpose(ops.conv(x, kernel), kernel).reshape((2, -1)) @ w
+        return ops.einsum("ij,kj->ik", y, y)
+
+    ir = popxl.Ir(2)
+    with ir.main_graph:
+        shapes = [(2, 2, 4, 4), (2, 2, 3, 3), (32, 5)]
+        operands = [load(np.ones(shape, np.float32))[1] for shape in shapes]
+        forward = ir.create_graph(model, *operands)
+        backward = popxl.transforms.autodiff(forward)
+        site = ops.call_with_info(forward, *operands)
+        for grad in ops.call(
+            backward.graph, *site.outputs[:1], inputs_dict=backward.inputs_dict(site)
+        ):
+            store(ops.collectives.replicated_all_reduce(grad))
+    products = naming(for_cuda(ir), "dot_general", "convolution")
+    assert len(products) >= 12 and all(line.count("HIGHEST") == 2 for line in products)
+
+
+@pytest.mark.parametrize("placement", ["spread", "mixed"])
+def test_float8_reaches_no_product_and_no_collective(placement):
+    ir = popxl.Ir(4)
+    with ir.main_graph:
+        _, scale = load(np.int32(0))
+        for dtype in FLOAT8:
+            x = ops.host_load(popxl.h2d_stream((2, 2, 2, 2), dtype))
+            for op in (ops.matmul_pow2scaled, ops.conv_pow2scaled, ops.conv_transpose_pow2scaled):
+                store(op(x, x, scale))
+            store(ops.collectives.replicated_all_gather(x))
+            store(ops.collectives.replicated_reduce_scatter(x))
+            for reduction in ("add", "max"):
+                store(ops.collectives.replicated_all_reduce(x, reduction))
+    lines = for_cuda(ir, placement)
+    assert len(naming(lines, "dot_general")) == 2 and naming(lines, "all_gather")
+    assert not any("FNUZ" in line for line in naming(lines, "dot_general", "convolution", "all_"))
+    # A reduction's types are on the lines of its body, which computes on scalars.
+    assert not any(re.search(r"tensor<f8\w+FNUZ>", line) for line in naming(lines, "add", "max"))
+
+
+@pytest.mark.parametrize("dtype", FLOAT8)
+def test_float8_is_gathered_bit_for_bit(dtype):
+    encoded = host_pow2scale_cast_to_fp8(np.array([[1, np.nan], [-0.5, 96]]), dtype, 0, True)
+    gathered = run(ops.collectives.replicated_all_gather, encoded, replicas=2, placement="spread")
+    assert gathered.tobytes() == encoded.tobytes() * 2
