@@ -15,26 +15,26 @@ class _Launcher(NamedTuple):
 
     cluster: str | None
     sign: str
-    count: str
-    index: str
+    instances: str
+    rank: str
     job: tuple[str, ...]
 
 
 # Innermost first: `poprun` may run under `mpirun`, and either in a Slurm allocation.
 _LAUNCHERS = (
-    _Launcher(None, sign=COUNT, count=COUNT, index=INDEX, job=(COORDINATOR,)),
+    _Launcher(None, sign=COUNT, instances=COUNT, rank=INDEX, job=(COORDINATOR,)),
     _Launcher(
         "ompi",
         sign="OMPI_COMM_WORLD_SIZE",
-        count="OMPI_COMM_WORLD_SIZE",
-        index="OMPI_COMM_WORLD_RANK",
+        instances="OMPI_COMM_WORLD_SIZE",
+        rank="OMPI_COMM_WORLD_RANK",
         job=("OMPI_MCA_orte_hnp_uri",),
     ),
     _Launcher(
         "slurm",
         sign="SLURM_STEP_NODELIST",  # The others are set for a whole batch script too.
-        count="SLURM_NTASKS",
-        index="SLURM_PROCID",
+        instances="SLURM_NTASKS",
+        rank="SLURM_PROCID",
         job=("SLURM_JOB_ID", "SLURM_STEP_NODELIST"),
     ),
 )
@@ -82,7 +82,7 @@ class Instance(NamedTuple):
 def launched() -> Instance | None:
     """Return this process's settings, or None if it was not started as an instance."""
     launcher = next((each for each in _LAUNCHERS if os.environ.get(each.sign)), None)
-    if launcher and _number(launcher.count, 1) > 1:
+    if launcher and _number(launcher.instances, 1) > 1:
         instance = _one_of_several(launcher)
     elif os.environ.get(COUNT) or os.environ.get(REPLICAS):
         instance = Instance()
@@ -99,9 +99,9 @@ def this_instance() -> Instance:
 
 
 def _one_of_several(launcher: _Launcher) -> Instance:
-    rank, instances = _number(launcher.index, 0), _number(launcher.count, 1)
+    rank, instances = _number(launcher.rank, 0), _number(launcher.instances, 1)
     if rank >= instances:
-        raise ValueError(f"{launcher.index} is {rank}, but there are only {instances} instances.")
+        raise ValueError(f"{launcher.rank} is {rank}, but there are only {instances} instances.")
     coordinator = os.environ.get(COORDINATOR) or None
     if coordinator is None and not all(map(os.environ.get, launcher.job)):
         raise ValueError(

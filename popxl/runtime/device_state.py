@@ -148,7 +148,8 @@ _fetch = jax.jit(accelerator.fetch)
 
 def _part_of(block: Array, position: tuple[int, ...]) -> np.ndarray:
     if block.sharding.memory_kind != HOST_MEMORY:
-        return np.asarray(block)[(*position, ...)]
+        index: Any = (*position, ...)  # Without the ellipsis, one element is no view.
+        return np.asarray(block)[index]
     # NumPy would copy the whole remote buffer.
     with jax.enable_x64(True):
         return np.asarray(_fetch(block, *position))

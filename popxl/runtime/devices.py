@@ -71,6 +71,10 @@ class DeviceInfo:
         unlock(self._locks or ())
         self._locks = None
 
+    @property
+    def _identity(self) -> tuple[str, int, int]:
+        return self._kind, self._num_ipus, self._index
+
     def _lock_names(self, gpus: Sequence[Any]) -> list[str]:
         if self._kind not in _HARDWARE or not os.environ.get(LOCK_DIR):
             return []
@@ -170,7 +174,7 @@ def acquire(device: DeviceInfo, compiled_for: DeviceInfo, mesh: Mesh) -> None:
 
 def require_compatible(device: DeviceInfo, compiled_for: DeviceInfo) -> None:
     """Raise unless what was compiled for one device runs on the other."""
-    if repr(device) != repr(compiled_for):
+    if device._identity != compiled_for._identity:
         raise RuntimeError(
             f"The Session was compiled for {compiled_for}, so it cannot run on {device}. Make a "
             "new Session for that device."

@@ -98,7 +98,7 @@ def connect(address: str, instances: int, rank: int) -> None:
 
 
 def coordinator_client() -> Any:
-    """Return the connection to the coordinator, which has barriers and a key-value store."""
+    """Return the connection to the coordinator, which has a key-value store."""
     with _for_several_processes():
         from jax._src.distributed import global_state
 

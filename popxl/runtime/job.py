@@ -1,7 +1,6 @@
 """The instances of one job: how they meet, and what their hosts tell each other."""
 
 import atexit
-import contextlib
 import functools
 import itertools
 import json
@@ -21,14 +20,13 @@ from popxl.runtime import jax_internals
 
 LOOPBACK = "127.0.0.1"
 
-# An instance may load data or compile for long. One that has ended is noticed at once.
-_PATIENCE_MS = 7 * 24 * 3600 * 1000
-_FAREWELL_MS = 300 * 1000
+_EXIT = "exit"
 _LARGEST_MESSAGE_BYTES = 1 << 24
 
 _log = Logger("session")
 _lock = threading.RLock()
 _rounds = itertools.count()
+_gone: set[int] = set()
 
 
 def join() -> None:
@@ -54,11 +52,12 @@ def _joined() -> list[Any]:
     host, port = _coordinator(instance)
     is_local = host == LOOPBACK
     _log.info(f"Instance {instance.rank} of {instance.instances} is joining {host}:{port}")
+    coordinator = None
     if instance.rank == 0 and not instance.under_poprun:
         address = f"{host if is_local else '[::]'}:{port}"
         coordinator = jax_internals.start_coordinator(address, instance.instances)
-        atexit.register(_outlive_the_others, instance, coordinator)
     jax_internals.connect(f"{host}:{port}", instance.instances, instance.rank)
+    atexit.register(_leave, instance, coordinator)
     exchange(f"start a job of {instance.replicas} replicas")
     devices = jax_internals.job_cpu_devices(
         instance.local_replicas,
@@ -80,41 +79,55 @@ def _coordinator(instance: Instance) -> tuple[str, str]:
     return LOOPBACK if host == "localhost" else host, port
 
 
-def _outlive_the_others(instance: Instance, coordinator: Any) -> None:
-    """Keep `coordinator` up for the instances that still work, which would abort without it."""
-    client = jax_internals.coordinator_client()
-    if client is None or hasattr(sys, "last_value"):  # An exception is ending this process.
-        return
-    with contextlib.suppress(RuntimeError):
-        exchange("exit", patience_ms=_FAREWELL_MS)
-    for rank in range(1, instance.instances):
-        with contextlib.suppress(RuntimeError):
-            # It never comes, so the barrier fails as soon as it has left.
-            client.wait_at_barrier(f"popxl/outlive/{rank}", _FAREWELL_MS, [0, rank])
+def _leave(instance: Instance, coordinator: Any) -> None:
+    """Say that this instance is gone. If it runs `coordinator`, keep that up for the others."""
+    _post(next(_rounds), _EXIT, None)
+    has_failed = hasattr(sys, "last_value")
+    if coordinator is not None and not has_failed:
+        # This waits for each instance to call it too, or to disconnect.
+        jax_internals.coordinator_client().get_live_nodes(list(range(instance.instances)))
 
 
-def exchange(purpose: str, value: Any = None, patience_ms: int = _PATIENCE_MS) -> list[Any]:
+def exchange(purpose: str, value: Any = None) -> list[Any]:
     """Wait until every instance is about to do `purpose`, and return the `value` of each."""
-    client, rank = jax_internals.coordinator_client(), this_instance().rank
-    rule = "All instances must make the same calls, in the same order."
+    instance = this_instance()
     with _lock:
         number = next(_rounds)
-        try:
-            client.key_value_set(f"popxl/{number}/{rank}", json.dumps([rank, purpose, value]))
-            client.wait_at_barrier("popxl", patience_ms)
-            messages = client.key_value_dir_get(f"popxl/{number}/")
-            client.key_value_delete(f"popxl/{number - 1}/{rank}")
-        except jax.errors.JaxRuntimeError as error:
-            raise RuntimeError(
-                f"Instance {rank} is about to {purpose}, but another has ended. {rule}"
-            ) from error
-    ranks, purposes, values = zip(*sorted(json.loads(text) for _, text in messages), strict=True)
-    for other, theirs in zip(ranks, purposes, strict=True):
+        _post(number, purpose, value)
+        messages = [_message(number, rank) for rank in range(instance.instances)]
+        # All have read the previous round, or they would not be in this one.
+        jax_internals.coordinator_client().key_value_delete(f"popxl/{number - 1}/{instance.rank}")
+    for rank, (theirs, _) in enumerate(messages):
         if theirs != purpose:
             raise RuntimeError(
-                f"Instance {rank} is about to {purpose}, but instance {other} to {theirs}. {rule}"
+                f"Instance {instance.rank} is about to {purpose}, but instance {rank} to {theirs}. "
+                "All instances must make the same calls, in the same order."
             )
-    return list(values)
+    return [value for _, value in messages]
+
+
+def _post(number: int, purpose: str, value: Any) -> None:
+    key = f"popxl/{number}/{this_instance().rank}"
+    jax_internals.coordinator_client().key_value_set(key, json.dumps([purpose, value]))
+
+
+def _message(number: int, rank: int) -> tuple[str, Any]:
+    """Wait for as long as it takes: an instance may be loading data, or compiling."""
+    client = jax_internals.coordinator_client()
+    while rank not in _gone:
+        try:
+            # Briefly each time, because Ctrl-C does not get through.
+            purpose, value = json.loads(
+                client.blocking_key_value_get(f"popxl/{number}/{rank}", 1000)
+            )
+        except jax.errors.JaxRuntimeError as error:
+            if "DEADLINE_EXCEEDED" not in str(error):
+                raise
+            continue
+        if purpose != _EXIT:
+            return purpose, value
+        _gone.add(rank)
+    return _EXIT, None
 
 
 def broadcast(data: np.ndarray | None, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -132,7 +145,11 @@ def broadcast(data: np.ndarray | None, shape: tuple[int, ...], dtype: np.dtype) 
 
 def _sum_over_instances(x: np.ndarray) -> np.ndarray:
     sharding, add = _adder()
-    return np.asarray(add(jax.make_array_from_process_local_data(sharding, x)).addressable_data(0))
+    blocks = [jax.device_put(x, device) for device in sharding.addressable_devices]
+    whole = jax.make_array_from_single_device_arrays(
+        (sharding.num_devices * len(x),), sharding, blocks
+    )
+    return np.asarray(add(whole).addressable_data(0))
 
 
 @functools.cache

@@ -32,6 +32,15 @@ class _LocalCall:
         self._has_run = False
 
     def __call__(self, written: Any, read: Any, inputs: Sequence[np.ndarray]) -> tuple[Any, Any]:
+        try:
+            return self._call(written, read, inputs)
+        except (ValueError, jax.errors.JaxRuntimeError) as error:
+            # The type depends on whether JAX happened to run the program in the background.
+            if "Gloo" not in str(error):
+                raise
+            raise jax.errors.JaxRuntimeError(f"another instance has ended: {error}") from None
+
+    def _call(self, written: Any, read: Any, inputs: Sequence[np.ndarray]) -> tuple[Any, Any]:
         lowered = self._lowered
         if not self._has_run:
             # Gloo connects a group at its first collective, and gives latecomers only seconds.
