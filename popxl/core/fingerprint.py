@@ -31,7 +31,7 @@ def fingerprint(program: Program) -> bytes:
         )
         for value in body.values.values():
             if value.kind is Kind.CONSTANT and value.data is not None:
-                digest.update(value.data.reshape(-1).view("u1"))
+                digest.update(value.data.reshape(-1).view("u1").data)
         for node in body.nodes:
             add(node.op, node.mode.value, _names(node.inputs), _names(node.outputs), node.attrs)
             if node.callees:

@@ -13,6 +13,7 @@ from popxl.core.ir import Program
 from popxl.lowering.entry import Entry, tracing_settings
 from popxl.runtime.cache import CacheEntry
 from popxl.runtime.cache_key import cache_key
+from popxl.runtime.jax_workarounds import lower_unpinned
 from popxl.runtime.stopwatch import shown_if_slow
 
 _log = Logger("session")
@@ -53,12 +54,12 @@ def obtain_executable(program: Program, entry: Entry) -> Executable:
 
 def _compile(entry: Entry, will_be_saved: bool) -> jax.stages.Compiled:
     name = "popxl"
-    if will_be_saved and jax.config.jax_compilation_cache_dir:
+    if will_be_saved and jax.config.values["jax_compilation_cache_dir"]:
         # What JAX loads from its own cache does not survive being serialized again. A name that
         # was never used makes it compile.
         name = f"popxl_{uuid.uuid4().hex}"
     with tracing_settings(entry.platform):
-        return entry.trace(name).lower().compile(entry.compiler_options())
+        return lower_unpinned(entry.trace(name)).compile(entry.compiler_options())
 
 
 def _load(cache: CacheEntry, entry: Entry) -> jax.stages.Compiled | None:
@@ -69,8 +70,9 @@ def _load(cache: CacheEntry, entry: Entry) -> jax.stages.Compiled | None:
     devices = list(entry.mesh.devices.flat)
     try:
         with tracing_settings(entry.platform):
+            serialized, in_tree, out_tree = pickle.loads(payload)
             compiled = serialize_executable.deserialize_and_load(
-                *pickle.loads(payload), backend=devices[0].client, execution_devices=devices
+                serialized, in_tree, out_tree, backend=devices[0].client, execution_devices=devices
             )
     except Exception as error:
         cache.warn(f"Could not load the executable in {path}, so it is compiled again: {error}")

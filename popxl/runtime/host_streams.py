@@ -119,7 +119,7 @@ class HostStreams:
                 f"The input for '{port.stream.tensor_id}' is {array.dtype}, but the stream is "
                 f"{port.stream.dtype.name}. Convert it with `popxl.utils.to_numpy(data, dtype)`."
             )
-        return np.require(array, requirements="CA").view(port.wire_dtype)
+        return np.require(array, requirements=["C", "A"]).view(port.wire_dtype)
 
     def _check_shape(self, array: np.ndarray, port: Port) -> None:
         leading, own = array.shape[: len(self.leading)], array.shape[len(self.leading) :]

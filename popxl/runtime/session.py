@@ -22,8 +22,8 @@ from popxl.runtime import checkpoint
 from popxl.runtime.compiler import obtain_executable
 from popxl.runtime.device_state import DeviceState
 from popxl.runtime.devices import DeviceInfo, acquire, device_for, require_compatible
-from popxl.runtime.dispatch import direct_call
 from popxl.runtime.host_streams import HostStreams
+from popxl.runtime.jax_workarounds import direct_call, lower_unpinned
 from popxl.runtime.placing import place
 from popxl.runtime.processes import for_local_replicas
 from popxl.runtime.report import Report, report_on
@@ -326,7 +326,7 @@ class Session:
     def stablehlo(self, debug_info: bool = False) -> str:
         """Return the program as XLA is given it. `debug_info` adds each op's name and scope."""
         with tracing_settings(self.__entry.platform):
-            return self.__entry.trace("popxl").lower().as_text(debug_info=debug_info)
+            return lower_unpinned(self.__entry.trace("popxl")).as_text(debug_info=debug_info)
 
     def report(self) -> Report:
         """Return the placement, the compile time, and the arithmetic and memory of a run."""
