@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
-from popxl.lowering import cpu_matmuls
+from popxl.lowering import cpu_convolutions, cpu_layouts, cpu_matmuls
 from popxl.lowering.replica_ops import reduce_first_axis
 
 _SHORT = 64
@@ -25,6 +25,8 @@ def _sum_short_leading_axis(x: Array, *, axes: Sequence[int], **params: Any) -> 
 
 
 REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    **cpu_layouts.REPLACEMENTS,
+    "conv_general_dilated": cpu_convolutions.convolve,
     "dot_general": cpu_matmuls.dot_general,
     "reduce_sum": _sum_short_leading_axis,
 }
