@@ -63,7 +63,9 @@ class RemoteBuffer:
     def set_remote_buffer_info(
         self, tensor_dtype: dtypes.dtype, tensor_shape: Iterable[int], entries: int
     ) -> None:
-        """Replace the dtype, the shape and the number of entries."""
+        """Replace the dtype, the shape and the number of entries, until a Session is made."""
+        if self._program.has_session:
+            raise RuntimeError(f"{self} cannot change once the Ir has a Session. Build a new Ir.")
         shape, dtype, _ = as_spec(tensor_shape, tensor_dtype)
         self.entries = entries
         self._buffer.shape, self._buffer.dtype = shape, dtype

@@ -15,11 +15,11 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import safetensors
 
 from popxl import dtypes
+from popxl._instance import this_instance
 from popxl.core.ir import Weight
 from popxl.core.op import Shape
 from popxl.runtime import job
@@ -55,7 +55,7 @@ def save_from_all_instances(path: Path, weights: Iterable[Weight], read: Read) -
     """Like `save`, but the first instance writes, and all return or raise once it has finished."""
     unread, succeeded = iter(weights), False
     try:
-        if jax.process_index() == 0:
+        if this_instance().rank == 0:
             save(path, unread, read)
         succeeded = True
     finally:

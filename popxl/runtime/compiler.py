@@ -13,7 +13,7 @@ from popxl.core.ir import Program
 from popxl.lowering.entry import Entry, tracing_settings
 from popxl.runtime.cache import CacheEntry
 from popxl.runtime.cache_key import cache_key
-from popxl.runtime.jax_workarounds import lower_unpinned
+from popxl.runtime.jax_internals import lower_unpinned
 from popxl.runtime.stopwatch import shown_if_slow
 
 _log = Logger("session")

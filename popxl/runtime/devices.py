@@ -11,6 +11,7 @@ import operator
 import os
 import sys
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
@@ -41,6 +42,9 @@ class DeviceInfo:
             raise ValueError(f"A device has at least one IPU, but {num_ipus!r} were asked for.")
         self._kind, self._num_ipus, self._index, self._offline = kind, int(num_ipus), index, offline
         self._locks: list[LockFile] | None = None
+        # For each Session that has state here, the function that frees it.
+        self._tenants: weakref.WeakKeyDictionary[Any, Callable[[Any], None]]
+        self._tenants = weakref.WeakKeyDictionary()
 
     @property
     def isAttached(self) -> bool:
@@ -67,7 +71,10 @@ class DeviceInfo:
         return not self._offline and _wait(names, lambda late: (self._try_attach(names), late))
 
     def detach(self) -> None:
-        """Give the device up."""
+        """Give the device up. What Sessions keep on it is freed, and not downloaded."""
+        for tenant, evict in list(self._tenants.items()):
+            evict(tenant)
+        self._tenants.clear()
         unlock(self._locks or ())
         self._locks = None
 

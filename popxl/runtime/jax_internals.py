@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -25,6 +25,27 @@ def _needed(ability: str, way_out: str) -> Iterator[None]:
 _for_several_processes = functools.partial(
     _needed, "run several instances as popxl does", "Install jax 0.10.2 or 0.12.1, which do."
 )
+
+
+def direct_call(compiled: Any) -> Callable[..., Any]:
+    """Return what `compiled(...)` forwards to. Forwarding is a tenth of a small run."""
+    try:
+        return compiled._executable.create_cpp_call(compiled._params) or compiled
+    except (AttributeError, TypeError):
+        return compiled
+
+
+def lower_unpinned(traced: jax.stages.Traced) -> jax.stages.Lowered:
+    """Return `traced.lower()`, without leaving the program and its executable in JAX's caches.
+
+    With `keep_unused`, jax 0.12 stores a jaxpr in a weak cache under itself, so it is never freed.
+    """
+    lowered = traced.lower()
+    with contextlib.suppress(ImportError, AttributeError):
+        from jax._src.interpreters.pxla import _dce_jaxpr
+
+        _dce_jaxpr.cache_clear()
+    return lowered
 
 
 def cpu_devices(count: int) -> list[Any]:

@@ -125,8 +125,9 @@ class Runner:
                 _log.warn(f"In the interrupted run, {fault[0].broken_by(fault[1], _PARTLY_RAN)}")
         return self.condition
 
-    def forget(self) -> None:
-        """Note that the state is freed."""
+    def release(self) -> None:
+        """Free the state."""
+        self._state.release()
         self._unread, self.condition = (), ABSENT
 
     def require_state(self, opening: str = "After an earlier failure, the") -> None:

@@ -23,7 +23,7 @@ from popxl.runtime.compiler import obtain_executable
 from popxl.runtime.device_state import DeviceState
 from popxl.runtime.devices import DeviceInfo, acquire, device_for, require_compatible
 from popxl.runtime.host_streams import HostStreams
-from popxl.runtime.jax_workarounds import direct_call, lower_unpinned
+from popxl.runtime.jax_internals import direct_call, lower_unpinned
 from popxl.runtime.placing import place
 from popxl.runtime.processes import for_local_replicas
 from popxl.runtime.report import Report, report_on
@@ -84,7 +84,7 @@ class Session:
         executable = self.__executable = obtain_executable(program, entry)
         program.has_session = True
 
-        state = self.__state = DeviceState(entry)
+        state = DeviceState(entry)
         call = for_local_replicas(direct_call(executable.compiled), entry)
         cpus = len(mesh.local_devices) if entry.platform == "cpu" else 0
         host_bytes = cpus * sum(executable.working_bytes())
@@ -112,17 +112,16 @@ class Session:
     def __enter__(self) -> Self:
         with self.__lock:
             if self.__next_device and not (self._was_attached_stack and self.is_attached):
-                self.__release()
+                self.__runner.release()
                 self._device, self.__next_device = self.__next_device, None
             if was_attached := self.is_attached:
                 require_compatible(self._device, self.__compiled_for)
             else:
                 acquire(self._device, self.__compiled_for, self.__entry.mesh)
                 try:
-                    self.__release()
                     self.weights_from_host()
                 except BaseException:
-                    self.__detach()
+                    self._device.detach()
                     raise
             self._was_attached_stack.append(was_attached)
         return self
@@ -144,24 +143,15 @@ class Session:
                     else:
                         self.weights_to_host()
             finally:
-                self.__detach()
-
-    def __release(self) -> None:
-        self.__runner.forget()
-        self.__state.release()
-
-    def __detach(self) -> None:
-        self.__release()
-        self._device.detach()
+                self._device.detach()
 
     def __has_device_state(self) -> bool:
-        """Return `is_attached`, having caught up with whatever was done to the device directly.
+        """Return `is_attached`, having uploaded if the device was attached directly.
 
         Raises:
             PopartRuntimeError: If the state on the device is lost.
         """
         if not self._device.isAttached:
-            self.__release()
             return False
         if self.__runner.condition is ABSENT:
             self.__upload()
@@ -228,9 +218,10 @@ class Session:
     def __upload(self, only: Iterable[Weight] | None = None) -> None:
         runner, before = self.__runner, self.__runner.settle()
         if before is LOST:
-            self.__release()
+            self.__runner.release()
         elif before is ABSENT:
             require_compatible(self._device, self.__compiled_for)
+            self._device._tenants[self.__runner] = Runner.release
             for weight in self.__weights.all:
                 _log.trace(f"Reusing TensorData for d2hWeightBuffer of tensor {weight.value.id}")
         with signals_held():
@@ -319,8 +310,6 @@ class Session:
             weights.overwrite(fills)
             if self.is_attached:
                 self.__upload()
-            else:
-                self.__release()
             weights.flush()
 
     def stablehlo(self, debug_info: bool = False) -> str:
@@ -337,7 +326,7 @@ class Session:
         if self.is_attached:
             self.__next_device = device
         else:
-            self.__release()
+            self.__runner.release()
             self._device, self.__next_device = device, None
 
     @property

@@ -1,5 +1,6 @@
 """Attaching, detaching, and when variables cross between the host and the device."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -118,6 +119,26 @@ def test_detaching_by_hand_copies_nothing():
         session._was_attached_stack.pop()
         session._device.detach()
     assert session.get_tensor_data(model.count) == 0
+
+
+def test_detaching_by_hand_frees_the_device_arrays_at_once():
+    ir = popxl.Ir()
+    with ir.main_graph:
+        ops.add_(popxl.variable(np.zeros(4321)), popxl.constant(1.0))
+    session = popxl.Session(ir).__enter__()
+    assert (4321,) in [array.shape for array in jax.live_arrays()]
+    session._device.detach()
+    assert (4321,) not in [array.shape for array in jax.live_arrays()]
+
+
+def test_a_buffer_cannot_be_retyped_under_a_session():
+    ir = popxl.Ir()
+    with ir.main_graph:
+        buffer = popxl.remote_buffer((2,), popxl.float32)
+        store(ops.remote_load(buffer, 0))
+    popxl.Session(ir)
+    with pytest.raises(RuntimeError, match="once the Ir has a Session"):
+        buffer.set_remote_buffer_info(popxl.float32, (3,), 1)
 
 
 def test_an_attached_device_is_used_as_it_is(transfers):
