@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 _FEW = 16
+_CONTRACTED, _SQUEEZED = -1, -2
 
 
 class _Named(NamedTuple):
@@ -31,9 +32,6 @@ class _Named(NamedTuple):
         return jnp.expand_dims(ordered, [i for i, a in enumerate(axes) if a not in self.axes])
 
 
-_CONTRACTED = -1
-
-
 def dot_general(lhs: Array, rhs: Array, *, dimension_numbers: Any, **params: Any) -> Array | None:
     """Return the product if one operand has few rows, and XLA might move the other."""
     contracted, batch = dimension_numbers
@@ -44,19 +42,18 @@ def dot_general(lhs: Array, rhs: Array, *, dimension_numbers: Any, **params: Any
     for x, (depth,), paired in zip((lhs, rhs), contracted, batch, strict=True):
         names = {depth: _CONTRACTED} | {axis: i for i, axis in enumerate(paired)}
         operands.append(_Named(x, [names[a] if a in names else next(free) for a in range(x.ndim)]))
+
     rows, matrix = sorted(operands, key=lambda operand: operand.array.size)
     matrix = _as_stored(matrix)
-
-    own = {
-        a: size for a, size in zip(rows.axes, rows.array.shape, strict=True) if a not in matrix.axes
-    }
+    sizes = zip(rows.axes, rows.array.shape, strict=True)
+    own = {axis: size for axis, size in sizes if axis not in matrix.axes}
     count = math.prod(own.values())
     stack, last_two = matrix.axes[:-2], matrix.axes[-2:]
     columns = [a for a in last_two if a not in rows.axes]
     if not columns or _CONTRACTED not in last_two or not 0 < count <= _FEW:
         return None
     if count > 1 and set(stack) <= set(rows.axes):
-        return None
+        return None  # For several rows, XLA goes wrong only with a stack that they lack.
 
     stack_shape = matrix.array.shape[:-2]
     few = rows.arranged([*stack, *own, _CONTRACTED])
@@ -76,7 +73,16 @@ def dot_general(lhs: Array, rhs: Array, *, dimension_numbers: Any, **params: Any
 def _as_stored(operand: _Named) -> _Named:
     """Undo the transposes that made `operand`. A tracer knows the equation that it came from."""
     equation = getattr(operand.array, "parent", None)
-    if equation is None or equation.primitive is not lax.transpose_p:
+    if equation is None or equation.primitive not in (lax.transpose_p, lax.squeeze_p):
         return operand
-    places = sorted(zip(equation.params["permutation"], operand.axes, strict=True))
-    return _as_stored(_Named(equation.in_tracers[0], [name for _, name in places]))
+    source = equation.in_tracers[0]
+    if equation.primitive is lax.transpose_p:
+        places = sorted(zip(equation.params["permutation"], operand.axes, strict=True))
+        return _as_stored(_Named(source, [name for _, name in places]))
+
+    # `jnp.matmul` squeezes out a batch axis of size 1, which hides the transpose before it.
+    names, gone = iter(operand.axes), equation.params["dimensions"]
+    axes = [_SQUEEZED if i in gone else next(names) for i in range(source.ndim)]
+    array, axes = _as_stored(_Named(source, axes))
+    units = [i for i, name in enumerate(axes) if name == _SQUEEZED]
+    return _Named(array.squeeze(units), [name for name in axes if name != _SQUEEZED])

@@ -83,3 +83,17 @@ def test_the_matrices_of_folded_replicas_are_not_copied(rows, transposed):
         w = popxl.variable(matrices, replica_grouping=ir.replica_grouping(group_size=1))
         store(ops.repeat(graph_of(step, x, w), 3, x, w)[0])
     assert scratch_bytes(ir) < matrices.nbytes / 4
+
+
+def test_a_batch_of_one_does_not_hide_a_transpose():
+    def scores(q, k):
+        return q @ (k + 1).transpose((0, 1, 3, 2))
+
+    q, k = random("bamk"), random("bank")
+    np.testing.assert_array_equal(run(scores, q, k), q @ (k + 1).mT, strict=True)
+
+    ir = popxl.Ir()
+    with ir.main_graph:
+        store(scores(popxl.variable(q), popxl.variable(k)))
+    (product,) = [x for x in popxl.Session(ir).stablehlo().splitlines() if "dot_general" in x]
+    assert "(tensor<2x40x5xf32>, tensor<2x5x1xf32>)" in product
