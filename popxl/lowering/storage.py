@@ -18,6 +18,7 @@ from popxl.core.ir import Kind, Value
 from popxl.core.op import Op
 from popxl.lowering.scope import Scope
 from popxl.lowering.ssa import CONSTANT, Var, primitive
+from popxl.lowering.tables import FINISH_READ
 
 
 @primitive
@@ -77,6 +78,10 @@ class Storage:
             # Such an operand would hold an element both old and new, so it is bypassed.
             return self._roots_after(view, content)
         operands = [self.read(operand) for operand in node.inputs]
+        if view.nelms < sum(operand.nelms for operand in node.inputs):
+            # XLA would fuse what computes `content` into an in-place update of a reshaped
+            # operand, and then read elements that the update has already overwritten.
+            content = self._scope.emit(FINISH_READ, content, out=content)
         attrs = {"view": node.op, "attrs": node.attrs}
         news = self._scope.emit_all(_write_back, [content, *operands], operands, attrs)
         return zip(node.inputs, news, strict=True)
