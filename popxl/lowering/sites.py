@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from popxl.core.ir import Body, Buffer, Value
 from popxl.lowering.scope import FLAG, Key, Register, Scope
-from popxl.lowering.ssa import BRANCH, CALL, LOOP, Function, Var
+from popxl.lowering.ssa import BRANCH, CALL, LOOP, Function, Typed, Var
 from popxl.lowering.turns import take_turns
 
 
@@ -108,7 +108,7 @@ def conditional(
         results.append(call(branch, callee, given).outputs[: len(outputs)])
 
     # Both functions get one signature: each passes on the state that only the other writes.
-    types = {Register.ACTIVE: FLAG, **branches[0].params, **branches[1].params}
+    types: dict[Key, Typed] = {Register.ACTIVE: FLAG, **branches[0].params, **branches[1].params}
     threaded = list(dict.fromkeys(key for branch in branches for key in branch.changed()))
     keys = list(dict.fromkeys([Register.ACTIVE, *threaded, *types]))
     functions = []
@@ -119,7 +119,7 @@ def conditional(
 
     inputs = [key if isinstance(key, Var) else scope.read(key, types[key]) for key in keys]
 
-    def branch(predicate: Var, sides: Sequence[Function], operands: Sequence[Var]) -> Sequence[Var]:
+    def either(predicate: Var, sides: Sequence[Function], operands: Sequence[Var]) -> Sequence[Var]:
         attrs = {"threaded": len(threaded)}
         return scope.emit_all(BRANCH, [predicate, *operands], sides[0].results, attrs, (*sides,))
 
@@ -131,10 +131,10 @@ def conditional(
             functions,
             [condition, *inputs],
             len(threaded),
-            lambda sides, operands: branch(operands[0], sides, operands),
+            lambda sides, operands: either(operands[0], sides, operands),
         )
     else:
-        after = branch(condition, functions, inputs)
+        after = either(condition, functions, inputs)
     for key, result in zip(threaded, after, strict=False):
         scope.write(key, result)
     return SiteResult(after[len(threaded) :], {})

@@ -47,11 +47,9 @@ def _replicated_reduce_scatter(t: Array, *, group: Assignment, reduction: str, o
     return t
 
 
-def _opposite(choose: Callable[[], Any]) -> Built:
-    def build(add: _Add, node: Node, operand: int, grads: Sequence[Value]) -> Value:
-        return add(choose(), *grads, **{**node.attrs, "out": node.inputs[0].spec})[0]
-
-    return Built(build)
+def _opposite(add: _Add, node: Node, operand: int, grads: Sequence[Value]) -> Value:
+    op = _replicated_all_gather if node.op is _replicated_slice else _replicated_slice
+    return add(op, *grads, **{**node.attrs, "out": node.inputs[0].spec})[0]
 
 
 def _check_shards_fill_the_whole(t: Value, *, group: Assignment, out: Spec, **attrs: Any) -> None:
@@ -68,7 +66,7 @@ def _check_shards_fill_the_whole(t: Value, *, group: Assignment, out: Spec, **at
 @define_op(
     infer=_declared,
     check=_check_shards_fill_the_whole,
-    grad=_opposite(lambda: _replicated_slice),
+    grad=Built(_opposite),
     receives=Receives.GATHERED,
 )
 def _replicated_all_gather(t: Array, *, group: Assignment, axis: int | None, out: Spec) -> Array:
@@ -77,7 +75,7 @@ def _replicated_all_gather(t: Array, *, group: Assignment, axis: int | None, out
     return jnp.moveaxis(t, 0, axis).reshape(out.shape)
 
 
-@define_op(infer=_declared, grad=_opposite(lambda: _replicated_all_gather), receives=Receives.RANK)
+@define_op(infer=_declared, grad=Built(_opposite), receives=Receives.RANK)
 def _replicated_slice(
     t: Array, rank: Array, *, group: Assignment, axis: int | None, out: Spec
 ) -> Array:
