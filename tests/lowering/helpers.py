@@ -1,0 +1,52 @@
+"""What the tests of the lowering share."""
+
+import sys
+
+import numpy as np
+from jax.sharding import Mesh
+
+import popxl
+from popxl.lowering.entry import Entry
+from popxl.lowering.pipeline import lower
+from popxl.lowering.placement import AXIS, Placement
+from popxl.lowering.tracing import all_steps
+from popxl.runtime.compiler import obtain_executable
+from popxl.runtime.jax_internals import cpu_devices
+
+
+def here(offset=0):
+    """Return the caller's file and line, as errors give them."""
+    frame = sys._getframe(1)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno + offset}"
+
+
+def graph_of(function, *arguments):
+    return popxl.gir().create_graph(function, *arguments)
+
+
+def nothing():
+    return graph_of(lambda: None)
+
+
+def per_replica(data, dtype=None):
+    """Return a variable that starts with one row of `data` on each replica."""
+    grouping = popxl.gir().replica_grouping(group_size=1)
+    return popxl.variable(np.asarray(data), dtype, replica_grouping=grouping)
+
+
+def lowered(ir, devices=1):
+    return lower(ir._program, Placement(ir.replication_factor, devices))
+
+
+def step_names(ir, devices=1):
+    return [step.op.name for step in all_steps(lowered(ir, devices).function)]
+
+
+def entry(ir, devices=1):
+    return Entry(lowered(ir, devices), Mesh(np.array(cpu_devices(devices)), (AXIS,)))
+
+
+def scratch_bytes(ir, devices=1):
+    """Return the memory that XLA needs on each device, beyond arguments and results."""
+    compiled = obtain_executable(ir._program, entry(ir, devices)).compiled
+    return compiled.memory_analysis().temp_size_in_bytes
