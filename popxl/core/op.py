@@ -46,6 +46,8 @@ class Op:
         write_back: For an op that can be a view: `(new, *operands)` to the tuple of new operands.
             The `compute` of such an op takes NumPy arrays too, which is how overlap is found.
         updates: An operand that is overwritten by an extra, last result of `compute`.
+        patch: The operand that replaces, or is combined with, a part of a larger one.
+        ignores_target: Only the type of the first operand matters, so its content can be dropped.
         is_var_update: The ambiguity check sees only the target, which must not be a constant.
         log2_scale: The operand that is a float8 scale, whose range is checked during a run.
         any_place: The operands may be on different IPUs or tile sets.
@@ -64,6 +66,8 @@ class Op:
     grad: GradRule | tuple[GradRule, ...] = STOP
     write_back: Callable[..., tuple[Any, ...]] | None = None
     updates: int | None = None
+    patch: int | None = None
+    ignores_target: bool = False
     is_var_update: bool = False
     log2_scale: int | None = None
     any_place: bool = False

@@ -21,11 +21,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_sing
 
 from popxl.core.ir import Buffer, Value
 from popxl.core.op import Shape
+from popxl.lowering.barrier import BARRIER, CPU_PASSES_THAT_BREAK_BARRIERS
 from popxl.lowering.pipeline import Lowered
 from popxl.lowering.placement import AXIS, Placement
 from popxl.lowering.scope import Register
 from popxl.lowering.ssa import Var
-from popxl.lowering.tables import FINISH_READ, table_spec
+from popxl.lowering.tables import table_spec
 from popxl.lowering.tracing import Tracer, all_steps
 
 Arrays = list[Array]
@@ -125,15 +126,14 @@ class Entry:
 
     def compiler_options(self) -> dict[str, Any]:
         """Return the XLA options that the program depends on."""
-        if self.platform != "cpu" and self._placement.instances > 1:
+        if self.platform != "cpu":
             # Compiling must not take all instances, since some may have hit the cache.
-            return {"xla_gpu_shard_autotuning": False}
-        steps = all_steps(self.lowered.function)
-        if self.platform == "cpu" and any(step.op is FINISH_READ for step in steps):
-            # The first pass would remove the barriers before copies are inserted. The second
-            # makes one kernel of a small loop, and aborts the process if that has a barrier.
-            return {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
-        return {}
+            return {"xla_gpu_shard_autotuning": False} if self._placement.instances > 1 else {}
+        # The default schedule starts all that it can at once, such as every remote load.
+        options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+        if any(step.op is BARRIER for step in all_steps(self.lowered.function)):
+            options["xla_disable_hlo_passes"] = CPU_PASSES_THAT_BREAK_BARRIERS
+        return options
 
     def _on_one_device(
         self, tracer: Tracer, state: Sequence[Array], inputs: Sequence[Array]

@@ -10,6 +10,7 @@ from popxl.core.aliasing import Aliases
 from popxl.core.ir import Body, Mode, Node, Program, Value
 from popxl.core.op import Op, Receives
 from popxl.lowering import faults, sites, tables
+from popxl.lowering.barrier import BARRIER
 from popxl.lowering.collectives import Group
 from popxl.lowering.placement import Placement
 from popxl.lowering.printing import SHOW
@@ -59,6 +60,7 @@ class _BodyPass:
             if node.mode is not Mode.VIEW:
                 _RULES.get(node.op, _BodyPass._compute)(self, node)
         outputs = [self._storage.read(value) for value in body.outputs]
+        self._storage.flush()
 
         by_ref = {body.inputs[i] for _, site in body.sites for i in site.by_ref}
         private = {value for value in body.inputs if value not in by_ref}
@@ -68,7 +70,7 @@ class _BodyPass:
         return sites.Callee(body, function, list(scope.params), writes)
 
     def _compute(self, node: Node) -> None:
-        op, operands = node.op, self._read(node.inputs)
+        op, operands = node.op, self._operands(node)
         if op.log2_scale is not None:
             self._check_operand(node)
         if op.show is not None:
@@ -79,10 +81,20 @@ class _BodyPass:
             )
         updated = () if op.updates is None else node.written
         results = self._scope.emit_all(op, operands, node.outputs + updated, node.attrs)
+        if op.patch is not None and node.mode is Mode.IN_PLACE:
+            results = self._scope.emit_all(BARRIER, results, results, {})
         for value, result in zip(node.outputs, results, strict=False):
             self._storage.define(value, result)
         for value in updated:
             self._overwrite(node, value, results[-1])
+
+    def _operands(self, node: Node) -> tuple[Var, ...]:
+        operands = list(self._read(node.inputs))
+        if node.op.ignores_target:
+            operands[0] = full(self._scope, operands[0], 0)
+        if (patch := node.op.patch) is not None:
+            operands[patch] = self._scope.emit(BARRIER, operands[patch], out=operands[patch])
+        return tuple(operands)
 
     def _site(self, node: Node) -> None:
         callees = [self._whole.callees[body] for body in node.callees]
@@ -137,7 +149,7 @@ class _BodyPass:
         offset = self._storage.read(node.inputs[1])
         row = self._scope.emit(tables.read_row, table, offset, out=_row_of(table))
         if buffer in self._whole.survey.stored:
-            table, row = self._scope.emit_all(tables.FINISH_READ, (table, row), (table, row), {})
+            table, row = self._scope.emit_all(BARRIER, (table, row), (table, row), {})
             self._scope.write(buffer, table)
         self._define_from_row(node.outputs[0], row)
 
@@ -146,8 +158,7 @@ class _BodyPass:
         offset = self._storage.read(node.inputs[1])
         buffer, table = node.attrs["buffer"], self._buffer(node)
         table = self._with_row(table, offset, node.inputs[0], allowed)
-        # Otherwise XLA repeats this write inside the next read, and copies the old table for it.
-        self._scope.write(buffer, self._scope.emit(tables.FINISH_READ, table, out=table))
+        self._scope.write(buffer, self._scope.emit(BARRIER, table, out=table))
 
     def _buffer(self, node: Node) -> Var:
         buffer = node.attrs["buffer"]

@@ -4,21 +4,25 @@
     v += 1               ->    y = x1 * 2
     y = x * 2
 
-Only roots have content. A view is recomputed when it is read after one of its roots has changed.
+A view is recomputed when it is read after one of its roots has changed. A write to a view reaches
+its root only when that is needed, so a chain of views and writes takes linear time.
 """
 
+import itertools
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from jax import Array
 
 from popxl.core.aliasing import Aliases, Elements
-from popxl.core.ir import Kind, Value
+from popxl.core.ir import Kind, Node, Value
 from popxl.core.op import Op
+from popxl.lowering.barrier import BARRIER
 from popxl.lowering.scope import Scope
 from popxl.lowering.ssa import CONSTANT, Var, primitive
-from popxl.lowering.tables import FINISH_READ
 
 
 @primitive
@@ -32,13 +36,25 @@ def _put(root: Array, new: Array, *, source: tuple[int, ...], target: tuple[int,
     return root.ravel().at[np.array(target)].set(new.ravel()[np.array(source)]).reshape(root.shape)
 
 
+@dataclass
+class _Owed:
+    """A write that has yet to reach its root, through views of one operand each."""
+
+    writer: Node | None
+    content: Var
+    # From the root outwards: each view, and what its operand held before the write.
+    path: list[tuple[Value, Var]]
+
+
 class Storage:
     """The content of one body's values, as its nodes run in `scope`."""
 
     def __init__(self, scope: Scope, aliases: Aliases) -> None:
         self._scope, self._aliases = scope, aliases
-        # The last content of each view, and the contents of its roots at that time.
-        self._views: dict[Value, tuple[Var, list[Var]]] = {}
+        self._writes: Counter[Value] = Counter()
+        # The last content of each view, and how often its roots had been written by then.
+        self._views: dict[Value, tuple[Var, list[int]]] = {}
+        self._owed: dict[Value, _Owed] = {}
 
     def read(self, value: Value) -> Var:
         """Return what `value` holds now."""
@@ -48,7 +64,7 @@ class Storage:
         for node in self._aliases.views_behind(value, self._is_current):
             operands = [self.read(operand) for operand in node.inputs]
             (content,) = self._scope.emit_all(node.op, operands, node.outputs, node.attrs)
-            self._views[node.outputs[0]] = content, self._roots_of(node.outputs[0])
+            self._views[node.outputs[0]] = content, self._age(node.outputs[0])
         return self._views[value][0]
 
     def define(self, value: Value, content: Var) -> None:
@@ -60,6 +76,9 @@ class Storage:
 
     def write(self, value: Value, content: Var) -> None:
         """Overwrite `value`, and with it everything that shares its elements."""
+        value = self._aliases.original(value)
+        if self._aliases.is_view(value) and self._write_lazily(value, content):
+            return
         # Depth first, so that two operands with one root each start from the other's result.
         pending = [(value, content)]
         while pending:
@@ -68,7 +87,33 @@ class Storage:
             if self._aliases.is_view(value):
                 pending.extend(self._operands_after(value, content))
             elif value.kind is not Kind.CONSTANT:
+                self._owed.pop(value, None)
+                self._writes[value] += 1
                 self._scope.write(value, content)
+
+    def flush(self) -> None:
+        """Bring every root up to date in the scope."""
+        for root in list(self._owed):
+            self._read_root(root)
+
+    def _write_lazily(self, view: Value, content: Var) -> bool:
+        """Note the write, unless a view on the way to the root has several operands."""
+        root = self._aliases.roots(view)[0]
+        earlier = self._owed[root].path if root in self._owed else []
+        views, below = [], view
+        while self._aliases.is_view(below) and not (earlier and below is earlier[-1][0]):
+            assert below.producer is not None
+            if len(below.producer.inputs) > 1 or root.kind is Kind.CONSTANT:
+                return False
+            views.append(below)
+            below = self._aliases.original(below.producer.inputs[0])
+        path = [] if below is root else earlier
+        views.reverse()
+        path += [(v, self.read(operand)) for operand, v in itertools.pairwise([below, *views])]
+        self._owed[root] = _Owed(self._scope.node, content, path)
+        self._writes[root] += 1
+        self._views[view] = content, self._age(view)
+        return True
 
     def _operands_after(self, view: Value, content: Var) -> Iterable[tuple[Value, Var]]:
         """Return what `view` is made of, with the contents that make it hold `content`."""
@@ -78,13 +123,15 @@ class Storage:
             # Such an operand would hold an element both old and new, so it is bypassed.
             return self._roots_after(view, content)
         operands = [self.read(operand) for operand in node.inputs]
+        return zip(node.inputs, self._written_back(view, content, operands), strict=True)
+
+    def _written_back(self, view: Value, content: Var, operands: list[Var]) -> tuple[Var, ...]:
+        node = view.producer
+        assert node is not None
         if view.nelms < sum(operand.nelms for operand in node.inputs):
-            # XLA would fuse what computes `content` into an in-place update of a reshaped
-            # operand, and then read elements that the update has already overwritten.
-            content = self._scope.emit(FINISH_READ, content, out=content)
+            content = self._scope.emit(BARRIER, content, out=content)
         attrs = {"view": node.op, "attrs": node.attrs}
-        news = self._scope.emit_all(_write_back, [content, *operands], operands, attrs)
-        return zip(node.inputs, news, strict=True)
+        return self._scope.emit_all(_write_back, [content, *operands], operands, attrs)
 
     def _roots_after(self, view: Value, content: Var) -> Iterable[tuple[Value, Var]]:
         elements = Elements(self._aliases)
@@ -98,12 +145,19 @@ class Storage:
                 )
 
     def _read_root(self, root: Value) -> Var:
-        if root.kind is Kind.CONSTANT and root not in self._scope.current:
-            self._scope.current[root] = self._scope.emit(CONSTANT, value=root, out=root)
-        return self._scope.read(root, root)
+        scope = self._scope
+        if root.kind is Kind.CONSTANT and root not in scope.current:
+            scope.current[root] = scope.emit(CONSTANT, value=root, out=root)
+        if owed := self._owed.pop(root, None):
+            reader, scope.node, content = scope.node, owed.writer, owed.content
+            for view, operand in reversed(owed.path):
+                (content,) = self._written_back(view, content, [operand])
+            scope.write(root, content)
+            scope.node = reader
+        return scope.read(root, root)
 
-    def _roots_of(self, view: Value) -> list[Var]:
-        return [self._read_root(root) for root in self._aliases.roots(view)]
+    def _age(self, view: Value) -> list[int]:
+        return [self._writes[root] for root in self._aliases.roots(view)]
 
     def _is_current(self, view: Value) -> bool:
-        return view in self._views and self._views[view][1] == self._roots_of(view)
+        return view in self._views and self._views[view][1] == self._age(view)

@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 
 from popxl import dtypes
 from popxl.core.op import Shape, Spec
-from popxl.lowering.ssa import FoldOp, primitive
+from popxl.lowering.ssa import primitive
 
 # XLA widens these to write a row, which takes a pass over the whole table. So tables hold bits.
 _BITS = {
@@ -55,12 +55,3 @@ def write_row(table: Array, index: Array, row: Array, allowed: Array | None = No
 def advance(cursor: Array, allowed: Array) -> Array:
     """Return the cursor, one further where `allowed`."""
     return cursor + allowed.astype(cursor.dtype)
-
-
-# `(table, row)` unchanged, but the row is read before anything that uses this table. Otherwise
-# XLA may delay the read past a write, and copies the whole table to keep the old row.
-FINISH_READ = FoldOp(
-    "finish_read",
-    lambda varying, *arrays: lax.optimization_barrier(arrays),
-    lambda varying: varying,
-)

@@ -81,7 +81,11 @@ def dynamic_slice(
 
 
 @define_op(
-    infer=same_as_input, check=_check_update, grad=(by_vjp(1), STOP, by_vjp(1)), linear=((0, 2),)
+    infer=same_as_input,
+    check=_check_update,
+    grad=(by_vjp(1), STOP, by_vjp(1)),
+    linear=((0, 2),),
+    patch=2,
 )
 def _dynamic_update(t: Array, index: Array, t_update: Array, *, axes: Shape, sizes: Shape) -> Array:
     fits = all(size <= t.shape[axis] for axis, size in zip(axes, sizes, strict=True))

@@ -42,6 +42,7 @@ def _values_grad(grad: Array, t: Any, indices: Array, values: Any, *, axis: int)
     check=_check_scatter,
     grad=(by_hand(_t_grad, 1), STOP, by_hand(_values_grad, 1)),
     linear=((0, 2),),
+    patch=2,
 )
 def _scatter(t: Array, indices: Array, values: Array, *, axis: int) -> Array:
     return Destinations(values.shape, indices, axis).overwrite(t, values)

@@ -128,6 +128,7 @@ def _saving_for_ties(formula: Any, operand: int) -> Chosen:
     infer=_infer,
     check=_check,
     grad=(_saving_for_ties(_data_grad, 0), STOP, _saving_for_ties(_initial_grad, 2)),
+    patch=0,
 )
 def _scatter_reduce(
     data: Array,

@@ -58,6 +58,17 @@ def accumulated_by_reference(x, w):
     return replicated_all_reduce(total)
 
 
+def accumulated_in_a_variable(x, w):
+    def body(total: popxl.TensorByRef, x, w):
+        var_updates.accumulate_(total, gradient(x, w))
+
+    total = popxl.variable(np.zeros(w.shape))
+    ops.repeat(graph_of(body, total, x, w), 3, total, x, w)
+    reduced = replicated_all_reduce(total, "mean")
+    var_updates.accumulator_zero_(total)
+    return reduced
+
+
 def training(reduced_gradient, dtype=np.float32):
     ir = popxl.Ir(REPLICAS)
     with ir.main_graph, popxl.in_sequence():
@@ -76,6 +87,7 @@ def training(reduced_gradient, dtype=np.float32):
         by_autodiff,
         carried_round_a_loop,
         accumulated_by_reference,
+        accumulated_in_a_variable,
     ],
 )
 def test_no_weight_or_gradient_exists_once_for_each_replica(reduced_gradient):

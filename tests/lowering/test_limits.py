@@ -96,6 +96,11 @@ def chain_of_writers(x, length):
         x = ops.relu_(x)
 
 
+def chain_of_views_and_writers(x, length):
+    for _ in range(length // 2):
+        x = ops.relu_(ops.slice_(x, step=-1))
+
+
 def sequence_of_writers_and_readers(x, length):
     with popxl.in_sequence():
         for _ in range(length // 2):
@@ -140,6 +145,7 @@ def calls_to_lower(ir):
         chain_of_views_of_a_constant,
         chain_of_views_that_repeat,
         chain_of_writers,
+        chain_of_views_and_writers,
         sequence_of_writers_and_readers,
         unordered_readers_of_a_chain_of_views,
     ],

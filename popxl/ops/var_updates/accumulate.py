@@ -136,8 +136,7 @@ def accumulate_moving_average_square_(t: Tensor, X: Tensor, f: float | Tensor) -
 
 
 def _check_scale(t: Value, *factors: Value, f: Factor) -> None:
-    if f != 0:
-        require_numbers(t)
+    require_numbers(t)
     require_reals(*factors)
     for factor in factors:
         if factor.nelms != 1 and broadcast_shapes(t.shape, factor.shape) != t.shape:
@@ -146,8 +145,6 @@ def _check_scale(t: Value, *factors: Value, f: Factor) -> None:
 
 @_define_update(_check_scale, linear=((0,),))
 def _accumulator_scale_(t: Array, *factors: Array, f: Factor) -> Array:
-    if f == 0:
-        return jnp.zeros_like(t)
     dtype = working_dtype(t, factors, f)
     (scale,) = read_factors(dtype, factors, f)
     return (scale * t.astype(dtype)).astype(t.dtype)
@@ -158,12 +155,19 @@ def accumulator_scale_(t: Tensor, f: float | Tensor) -> Tensor:
 
     The number 0 stores zeros, even over NaN and infinity. A Tensor that holds 0 multiplies.
     """
+    if not isinstance(f, Tensor) and as_number("f", f) == 0:
+        return accumulator_zero_(t)
     return _emit_update(_accumulator_scale_, t, f=f)
+
+
+@define_op(infer=same_as_input, grad=STOP, is_var_update=True, ignores_target=True)
+def _accumulator_zero_(t: Array) -> Array:
+    return jnp.zeros_like(t)
 
 
 def accumulator_zero_(t: Tensor) -> Tensor:
     """Overwrite `t` with zeros and return an alias of it."""
-    return accumulator_scale_(t, 0.0)
+    return emit_inplace(_accumulator_zero_, t)
 
 
 def _check_sparse(
@@ -179,7 +183,7 @@ def _check_sparse(
         raise PopartError(f"{X} must have the shape {shape}, to fit {listed(t, indices)}.")
 
 
-@_define_update(_check_sparse)
+@_define_update(_check_sparse, patch=1)
 def _sparse_accumulate_(
     t: Array, X: Array, indices: Array, *factors: Array, f: Factor, axis: int
 ) -> Array:
@@ -215,7 +219,7 @@ def _check_copy(t: Value, X: Value) -> None:
         raise PopartError(f"{listed(t, X)} must have the same shape.")
 
 
-@_define_update(_check_copy, linear=((1,),))
+@_define_update(_check_copy, linear=((1,),), ignores_target=True)
 def _copy_var_update_(t: Array, X: Array) -> Array:
     return X
 

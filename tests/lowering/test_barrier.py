@@ -1,0 +1,67 @@
+"""Updates in place stay right, and cost no more than the part that they change."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import popxl
+from popxl import ops
+from tests.lowering.helpers import graph_of, scratch_bytes
+from tests.programs import load, run, store
+
+N = 4
+
+
+def by_dynamic_update(t, row):
+    return ops.dynamic_update(t, popxl.constant([1]), row, [0], [1], True)
+
+
+def by_scatter(t, row):
+    return ops.scatter(t, popxl.constant(np.ones((1, N), np.int32)), row)
+
+
+def by_scatter_reduce(t, row):
+    return ops.scatter_reduce(row, popxl.constant([1]), "max", t)
+
+
+def by_sparse_accumulate(t, row):
+    old = popxl.constant(np.arange(N, 2 * N, dtype=np.float32)[None])
+    return ops.var_updates.sparse_accumulate_(t, row - old, popxl.constant([1]))
+
+
+@pytest.mark.parametrize(
+    "update", [by_dynamic_update, by_scatter, by_scatter_reduce, by_sparse_accumulate]
+)
+def test_a_patch_can_be_computed_from_what_it_overwrites(update):
+    def build(x, identity):
+        flat = x @ identity
+        reversed_row = flat.flatten()[2 * N - 1 : N - 1 : -1].reshape((1, N))
+        return update(flat.reshape((N, N)), reversed_row * 2 + 1)
+
+    expected = np.arange(N * N, dtype=np.float32).reshape(N, N)
+    x = expected.reshape(-1, 2 * N).copy()
+    expected[1] = expected[1, ::-1] * 2 + 1
+    assert_array_equal(run(build, x, np.eye(2 * N, dtype=np.float32)), expected)
+
+
+def test_a_cache_with_a_unit_axis_is_updated_without_a_copy():
+    def step(x, position, cache: popxl.TensorByRef):
+        ops.dynamic_update_(cache, position, x, [2], [1], True)
+        scores = x @ cache.transpose((0, 1, 3, 2))
+        return ops.softmax(scores, -1) @ cache, position + 1
+
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        cache = popxl.variable(np.zeros((1, 4, 1024, 64)))
+        inputs = load(np.zeros((1, 4, 1, 64), "f"))[1], load(np.int32(0))[1], cache
+        store(ops.repeat(graph_of(step, *inputs), 8, *inputs)[0])
+    assert scratch_bytes(ir) < 4 * cache.nelms // 2
+
+
+def test_remote_entries_are_not_all_loaded_at_once():
+    ir, elements = popxl.Ir(), 1 << 16
+    with ir.main_graph, popxl.in_sequence():
+        for _ in range(8):
+            buffer = popxl.remote_buffer((elements,), popxl.float32, 2)
+            ops.remote_store(buffer, 0, ops.remote_load(buffer, 0) + 1)
+    assert scratch_bytes(ir) < 3 * 4 * elements
