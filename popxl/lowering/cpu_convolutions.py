@@ -33,7 +33,7 @@ _WIDE = 4
 # How much is written out in full, for the sake of compile time.
 _MAX_SLICES, _MAX_UNROLLED_GROUPS = 128, 4
 # Patches are made for as many samples as stay in the cache, and not at all for a huge sample.
-_CACHED_ELEMENTS, _MAX_PATCH_ELEMENTS = 1 << 19, 1 << 23
+_CACHED_ELEMENTS, _MAX_PATCH_ELEMENTS = 1 << 20, 1 << 23
 
 _Slices = Sequence[list[slice]]
 
@@ -168,7 +168,8 @@ def _correlate_one_group(x: Array, w: Array, axes: Sequence[_Axis]) -> Array:
         return jnp.moveaxis(y, 0, -2)
 
     def add_samples(total: Array, samples: Sequence[Array]) -> tuple[Array, None]:
-        planes = jnp.moveaxis(_padded(samples[0], axes), -1, 0)
+        # Transposed before it is padded, or XLA would transpose it again for each slice.
+        planes = _padded(jnp.moveaxis(samples[0], -1, 0), axes, first_spatial=2)
         patches = _patches(planes, slices, first_spatial=2, channels=0)
         return total + patches.reshape(rows, -1) @ samples[1].reshape(-1, outputs), None
 
@@ -212,9 +213,11 @@ def _slices(count: int, distance: int, length: int, step: int) -> list[slice]:
     return [slice(start, start + (length - 1) * step + 1, step) for start in starts]
 
 
-def _padded(x: Array, axes: Sequence[_Axis]) -> Array:
-    spatial = [(*axis.padding, axis.input_dilation - 1) for axis in axes]
-    return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *spatial, (0, 0, 0)])
+def _padded(x: Array, axes: Sequence[_Axis], first_spatial: int = 1) -> Array:
+    widths = [(0, 0, 0)] * x.ndim
+    for i, axis in enumerate(axes, first_spatial):
+        widths[i] = (*axis.padding, axis.input_dilation - 1)
+    return lax.pad(x, np.zeros((), x.dtype), widths)
 
 
 def _is_narrow(groups: int, channels: int, outputs: int, slices: _Slices, limit: int) -> bool:
