@@ -60,7 +60,8 @@ def report_on(entry: Entry, executable: Executable) -> Report:
         device=entry.mesh.devices.flat[0].device_kind,
         cache_hit=executable.cache_hit,
         compile_seconds=executable.seconds,
-        flops=devices * count_flops(entry.trace("popxl").jaxpr),
+        # Traced as for a GPU, to leave out what the CPU rewrites add.
+        flops=devices * count_flops(entry.trace("popxl", "cuda").jaxpr),
         variable_bytes=sizes[False],
         remote_buffer_bytes=sizes[True],
         temporary_bytes=devices * executable.working_bytes()[0],
