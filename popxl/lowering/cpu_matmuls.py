@@ -1,12 +1,15 @@
-"""Products of a large matrix with a few rows, in a form that reads the matrix once, where it lies.
+"""Matrix products in forms that read their operands where they lie.
 
-Such a product is bound by memory. XLA first brings every product into the form `(..., m, k) @
-(..., k, n)`, and transposing the matrix for that costs ten times the product, at every iteration
-of a loop. It happens for `x @ w.T`, and for a stack of matrices, as folded replicas have. So the
-rows are transposed and broadcast to suit the matrix instead:
+XLA first brings every product into the form `(..., m, k) @ (..., k, n)`. With only a few rows,
+transposing the matrix for that costs ten times the product, at every iteration of a loop. It
+happens for `x @ w.T`, and for a stack of matrices, as folded replicas have. So the rows are
+transposed and broadcast to suit the matrix instead:
 
     x @ w.T         becomes   (w @ x.T).T
     x @ stack       becomes   broadcast(x) @ stack
+
+XLA also transposes to contract several axes, as a gradient that is summed over the fold does. So
+those axes are first merged into one.
 """
 
 import math
@@ -33,10 +36,21 @@ class _Named(NamedTuple):
 
 
 def dot_general(lhs: Array, rhs: Array, *, dimension_numbers: Any, **params: Any) -> Array | None:
-    """Return the product if one operand has few rows, and XLA might move the other."""
+    """Return the product, unless XLA would leave both operands where they lie anyway."""
     contracted, batch = dimension_numbers
-    if len(contracted[0]) != 1:
-        return None
+    options = {key: params[key] for key in ("precision", "preferred_element_type")}
+    if len(contracted[0]) == 1:
+        return _with_few_rows(lhs, rhs, contracted, batch, options)
+    leading = tuple(range(len(contracted[0])))
+    if leading and not batch[0] and all(tuple(axes) == leading for axes in contracted):
+        lhs, rhs = (lax.collapse(x, 0, len(leading)) for x in (lhs, rhs))
+        return lax.dot_general(lhs, rhs, (((0,), (0,)), ((), ())), **options)
+    return None
+
+
+def _with_few_rows(
+    lhs: Array, rhs: Array, contracted: Any, batch: Any, options: dict[str, Any]
+) -> Array | None:
     free = iter(range(len(batch[0]), lhs.ndim + rhs.ndim))
     operands = []
     for x, (depth,), paired in zip((lhs, rhs), contracted, batch, strict=True):
@@ -61,7 +75,6 @@ def dot_general(lhs: Array, rhs: Array, *, dimension_numbers: Any, **params: Any
     few = jnp.broadcast_to(few, (*stack_shape, *few.shape[-2:]))
     leading = tuple(range(len(stack)))
     standard = ((len(stack) + 1,), (len(stack),)), (leading, leading)
-    options = {key: params[key] for key in ("precision", "preferred_element_type")}
     if last_two[0] == _CONTRACTED:
         product = lax.dot_general(few, matrix.array, standard, **options)
     else:

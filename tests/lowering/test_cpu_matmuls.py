@@ -97,3 +97,12 @@ def test_a_batch_of_one_does_not_hide_a_transpose():
         store(scores(popxl.variable(q), popxl.variable(k)))
     (product,) = [x for x in popxl.Session(ir).stablehlo().splitlines() if "dot_general" in x]
     assert "(tensor<2x40x5xf32>, tensor<2x5x1xf32>)" in product
+
+
+@pytest.mark.parametrize(("lhs", "rhs"), [("ark", "arn"), ("arsk", "ars"), ("ar", "arkn")])
+def test_leading_axes_are_contracted_as_one(lhs, rhs):
+    leading = tuple(i for i, axis in enumerate(lhs) if axis in rhs)
+    params = {"dimension_numbers": ((leading, leading), ((), ())), "precision": None}
+    x, y = jax.numpy.asarray(random(lhs)), jax.numpy.asarray(random(rhs))
+    product = cpu_matmuls.dot_general(x, y, **params, preferred_element_type=None)
+    np.testing.assert_array_equal(product, lax.dot_general(x, y, **params), strict=True)
