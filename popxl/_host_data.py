@@ -21,18 +21,25 @@ def as_array(x: Any) -> np.ndarray:
 
     Float8 data, whichever library it came from, comes back with PopXL's record dtype.
     """
-    array = _from_torch(x) if is_torch_tensor(x) else np.asarray(x)
+    try:
+        array = _from_torch(x) if is_torch_tensor(x) else np.asarray(x)
+    except TypeError as error:
+        raise _not_host_data(x) from error
     if array.dtype.kind in "OSU" and not all(isinstance(e, numbers.Number) for e in array.flat):
         # NumPy would cast None to NaN, and parse strings.
-        raise TypeError(
-            f"{reprlib.repr(x)} is not numeric host data. Pass an array, a list or a number."
-        )
+        raise _not_host_data(x)
     if not array.dtype.isnative:
         return array.astype(array.dtype.newbyteorder("="))
     for float8 in (dtypes.float8_143, dtypes.float8_152):
         if array.dtype == float8._native:
             return array.view(float8.as_numpy())
     return array
+
+
+def _not_host_data(x: Any) -> TypeError:
+    return TypeError(
+        f"{reprlib.repr(x)} is not numeric host data. Pass an array, a list or a number."
+    )
 
 
 def _from_torch(tensor: Any) -> np.ndarray:

@@ -8,6 +8,8 @@ import operator
 from collections.abc import Iterable
 from functools import cached_property
 
+__all__ = ["ReplicaGrouping"]
+
 # The group of each replica. Groups are numbered in order of their first member.
 Assignment = tuple[int, ...]
 

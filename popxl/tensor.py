@@ -25,6 +25,19 @@ from popxl.utils import to_numpy
 if TYPE_CHECKING:
     from popxl.ir import Ir
 
+__all__ = [
+    "Constant",
+    "HostTensor",
+    "Tensor",
+    "TensorByRef",
+    "TensorSpec",
+    "Variable",
+    "constant",
+    "graph_input",
+    "graph_output",
+    "host_tensor_types",
+]
+
 
 class _IsTorchTensor(type):
     def __instancecheck__(cls, instance: object) -> bool:

@@ -23,8 +23,19 @@ def place_of(value: Value, trust_sites: bool = True) -> Place | None:
     for candidate in reversed(candidates):
         node = candidate.producer or candidate.first_consumer
         if node is not None and (trust_sites or not node.callees):
-            return candidate.place or node.origin.place
+            return _chosen_by_callee(candidate) or candidate.place or node.origin.place
     return None
+
+
+def _chosen_by_callee(value: Value) -> Place | None:
+    """Return where a callee put the result of a site, unless it left that at the default."""
+    site = value.producer
+    if site is None or not site.callees:
+        return None
+    output = dict(zip(site.outputs, site.callees[0].outputs, strict=False)).get(value)
+    if output is None:
+        return None
+    return _chosen_by_callee(output) or (output.place if output.place != Place() else None)
 
 
 def check_same_place(operands: Iterable[tuple[str, Value]]) -> None:

@@ -34,7 +34,7 @@ from popxl.ops.roi_align import *
 from popxl.ops.scatter import *
 from popxl.ops.scatter_reduce import *
 from popxl.ops.shape import *
-from popxl.ops.slicing import *
+from popxl.ops.slice import *
 from popxl.ops.sorting import *
 from popxl.ops.transfers import host_load, host_store, remote_load, remote_load_, remote_store
 from popxl.ops.unary import *

@@ -45,7 +45,7 @@ def read_factors(dtype: np.dtype, operands: Sequence[Array], *factors: Factor) -
     return [read(factor) for factor in factors]
 
 
-def working_dtype(t: Array, operands: Sequence[Array] = (), *factors: Factor) -> np.dtype:
+def update_dtype(t: Array, operands: Sequence[Array] = (), *factors: Factor) -> np.dtype:
     """Return the dtype to update `t` in. Integers stay exact unless a factor can be a fraction."""
     if jnp.issubdtype(t.dtype, jnp.inexact):
         return jnp.promote_types(t.dtype, jnp.float32)

@@ -1,5 +1,6 @@
 """The plain numbers among an op's arguments: reading them in, and giving them a dtype."""
 
+import math
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -13,9 +14,11 @@ from popxl.ops._precision import widened
 
 def as_number(name: str, value: Any) -> int | float:
     """Return a real number of any library as a Python one. An integer keeps all its digits."""
-    if isinstance(value, int | np.integer):
+    if hasattr(value, "item") and math.prod(value.shape) == 1:
+        value = value.item()
+    if isinstance(value, int):
         return int(value)
-    if isinstance(value, str) or not hasattr(value, "__float__"):
+    if hasattr(value, "shape") or not hasattr(value, "__float__"):
         raise TypeError(f"`{name}` must be a real number, but is {value!r}.")
     return float(value)
 

@@ -31,6 +31,11 @@ def broadcast_shapes(*shapes: Shape) -> Shape | None:
     return result
 
 
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    """Return `shape` with `size` as the length of `axis`, which is not negative."""
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
 def broadcast(dtype: dtypes.dtype, *operands: Value) -> Spec:
     """Return the type of an elementwise result, which is a shard if an operand is."""
     shape = broadcast_shapes(*[value.shape for value in operands])

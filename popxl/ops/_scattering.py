@@ -9,7 +9,7 @@ from popxl.core.ir import Value
 from popxl.core.op import Shape
 from popxl.errors import PopartError
 from popxl.ops._indices import Selection, signed
-from popxl.ops._rules import listed
+from popxl.ops._rules import listed, resized
 
 
 def require_no_larger(indices: Value, data: Value) -> None:
@@ -67,8 +67,3 @@ class Destinations:
             if axis not in self._shared
         }
         return Selection(block, positions | {self._axis: indices})
-
-
-def resized(shape: Shape, axis: int, size: int) -> Shape:
-    """Return `shape` with `size` as the length of `axis`, which is not negative."""
-    return (*shape[:axis], size, *shape[axis + 1 :])

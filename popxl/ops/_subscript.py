@@ -10,7 +10,7 @@ from popxl.ops._emit import check_operands
 from popxl.ops.comparison import where
 from popxl.ops.gather import gather
 from popxl.ops.shape import emit_reshape
-from popxl.ops.slicing import emit_slice
+from popxl.ops.slice import emit_slice
 from popxl.tensor import Tensor, constant
 
 

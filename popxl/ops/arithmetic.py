@@ -13,7 +13,7 @@ from popxl.core.gradient import STOP, Chosen, by_hand, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Op, define_op
 from popxl.ops._emit import check_operands, emit, emit_inplace
-from popxl.ops._factors import Factor, read_factors, require_scalars, split_factors, working_dtype
+from popxl.ops._factors import Factor, read_factors, require_scalars, split_factors, update_dtype
 from popxl.ops._numbers import as_inexact
 from popxl.ops._rules import (
     elementwise,
@@ -224,7 +224,7 @@ def _check_scaled_add(X: Value, Y: Value, *factors: Value, **attrs: Any) -> None
 
 
 def _term_grad(term: int, grad: Array, X: Any, Y: Any, *factors: Array, **attrs: Factor) -> Array:
-    dtype = working_dtype(grad, factors, attrs["a"], attrs["b"])
+    dtype = update_dtype(grad, factors, attrs["a"], attrs["b"])
     return grad.astype(dtype) * read_factors(dtype, factors, attrs["a"], attrs["b"])[term]
 
 
@@ -240,7 +240,7 @@ def _saving_factors(term: int) -> Chosen:
     linear=((0, 1),),
 )
 def _scaled_add(X: Array, Y: Array, *factors: Array, a: Factor, b: Factor) -> Array:
-    dtype = working_dtype(X, factors, a, b)
+    dtype = update_dtype(X, factors, a, b)
     scale_x, scale_y = read_factors(dtype, factors, a, b)
     return (scale_x * X.astype(dtype) + scale_y * Y.astype(dtype)).astype(X.dtype)
 

@@ -1,7 +1,5 @@
 """Ops that make booleans, and `where`, which uses them."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,7 +10,7 @@ from popxl.core.op import Op, Spec, define_op
 from popxl.ops._emit import check_operands, emit
 from popxl.ops._rules import broadcast, require_ordered, require_same_dtype
 from popxl.ops.copies import identity
-from popxl.ops.utils import cast_if_needed
+from popxl.ops.utils import cast_if_needed, check_tensor_ipu_and_tile_set
 from popxl.tensor import Tensor
 
 __all__ = [
@@ -70,12 +68,18 @@ def less(input: Tensor, other: Tensor) -> Tensor:
     return emit(_less, input, other)
 
 
-def _emit_logical(op: Op, **operands: Any) -> Tensor:
+def _check_before_casting(**operands: Tensor) -> None:
+    """A cast lands in the current place, so it is the operands as given that must agree."""
     check_operands(**operands)
+    check_tensor_ipu_and_tile_set(**operands)
+
+
+def _emit_logical(op: Op, **operands: Tensor) -> Tensor:
+    _check_before_casting(**operands)
     return emit(op, *[cast_if_needed(t, dtypes.bool) for t in operands.values()])
 
 
-@define_op(infer=_boolean, grad=_NO_GRADIENT)
+@define_op(infer=_boolean, grad=_NO_GRADIENT, any_place=True)
 def _logical_and(lhs: Array, rhs: Array) -> Array:
     return lhs & rhs
 
@@ -85,7 +89,7 @@ def logical_and(lhs: Tensor, rhs: Tensor) -> Tensor:
     return _emit_logical(_logical_and, lhs=lhs, rhs=rhs)
 
 
-@define_op(infer=_boolean, grad=_NO_GRADIENT)
+@define_op(infer=_boolean, grad=_NO_GRADIENT, any_place=True)
 def _logical_or(lhs: Array, rhs: Array) -> Array:
     return lhs | rhs
 
@@ -142,6 +146,7 @@ def _selected(condition: Value, lhs: Value, rhs: Value) -> Spec:
         by_hand(lambda grad, condition, lhs, rhs: jnp.where(condition, grad, 0), 0),
         by_hand(lambda grad, condition, lhs, rhs: jnp.where(condition, 0, grad), 0),
     ),
+    any_place=True,
 )
 def _where(condition: Array, lhs: Array, rhs: Array) -> Array:
     return jnp.where(condition, lhs, rhs)
@@ -149,5 +154,5 @@ def _where(condition: Array, lhs: Array, rhs: Array) -> Array:
 
 def where(condition: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
     """Return `lhs` where `condition` is non-zero and `rhs` elsewhere. All three broadcast."""
-    check_operands(condition=condition, lhs=lhs, rhs=rhs)
+    _check_before_casting(condition=condition, lhs=lhs, rhs=rhs)
     return emit(_where, cast_if_needed(condition, dtypes.bool), lhs, rhs)

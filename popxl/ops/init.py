@@ -10,8 +10,11 @@ from popxl import dtypes
 from popxl._tensor_spec import as_spec
 from popxl.core.gradient import STOP
 from popxl.core.op import Spec, define_op
+from popxl.ops._choices import require_one_of
 from popxl.ops._emit import emit
 from popxl.tensor import Tensor
+
+_InitType = Literal["zero", "undef"]
 
 
 @define_op(infer=lambda *, spec: spec, grad=STOP)
@@ -23,10 +26,9 @@ def init(
     shape: Iterable[int],
     dtype: dtypes.dtype,
     name: str | None = None,
-    init_type: Literal["zero", "undef"] = "zero",
+    init_type: _InitType = "zero",
     meta_shape: Iterable[int] | None = None,
 ) -> Tensor:
     """Return a tensor that is set to zeros every time this op runs, whichever `init_type`."""
-    if init_type not in ("zero", "undef"):
-        raise ValueError(f'`init_type` is "zero" or "undef", not {init_type!r}.')
+    require_one_of("init_type", init_type, _InitType)
     return emit(_init, name=name, spec=as_spec(shape, dtype, meta_shape))

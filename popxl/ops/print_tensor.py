@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 from jax import Array
@@ -11,6 +11,7 @@ from jax import Array
 from popxl.core.gradient import Built
 from popxl.core.ir import Node, Value
 from popxl.core.op import define_op
+from popxl.ops._choices import require_one_of
 from popxl.ops._emit import check_operands, emit
 from popxl.ops._numbers import as_int
 from popxl.ops._print_style import PrintStyle
@@ -83,8 +84,7 @@ def print_tensor(
     for name, mark in marks.items():
         if not isinstance(mark, str) or len(mark) != 1:
             raise ValueError(f"`{name}` must be a single character, but is {mark!r}.")
-    if float_format not in get_args(FloatFormat):
-        raise KeyError(f"`float_format` is one of {get_args(FloatFormat)}, not {float_format!r}.")
+    require_one_of("float_format", float_format, FloatFormat, KeyError)
     style = PrintStyle(
         _count("summarise_threshold", summarise_threshold),
         _count("edge_items", edge_items),

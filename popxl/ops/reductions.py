@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from popxl import dtypes
-from popxl.core.gradient import STOP, Computed, by_hand, by_vjp
+from popxl.core.gradient import STOP, Computed, Refuse, by_hand, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.ops._emit import check_operands, emit
@@ -193,13 +193,20 @@ def logsumexp(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return emit_reduction(_logsumexp, t, axis, keepdims)
 
 
-@define_op(infer=lambda t: Spec((), dtypes.float32), check=require_reals, grad=STOP)
+@define_op(
+    infer=lambda t: Spec((), dtypes.float32),
+    check=require_reals,
+    grad=Refuse("it is meant for optimizers. Use `ops.sumsquare` in a loss"),
+)
 def _lamb_square(t: Array) -> Array:
     return jnp.square(as_inexact(t)).sum().astype(jnp.float32)
 
 
 def lamb_square(t: Tensor) -> Tensor:
-    """Return the sum of all the squares as a float32 scalar, for `adam_var_update`."""
+    """Return the sum of all the squares as a float32 scalar, for `adam_var_update`.
+
+    Autodiff refuses it. `sumsquare` has a gradient.
+    """
     return emit(_lamb_square, t)
 
 

@@ -1,6 +1,5 @@
 """Running a graph in a loop."""
 
-import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ from popxl.core.builtins import REPEAT
 from popxl.core.ir import Body
 from popxl.errors import PopartError
 from popxl.graph import Graph
+from popxl.ops._numbers import as_int
 from popxl.ops._sites import add_site, bind, by_ref_positions, callee_of, describe
 from popxl.ops.call import CallSiteInfo
 from popxl.tensor import Tensor
@@ -52,7 +52,9 @@ def repeat_with_info(
     Its `parent_input` finds input `k` at `k + 2`. `check_inputs` is as for `call_with_info`.
     """
     callee = callee_of(graph, "graph")
-    count = _as_count(repeat_count)
+    count = as_int("repeat_count", repeat_count)
+    if count < 0:
+        raise ValueError(f"Repeat count must be >= 0, but got {count}.")
     if len(callee.outputs) > len(callee.inputs):
         raise ValueError(
             f"To repeat the subgraph, each of its outputs needs an input to be carried to, but "
@@ -62,16 +64,6 @@ def repeat_with_info(
     _check_carried(callee)
     by_ref = by_ref_positions(callee, arguments)
     return _RepeatSiteInfo(add_site(REPEAT, (callee,), arguments, by_ref, count=count))
-
-
-def _as_count(repeat_count: int) -> int:
-    try:
-        count = operator.index(repeat_count)
-    except TypeError:
-        raise TypeError(f"`repeat_count` must be a Python int, not {repeat_count!r}.") from None
-    if count < 0:
-        raise ValueError(f"Repeat count must be >= 0, but got {count}.")
-    return count
 
 
 def _check_carried(callee: Body) -> None:

@@ -19,9 +19,10 @@ from popxl.ops._rules import (
     require_numbers,
     require_reals,
     require_same_dtype,
+    resized,
     resolve_axis,
 )
-from popxl.ops._scattering import Destinations, require_no_larger, require_room, resized
+from popxl.ops._scattering import Destinations, require_no_larger, require_room
 from popxl.tensor import Tensor
 
 __all__ = ["scatter_reduce"]

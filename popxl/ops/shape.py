@@ -14,9 +14,10 @@ from popxl.core.gradient import by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Op, Shape, Spec, define_op
 from popxl.errors import PopartError
+from popxl.ops._choices import require_one_of
 from popxl.ops._emit import check_operands, emit, emit_all, emit_view
 from popxl.ops._numbers import as_int, as_ints, as_items, as_number, scalar
-from popxl.ops._rules import listed, resolve_axis
+from popxl.ops._rules import listed, resized, resolve_axis
 from popxl.tensor import Tensor
 
 __all__ = [
@@ -145,10 +146,6 @@ def transpose_(t: Tensor, permutation: Iterable[int] | None = None) -> Tensor:
     return emit_view(_transpose, t, permutation=_order(t, permutation))
 
 
-def _resized(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
-
-
 def _concatenated(first: Value, *others: Value, axis: int) -> Spec:
     for t in others:
         if t.dtype is not first.dtype:
@@ -157,10 +154,10 @@ def _concatenated(first: Value, *others: Value, axis: int) -> Spec:
             )
     axis = resolve_axis(axis, first.rank, first)
     for t in others:
-        if t.rank != first.rank or _resized(t.shape, axis, first.shape[axis]) != first.shape:
+        if t.rank != first.rank or resized(t.shape, axis, first.shape[axis]) != first.shape:
             raise PopartError(f"{listed(first, t)} may differ only in the size of axis {axis}.")
     size = sum(t.shape[axis] for t in (first, *others))
-    return Spec(_resized(first.shape, axis, size), first.dtype)
+    return Spec(resized(first.shape, axis, size), first.dtype)
 
 
 def _join(*ts: Array, axis: int) -> Any:
@@ -200,7 +197,7 @@ def _pieces(t: Value, *, splits: int | Shape, axis: int) -> list[Spec]:
         splits = (size // splits,) * splits
     if not splits or min(splits) < 0 or sum(splits) != size:
         raise PopartError(f"the sizes {list(splits)} do not add up to axis {axis} of {t}.")
-    return [Spec(_resized(t.shape, axis, piece), t.dtype) for piece in splits]
+    return [Spec(resized(t.shape, axis, piece), t.dtype) for piece in splits]
 
 
 @define_op(infer=_pieces, grad=by_vjp())
@@ -216,6 +213,9 @@ def split(t: Tensor, splits: int | Iterable[int], axis: int = 0) -> list[Tensor]
     """
     sizes = as_ints("splits", splits) if isinstance(splits, Iterable) else as_int("splits", splits)
     return list(emit_all(_split, t, splits=sizes, axis=as_int("axis", axis)))
+
+
+_PadMode = Literal["constant", "edge", "reflect", "wrap"]
 
 
 def _padded(t: Value, *, widths: tuple[Shape, ...], mode: str, value: float) -> Spec:
@@ -242,7 +242,7 @@ def _pad(t: Array, *, widths: tuple[Shape, ...], mode: str, value: float) -> Arr
 def pad(
     t: Tensor,
     pad_width: int | Iterable[int] | Iterable[Iterable[int]],
-    mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
+    mode: _PadMode = "constant",
     value: float = 0,
 ) -> Tensor:
     """Return `t` with more elements before and after it, like `numpy.pad`.
@@ -255,8 +255,7 @@ def pad(
         value: For the mode `"constant"`. It is converted to the dtype of `t`.
     """
     check_operands(t=t)
-    if mode not in ("constant", "edge", "reflect", "wrap"):
-        raise ValueError(f'`mode` is "constant", "edge", "reflect" or "wrap", not {mode!r}.')
+    require_one_of("mode", mode, _PadMode)
     items = as_items(pad_width)
     if items and not isinstance(items[0], Iterable):
         items = (items * 2 if len(items) == 1 else items,) * t.rank

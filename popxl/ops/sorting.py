@@ -22,7 +22,7 @@ from popxl.ops._reduced_axes import (
     reduced_shape,
     require_candidates,
 )
-from popxl.ops._rules import require_reals, resolve_axis
+from popxl.ops._rules import require_reals, resized, resolve_axis
 from popxl.tensor import Tensor
 
 __all__ = ["argmax", "argmin", "histogram", "median", "topk"]
@@ -86,7 +86,7 @@ def _top_types(t: Value, *, k: int, axis: int, largest: bool) -> list[Spec]:
     axis = resolve_axis(axis, t.rank, t)
     if not 0 <= k <= t.shape[axis]:
         raise PopartError(f"`k` is {k}, but axis {axis} of {t} has {t.shape[axis]} elements.")
-    shape = (*t.shape[:axis], k, *t.shape[axis + 1 :])
+    shape = resized(t.shape, axis, k)
     return [Spec(shape, t.dtype), Spec(shape, dtypes.int32)]
 
 

@@ -1,5 +1,7 @@
 """What the ops add to a graph: tensors, names and places."""
 
+import importlib
+
 import numpy as np
 import pytest
 
@@ -125,6 +127,52 @@ def test_ops_that_are_exempt_from_the_check_of_places(x):
     assert var_updates.adam_var_update(here, here, norm, norm, 0.1).ipu == 0
     with pytest.raises(ValueError, match="IPUs"):
         var_updates.accumulate_(here, here, norm)
+
+
+def test_a_transfer_on_the_io_tiles_takes_an_offset_from_the_compute_tiles(graph):
+    buffer, offset = popxl.remote_buffer((2,), popxl.float32, 3), popxl.variable(0) + 1
+    with popxl.transforms.io_tile_exchange():
+        loaded = ops.remote_load(buffer, offset)
+    with popxl.io_tiles():
+        reloaded = ops.remote_load_(buffer, offset, loaded)
+        ops.remote_store(buffer, offset, reloaded)
+    assert (offset.tile_set, loaded.tile_set, reloaded.tile_set) == ("compute", "io", "io")
+
+
+def test_the_results_of_a_call_are_where_the_callee_put_them(graph, x):
+    def spread(t):
+        return ops.io_tile_copy(on_ipu(0, t)), ops.ipu_copy(t, 2), ops.identity(t)
+
+    inner = graph.ir.create_graph(spread, x)
+    outer = graph.ir.create_graph(lambda t: ops.call(inner, t), x)
+    with popxl.ipu(1):
+        results = ops.call(outer, x)
+    assert [(t.ipu, t.tile_set) for t in results] == [(0, "io"), (2, "compute"), (1, "compute")]
+    assert ops.io_tile_copy(results[0]).tile_set == "compute"
+
+
+@pytest.mark.parametrize("op", [ops.logical_and, ops.logical_or, lambda a, b: ops.where(a, b, b)])
+def test_places_are_checked_before_the_cast_to_bool(x, op):
+    numbers, flags = on_ipu(1, x), on_ipu(1, popxl.variable(True))
+    assert op(numbers, flags).shape == (2, 2)
+    with pytest.raises(ValueError, match="IPUs"):
+        op(numbers, on_ipu(2, x))
+
+
+def test_an_array_of_one_element_is_a_number_and_a_longer_one_is_not(x):
+    assert ops.scaled_add(x, x, np.array(2), np.array([3.0])).shape == (2, 2)
+    with pytest.raises(TypeError, match="`b` must be a real number"):
+        ops.scaled_add(x, x, b=np.ones(2))
+
+
+def test_a_tensor_is_not_host_data(x):
+    with pytest.raises(TypeError, match="not numeric host data"):
+        popxl.constant(x)
+
+
+@pytest.mark.parametrize("name", ["call", "conv", "matmul", "slice"])
+def test_a_function_has_a_module_of_its_name(name):
+    assert getattr(importlib.import_module(f"popxl.ops.{name}"), name) is getattr(ops, name)
 
 
 def test_remote_code_load_adds_an_op_without_tensors(graph):

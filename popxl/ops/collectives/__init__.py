@@ -14,3 +14,17 @@ from popxl.ops.collectives.across_replicas import (
     replicated_slice,
 )
 from popxl.ops.collectives.collectives import CommGroup, CommGroupType
+
+__all__ = [
+    "CommGroup",
+    "CommGroupType",
+    "all_reduce",
+    "all_reduce_identical_grad_inputs",
+    "all_reduce_identical_inputs",
+    "replica_sharded_slice",
+    "replicated_all_gather",
+    "replicated_all_reduce",
+    "replicated_all_reduce_",
+    "replicated_reduce_scatter",
+    "replicated_slice",
+]

@@ -18,13 +18,15 @@ from popxl.core.gradient import Built, Chosen, GradRule, Refuse
 from popxl.core.ir import Node, Value
 from popxl.core.op import Receives, Shape, Spec, define_op
 from popxl.errors import PopartError
+from popxl.ops._choices import require_one_of
 from popxl.ops._emit import check_operands, emit, emit_inplace
-from popxl.ops._rules import same_as_input
+from popxl.ops._rules import resized, same_as_input
 from popxl.ops.collectives.collectives import CollectiveOps, _check_reduction
 from popxl.replica_grouping import Assignment, ReplicaGrouping
 from popxl.tensor import Tensor
 
 _Add = Callable[..., Sequence[Value]]
+_OutputShape = Literal["new_axis", "concat", "meta_shape", "auto"]
 
 
 def _declared(t: Value, *, out: Spec, **attrs: Any) -> Spec:
@@ -129,7 +131,7 @@ def replicated_all_gather(
     t: Tensor,
     axis: int = 0,
     group: ReplicaGrouping | None = None,
-    output_shape: Literal["new_axis", "concat", "meta_shape", "auto"] = "auto",
+    output_shape: _OutputShape = "auto",
 ) -> Tensor:
     """Return the `t` of all members of each group, in the order of their replica indices.
 
@@ -142,22 +144,18 @@ def replicated_all_gather(
     members, shape = assignment.count(0), t.shape
     if not hasattr(axis, "__index__"):
         raise ValueError(f"`axis` must be an int, but is {axis!r}.")
+    require_one_of("output_shape", output_shape, _OutputShape)
     if output_shape == "auto":
         output_shape = "meta_shape" if t.meta_shape else "concat"
     along: int | None
     if output_shape == "meta_shape":
         along, shape = None, t.meta_shape or (members * t.nelms,)
-    elif output_shape == "new_axis" or (output_shape == "concat" and not shape):
+    elif output_shape == "new_axis" or not shape:
         along = _resolve_axis(axis, t.rank + 1, t)
         shape = (*shape[:along], members, *shape[along:])
-    elif output_shape == "concat":
-        along = _resolve_axis(axis, t.rank, t)
-        shape = (*shape[:along], members * shape[along], *shape[along + 1 :])
     else:
-        raise ValueError(
-            f"`output_shape` is {output_shape!r}, but must be 'new_axis', 'concat', 'meta_shape' "
-            "or 'auto'."
-        )
+        along = _resolve_axis(axis, t.rank, t)
+        shape = resized(shape, along, members * shape[along])
     return emit(_replicated_all_gather, t, group=assignment, axis=along, out=Spec(shape, t.dtype))
 
 

@@ -2,14 +2,15 @@
 
 import enum
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
+
+from popxl.ops._choices import require_one_of
 
 CollectiveOps = Literal["add", "mean", "mul", "min", "max", "and", "or", "square_add"]
 
 
 def _check_reduction(op: str) -> str:
-    if op not in get_args(CollectiveOps):
-        raise ValueError(f"`op` is {op!r}, but must be one of {get_args(CollectiveOps)}.")
+    require_one_of("op", op, CollectiveOps)
     return op
 
 

@@ -15,7 +15,7 @@ from popxl.core.ir import Value
 from popxl.core.op import Op, define_op
 from popxl.errors import PopartError
 from popxl.ops._emit import check_operands, emit_inplace
-from popxl.ops._factors import Factor, read_factors, require_scalars, split_factors, working_dtype
+from popxl.ops._factors import Factor, read_factors, require_scalars, split_factors, update_dtype
 from popxl.ops._indices import bounded
 from popxl.ops._numbers import as_int, as_number
 from popxl.ops._rules import (
@@ -66,7 +66,7 @@ def _check_float_update(t: Value, X: Value, *factors: Value, **attrs: Any) -> No
 
 def _terms(t: Array, X: Array, factors: tuple[Array, ...], f: Factor) -> list[Array]:
     """Return `t`, `X` and the factor, in the dtype that the update is computed in."""
-    dtype = working_dtype(t, factors, f)
+    dtype = update_dtype(t, factors, f)
     return [t.astype(dtype), X.astype(dtype), *read_factors(dtype, factors, f)]
 
 
@@ -97,7 +97,7 @@ def accumulate_square_(t: Tensor, X: Tensor, f: float | Tensor = 1.0) -> Tensor:
 
 @_define_update(_check_float_update, linear=((0, 1),))
 def _accumulate_mean_(t: Array, X: Array, step: Array) -> Array:
-    dtype = working_dtype(t)
+    dtype = update_dtype(t)
     weight = 1 / (step.reshape(()).astype(dtype) + 1)
     return ((1 - weight) * t.astype(dtype) + weight * X.astype(dtype)).astype(t.dtype)
 
@@ -145,7 +145,7 @@ def _check_scale(t: Value, *factors: Value, f: Factor) -> None:
 
 @_define_update(_check_scale, linear=((0,),))
 def _accumulator_scale_(t: Array, *factors: Array, f: Factor) -> Array:
-    dtype = working_dtype(t, factors, f)
+    dtype = update_dtype(t, factors, f)
     (scale,) = read_factors(dtype, factors, f)
     return (scale * t.astype(dtype)).astype(t.dtype)
 

@@ -18,7 +18,7 @@ from popxl.ops._factors import (
     read_factors,
     require_scalars,
     split_factors,
-    working_dtype,
+    update_dtype,
 )
 from popxl.ops._rules import require_combinable, require_floats, same_as_input
 from popxl.tensor import Tensor
@@ -50,7 +50,7 @@ def _update(
     acc_first_order: Array, acc_second_order: Array, *others: Array, adamax: bool, **attrs: Factor
 ) -> Array | tuple[Array, Array]:
     like = _typed_like(acc_first_order, acc_second_order, *others, **attrs)
-    dtype = jnp.result_type(*map(working_dtype, (acc_first_order, acc_second_order, like)))
+    dtype = jnp.result_type(*map(update_dtype, (acc_first_order, acc_second_order, like)))
     names = [name for name in _FACTORS if name in attrs]
     given = dict(zip(names, read_factors(dtype, others, *(attrs[n] for n in names)), strict=True))
     m, v = acc_first_order.astype(dtype), acc_second_order.astype(dtype)
@@ -175,7 +175,7 @@ def _adam_var_update(
     learning_rate: Factor,
     max_weight_norm: Factor = math.inf,
 ) -> Array:
-    dtype = working_dtype(t)
+    dtype = update_dtype(t)
     rate, cap = read_factors(dtype, factors, learning_rate, max_weight_norm)
     r1, r2 = (r.reshape(()).astype(dtype) for r in (r1, r2))
     ratio = jnp.minimum(jnp.sqrt(r1), cap) / jnp.sqrt(r2)

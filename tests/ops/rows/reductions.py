@@ -118,7 +118,7 @@ ROWS = [
         lambda t: np.sum(t**2),
         [*unary_cases((*FLOATS, np.int32)), LARGE_HALVES],
         dtype=np.float32,
-        gradient=Gradient.STOPS,
+        gradient=Gradient.REFUSED,
     ),
     Row(
         ops.cumsum,
