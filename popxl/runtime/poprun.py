@@ -16,13 +16,17 @@ from popxl.runtime.job import LOOPBACK
 from popxl.runtime.supervisor import Supervisor, note
 
 # Options of Graphcore's launcher that concern IPUs, their management service or MPI.
-_IGNORED = """
-    autoreport-dir host-subnet instance-mpi-local-args ipus-per-replica mpi-global-args
-    mpi-local-args numa-aware num-ilds offline-mode print-topology process-placement
-    remove-partition reset-partition sync-type synchronise-python-venv synchronise-sdk
-    update-partition distribute-ssh-keys vipu-allocation vipu-cluster vipu-partition
-    vipu-server-host vipu-server-port vipu-server-timeout
+_IGNORED_SWITCHES = """
+    distribute-ssh-keys numa-aware offline-mode print-topology remove-partition reset-partition
+    synchronise-python-venv synchronise-sdk update-partition
 """.split()  # noqa: SIM905
+_IGNORED_SETTINGS = """
+    autoreport-dir host-subnet instance-mpi-local-args ipus-per-replica mpi-global-args
+    mpi-local-args num-ilds process-placement sync-type vipu-allocation vipu-cluster
+    vipu-partition vipu-server-host vipu-server-port vipu-server-timeout
+""".split()  # noqa: SIM905
+_IGNORED = [f"--{name}" for name in sorted(_IGNORED_SWITCHES + _IGNORED_SETTINGS)]
+_SWITCH_VALUES = ("yes", "no", "true", "false", "on", "off", "1", "0")
 
 
 def _count(text: str) -> int:
@@ -45,15 +49,31 @@ def _parser() -> argparse.ArgumentParser:
     add("--only-output-from-instance", type=int, metavar="I", help="hide the others' stdout")
     add("-v", "--verbose", action="count", help="print the settings of each instance")
     add("-H", "--host", help=argparse.SUPPRESS)
-    for name in _IGNORED:
-        add(f"--{name}", dest=name, help=argparse.SUPPRESS)
+    for option in _IGNORED:
+        add(option, dest=option, help=argparse.SUPPRESS)
     add("command", nargs=argparse.REMAINDER, help="for example: python train.py")
     return parser
 
 
+def _with_values_attached(argv: Sequence[str]) -> list[str]:
+    """Spell each option before the command as `--name=value`.
+
+    argparse would take the command for a switch's value, and refuse a value like `--tag-output`.
+    """
+    options, rest = [], list(argv)
+    while len(rest) > 1 and rest[0].startswith("-") and rest[0] != "--":
+        option = rest.pop(0)
+        if option[2:] in _IGNORED_SWITCHES and rest[0].lower() not in _SWITCH_VALUES:
+            option += "=yes"
+        elif re.fullmatch(r"-H|--(?!verbose$|help$)[^=]+", option):
+            option += f"={rest.pop(0)}"
+        options.append(option)
+    return options + rest
+
+
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
-    args = parser.parse_args(argv)
+    args = parser.parse_args(_with_values_attached(sys.argv[1:] if argv is None else argv))
     args.command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not args.command:
         parser.error("give a command to run, as in: poprun --num-instances 2 python train.py")
@@ -67,7 +87,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     this_host = {"localhost", LOOPBACK, socket.gethostname()}
     if args.host and not this_host.issuperset(args.host.split(",")):
         parser.error(f"cannot start instances on {args.host}. For other hosts, use srun or mpirun")
-    if ignored := [f"--{name}" for name in _IGNORED if getattr(args, name) is not None]:
+    if ignored := [option for option in _IGNORED if getattr(args, option) is not None]:
         note(f"ignoring {', '.join(ignored)}: only IPUs and MPI need that")
     return args
 

@@ -163,6 +163,21 @@ def test_bad_arguments_start_nothing(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--print-topology",
+        "--offline-mode --numa-aware 1 --update-partition No --remove-partition=yes",
+        "--mpi-global-args --tag-output -vv -H localhost --verbose",
+    ],
+)
+def test_ignored_options_leave_the_command_whole(options, capsys):
+    command = ["python", "train.py", "--offline-mode", "--num-replicas", "3"]
+    args = poprun._parse(["--num-instances", "2", *options.split(), *command])
+    assert (args.command, args.num_replicas) == (command, 2)
+    assert options.split()[0] in capsys.readouterr().err
+
+
 def test_a_missing_command_is_named():
     status, _, stderr = launch("./no such command")
     assert status == 127 and "cannot run './no such command'" in stderr
