@@ -18,6 +18,8 @@ def replacing(path: Path) -> Iterator[Path]:
 
     It is alone in a temporary folder, so that a writer may keep files of its own beside it.
     """
+    if path.is_dir():  # The rename would notice only once everything has been written.
+        raise IsADirectoryError(f"{path} is a folder, so it cannot be replaced by a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(path.parent)
     draft = path.parent / f".popxl-{uuid.uuid4().hex}.partial" / "draft"

@@ -181,7 +181,7 @@ def _paired(given: Any, ports: Sequence[Port], what: str) -> list[tuple[Any, Por
         return pairs
     expected = {port.stream: None for port in ports}
     problems = [
-        f"{label}: {[s.tensor_id if isinstance(s, Stream) else s for s in streams]}."
+        f"{label}: [{', '.join(_describe_key(key, ports) for key in streams)}]."
         for label, streams in (
             ("Missing", [stream for stream in expected if given.get(stream) is None]),
             ("Unexpected", [key for key in given if key not in expected]),
@@ -192,6 +192,14 @@ def _paired(given: Any, ports: Sequence[Port], what: str) -> list[tuple[Any, Por
         f"The {what} must be keyed by exactly the streams that the program uses. "
         + " ".join(problems)
     )
+
+
+def _describe_key(key: Any, ports: Sequence[Port]) -> str:
+    """Name `key` so that it cannot be mistaken for the stream that was meant."""
+    if not isinstance(key, Stream):
+        return f"{key!r} (a {type(key).__name__}, not a stream)"
+    is_namesake = any(p.stream is not key and p.stream.tensor_id == key.tensor_id for p in ports)
+    return repr(key.tensor_id) + " (of another Ir)" * is_namesake
 
 
 @functools.cache

@@ -159,8 +159,9 @@ def test_what_cannot_be_read_or_written_is_refused_clearly(path, tmp_path):
     with pytest.raises(ValueError, match="reserves the name"):
         holding({"__metadata__": np.ones(1)})[0].save_variables(path)
     for call in (session.save_variables, session.load_variables):
-        with pytest.raises(IsADirectoryError):
+        with pytest.raises(IsADirectoryError, match=tmp_path.name) as refusal:
             call(tmp_path)
+        assert "partial" not in str(refusal.value)
     assert list(tmp_path.iterdir()) == [path]
 
 
