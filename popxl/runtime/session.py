@@ -172,8 +172,8 @@ class Session:
             downcast_inputs: Whether 64-bit data is narrowed for a 32-bit stream.
         """
         with self.__lock:
-            is_ready = self.__runner.condition is SOUND and self._device.isAttached
-            if not (is_ready or self.__has_device_state()):
+            # Detaching releases the state, so sound state is on an attached device.
+            if self.__runner.condition is not SOUND and not self.__has_device_state():
                 raise _not_attached("run")
             arrays = self.__runner.run(self.__streams.arguments(inputs, downcast_inputs), np.array)
         return self.__streams.results(arrays)
