@@ -62,7 +62,7 @@ def predict(images, trained):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--replicas", type=int, default=8, choices=[1, 2, 4, 8, 16, 32, 64])
+    parser.add_argument("--replicas", type=int, default=8, help="unless poprun sets them")
     parser.add_argument("--epochs", type=int, default=40)
     parser.add_argument("--save", metavar="PATH", help="write the weights to this .npz file")
     args = parser.parse_args()
@@ -73,6 +73,8 @@ def main():
     )
     rng = np.random.default_rng(0)
     ir = popxl.Ir("popdist" if popdist.isPopdistEnvSet() else args.replicas)
+    if BATCH % ir.replication_factor:
+        parser.error(f"the number of replicas must divide the batch of {BATCH}")
     weights, image_stream, label_stream, loss_stream = build_training_step(ir, rng)
 
     # Host arrays have a leading axis for this process's replicas, unless there is just one.
