@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo test lint bench docs
+.DELETE_ON_ERROR:
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/digits.py
