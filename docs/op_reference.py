@@ -8,9 +8,9 @@ from popxl import ops
 INTRODUCTION = """\
 # Op reference
 
-Generated from the docstrings by `make docs`. A name that ends in `_` returns an alias of its operand:
-see [in-place ops and views](mutation.md). Memory proportions, partials types and dithering tune an
-IPU, and have no effect here.
+Generated from the docstrings by `make docs`. A name that ends in `_` returns an alias of its
+operand: see [in-place ops and views](mutation.md). Memory proportions, partials types and dithering
+tune an IPU, and have no effect here.
 """
 
 

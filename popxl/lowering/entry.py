@@ -171,6 +171,7 @@ def tracing_settings(platform: str) -> Iterator[None]:
     with (
         jax.enable_x64(True),
         jax.disable_jit(False),
+        jax.set_mesh(None),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
         jax.threefry_partitionable(True),

@@ -253,3 +253,15 @@ def test_what_is_no_program_is_refused():
         popxl.Session(popxl.Ir().main_graph)
     with pytest.raises(RuntimeError, match="no ops"):
         popxl.Session(popxl.Ir())
+
+
+@pytest.mark.parametrize("placement", ["spread", "folded"])
+def test_the_users_own_mesh_is_no_obstacle(placement):
+    ir = popxl.Ir(2)
+    with ir.main_graph:
+        total = store(ops.collectives.replicated_all_reduce(popxl.variable(3)))
+    with (
+        jax.set_mesh(jax.make_mesh((1,), ("theirs",))),
+        popxl.Session(ir, placement=placement) as s,
+    ):
+        assert s.run()[total].tolist() == [6, 6]
