@@ -1,6 +1,8 @@
 """The passes from a program to one pure function, in order."""
 
-from collections.abc import Sequence
+import contextlib
+import gc
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -57,6 +59,19 @@ class Lowered:
     certain_fault: tuple[Bound, int] | None
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The passes make many objects and no cycles, so collections would walk the IR in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def lower(program: Program, placement: Placement) -> Lowered:
     """Check `program`, which is left as it is, and lower it for `placement`. Nothing is traced."""
     bodies = callees_first(program.main)

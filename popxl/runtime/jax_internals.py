@@ -50,6 +50,11 @@ def lower_unpinned(traced: jax.stages.Traced) -> jax.stages.Lowered:
 
 def cpu_devices(count: int) -> list[Any]:
     """Return `count` CPU devices of this process, whatever flags it started with."""
+    if count == 1:
+        # Every run is awaited, so a thread of XLA's own would only add a hand-over, and take the
+        # temporaries from a heap in which `Workspace` cannot keep them.
+        with contextlib.suppress(RuntimeError):
+            return _private_cpu_client(1).devices()
     own = jax.local_devices(backend="cpu")
     if len(own) >= count:
         return own[:count]
@@ -65,7 +70,7 @@ def _private_cpu_client(devices: int) -> Any:
     ):
         from jaxlib import xla_client
 
-        return xla_client.make_cpu_client(num_devices=devices)
+        return xla_client.make_cpu_client(asynchronous=devices > 1, num_devices=devices)
 
 
 def detect_cluster(name: str, coordinator: str | None, instances: int, rank: int) -> str:

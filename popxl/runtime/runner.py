@@ -14,6 +14,7 @@ from popxl.lowering.pipeline import Lowered
 from popxl.lowering.scope import Cursor, Register
 from popxl.runtime.device_state import DeviceState
 from popxl.runtime.signals import SignalGate
+from popxl.runtime.workspace import workspace_for
 
 _NOTHING_RAN = "Nothing has run, and no state has changed."
 _RESTORE = "The host copies are as last downloaded, and `Session.weights_from_host` restores them."
@@ -61,6 +62,8 @@ class Runner:
         reports = {key: len(lowered.outputs) + i for i, key in enumerate(lowered.reports)}
         self._fault_record = reports.get(Register.FAULT)
         self._rows_and_cursors = [(n, reports.get(Cursor(s))) for s, n in lowered.rows.items()]
+        # Several devices allocate in threads of their own.
+        self._workspace = workspace_for(host_bytes) if lowered.placement.devices == 1 else None
         self._unread: Sequence[Any] = ()
         self.condition = ABSENT
 
@@ -68,6 +71,8 @@ class Runner:
         """Return what `read` makes of the outputs and then the reports, once the run has ended."""
         if self._may_fail_early:
             self._refuse_certain_failure()
+        if self._workspace:
+            self._workspace.before_run()
         state, gate = self._state, self._gate
         gate.shut()
         try:
@@ -85,6 +90,8 @@ class Runner:
                 self._unread, self.condition = (), SOUND
             elif fault := self._conclude(arrays):
                 raise fault[0].broken_by(fault[1], _PARTLY_RAN)
+            if self._workspace:
+                self._workspace.after_run()
         except jax.errors.JaxRuntimeError as error:
             self.require_state(f"The run failed ({error}), and the")
             raise PopartRuntimeError(f"The run failed: {error}") from error
@@ -128,6 +135,8 @@ class Runner:
     def release(self) -> None:
         """Free the state."""
         self._state.release()
+        if self._workspace:
+            self._workspace.release()
         self._unread, self.condition = (), ABSENT
 
     def require_state(self, opening: str = "After an earlier failure, the") -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 import popxl
 from popxl import ops
+from popxl.runtime.jax_internals import cpu_devices
 from tests.programs import load, store
 
 DTYPES = [
@@ -20,6 +21,11 @@ DTYPES = [
     )
     for name in names.split()
 ]
+
+
+def device_arrays():
+    """Return the live arrays of the Sessions that use one CPU device."""
+    return cpu_devices(1)[0].client.live_arrays()
 
 
 def sample(dtype, shape, seed=0):

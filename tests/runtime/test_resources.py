@@ -13,11 +13,11 @@ import pytest
 
 import popxl
 from popxl import ops
-from tests.runtime.models import KINDS, growing, summer
+from tests.runtime.models import KINDS, device_arrays, growing, summer
 
 
 def large_device_arrays():
-    return sum(array.nbytes >= 1000 for array in jax.live_arrays())
+    return sum(array.nbytes >= 1000 for array in device_arrays())
 
 
 @pytest.fixture
@@ -69,11 +69,11 @@ def test_many_runs_allocate_nothing_that_lasts():
     with popxl.Session(model.ir) as session:
         model.step(session)
         gc.collect()
-        objects, arrays = sys.getallocatedblocks(), len(jax.live_arrays())
+        objects, arrays = sys.getallocatedblocks(), len(device_arrays())
         for _ in range(10_000):
             model.step(session)
         gc.collect()
-        assert sys.getallocatedblocks() < objects + 1000 and len(jax.live_arrays()) <= arrays
+        assert sys.getallocatedblocks() < objects + 1000 and len(device_arrays()) <= arrays
         assert session.get_tensor_data(model.count) == 10_001
 
 

@@ -8,7 +8,7 @@ import popart
 import popxl
 from popxl import ops
 from tests.programs import store
-from tests.runtime.models import summer
+from tests.runtime.models import device_arrays, summer
 
 UPLOAD, DOWNLOAD = "Writing weights from host, ", "Writing weights to host complete."
 
@@ -126,9 +126,9 @@ def test_detaching_by_hand_frees_the_device_arrays_at_once():
     with ir.main_graph:
         ops.add_(popxl.variable(np.zeros(4321)), popxl.constant(1.0))
     session = popxl.Session(ir).__enter__()
-    assert (4321,) in [array.shape for array in jax.live_arrays()]
+    assert (4321,) in [array.shape for array in device_arrays()]
     session._device.detach()
-    assert (4321,) not in [array.shape for array in jax.live_arrays()]
+    assert (4321,) not in [array.shape for array in device_arrays()]
 
 
 def test_a_buffer_cannot_be_retyped_under_a_session():
