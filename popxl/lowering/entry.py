@@ -3,7 +3,8 @@
 | Array | Shape | Split over devices |
 |---|---|---|
 | varying state | `(replicas, *shape)` | axis 0 |
-| shared state | `(devices, *shape)`, or `shape` on one device | axis 0 |
+| shared state | `shape` on one device, else the devices' copies joined along axis 0 | axis 0 |
+| a shared scalar or buffer | `shape` on one device, else `(devices, *shape)` | axis 0 |
 | a stream | `(transfers, replicas, *shape)`, less either axis if it is 1 | the replicas |
 | a report | `(replicas, *shape)` | axis 0 |
 
@@ -23,7 +24,7 @@ from popxl.core.ir import Buffer, Value
 from popxl.core.op import Shape
 from popxl.lowering.barrier import BARRIER, CPU_PASSES_THAT_BREAK_BARRIERS
 from popxl.lowering.pipeline import Lowered
-from popxl.lowering.placement import AXIS, Placement
+from popxl.lowering.placement import AXIS
 from popxl.lowering.scope import Register
 from popxl.lowering.ssa import Var
 from popxl.lowering.tables import table_spec
@@ -39,11 +40,6 @@ def leading_axes(transfers: int, replicas: int) -> Shape:
     return tuple(size for size in (transfers, replicas) if size > 1)
 
 
-def state_rows(var: Var, placement: Placement) -> int:
-    """Return how many copies of some state there are, each serving consecutive replicas."""
-    return placement.replicas if var.varying else placement.devices
-
-
 class Entry:
     """A lowered program on a mesh, as `(written, read, inputs) -> (written, results)`."""
 
@@ -52,21 +48,29 @@ class Entry:
         self.platform: str = mesh.devices.flat[0].platform
         self._placement = lowered.placement
         self._stream_axes = PartitionSpec(*[None] * (lowered.transfers > 1), AXIS)
-        self._on_host = {
-            state.var
-            for state in (*lowered.written, *lowered.read)
-            if self._placement.accelerated and isinstance(state.home, Buffer)
-        }
+        states = (*lowered.written, *lowered.read)
+        self._buffers = {state.var for state in states if isinstance(state.home, Buffer)}
+        self._on_host = self._buffers if self._placement.accelerated else set()
         self._whole_reports = {Register.FAULT} if self._placement.instances > 1 else set()
+
+    def block_axes(self, var: Var) -> Shape:
+        """Return the axes that one device's part of some state has before the state's own."""
+        if var.varying:
+            return (self._placement.fold,)
+        # Where it can be avoided, there is no axis of size 1: XLA copies a weight to restore it.
+        return (1,) * (self._placement.devices > 1 and (not var.shape or var in self._buffers))
 
     def state_type(self, var: Var) -> jax.ShapeDtypeStruct:
         """Return the shape, dtype and sharding of the array that holds some state."""
-        rows = state_rows(var, self._placement)
-        shape = (rows, *var.shape) if rows > 1 else var.shape
+        shape = self.joined(self.block_axes(var) + var.shape)
         sharding = self._sharding(PartitionSpec(AXIS))
         if var in self._on_host:
             sharding = sharding.with_memory_kind(HOST_MEMORY)
         return jax.ShapeDtypeStruct(shape, var.dtype._native, sharding=sharding)
+
+    def joined(self, block: Shape) -> Shape:
+        """Return the shape of an array of which each device has a `block`."""
+        return (self._placement.devices * block[0], *block[1:]) if block else ()
 
     def stream_type(self, stream: Value) -> jax.ShapeDtypeStruct:
         """Return the shape, dtype and sharding of the array that a stream's transfers come in."""

@@ -12,7 +12,7 @@ from jax.sharding import Sharding, make_single_device_sharding
 
 from popxl.core.ir import Buffer, Slot, Weight
 from popxl.lowering import accelerator
-from popxl.lowering.entry import HOST_MEMORY, Entry, state_rows
+from popxl.lowering.entry import HOST_MEMORY, Entry
 from popxl.lowering.pipeline import Home, State
 from popxl.runtime import job
 from popxl.runtime.weight_layout import content_for
@@ -90,16 +90,16 @@ class DeviceState:
     def _put(self, state: State, content: Callable[[int], Any], memory: str = "device") -> Array:
         """Return an array laid out like `state`'s, in which each replica has its `content`."""
         placement = self._entry.lowered.placement
-        rows, blocks = state_rows(state.var, placement), []
+        has_axis, blocks = bool(self._entry.block_axes(state.var)), []
         for position, device in self._own_devices.items():
             first = position * placement.fold
             if state.var.varying:
                 block = np.stack([content(first + i) for i in range(placement.fold)])
             else:
-                block = content(first)[None] if rows > 1 else content(first)
+                block = content(first)[None] if has_axis else content(first)
             blocks.append(_copy_to(device, memory, block))
         sharding = self._entry.state_type(state.var).sharding.with_memory_kind(memory)
-        shape = (rows, *blocks[0].shape[1:]) if rows > 1 else blocks[0].shape
+        shape = self._entry.joined(blocks[0].shape)
         return jax.make_array_from_single_device_arrays(shape, sharding, blocks)
 
     def contents(self, weight: Weight) -> Callable[[int], np.ndarray] | None:

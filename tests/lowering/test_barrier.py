@@ -1,12 +1,15 @@
 """Updates in place stay right, and cost no more than the part that they change."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import popxl
 from popxl import ops
-from tests.lowering.helpers import graph_of, scratch_bytes
+from popxl.runtime.compiler import obtain_executable
+from tests.lowering.helpers import entry, graph_of, scratch_bytes
 from tests.programs import load, run, store
 
 N = 4
@@ -65,3 +68,12 @@ def test_remote_entries_are_not_all_loaded_at_once():
             buffer = popxl.remote_buffer((elements,), popxl.float32, 2)
             ops.remote_store(buffer, 0, ops.remote_load(buffer, 0) + 1)
     assert scratch_bytes(ir) < 3 * 4 * elements
+
+
+def test_a_spread_weight_is_updated_without_a_copy():
+    ir = popxl.Ir(2)
+    with ir.main_graph, popxl.in_sequence():
+        w, x = popxl.variable(np.zeros((64, 96))), load(np.zeros((8, 64), "f"))[1]
+        w += ops.collectives.replicated_all_reduce(x.T @ (x @ w))
+    hlo = obtain_executable(ir._program, entry(ir, devices=2)).compiled.as_text()
+    assert "all-reduce(" in hlo and not re.search(r"64,96\]\S* copy\(", hlo)

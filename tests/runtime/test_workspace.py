@@ -24,7 +24,8 @@ def resident():
 ir = popxl.Ir()
 with ir.main_graph:
     x = popxl.variable(np.ones((4096, 1)))
-    total = store(ops.max(ops.cumsum(x @ x.T)))
+    (grown,) = ops.repeat(ir.create_graph(lambda t: t * 64, x + x.T), 2, x * x.T)
+    total = store(grown[5, 7])
 with popxl.Session(ir) as session:
     pages = session.report().temporary_bytes // mmap.PAGESIZE
     assert pages * mmap.PAGESIZE > 1 << 25
