@@ -1,15 +1,17 @@
 """Convolutions in the forms that XLA runs fast on a CPU.
 
-XLA has one fast convolution there: float32, ungrouped, with a small kernel and the channels last.
-In a loop it does not even transpose into that layout. So each convolution is transposed here, and
-computed in the way that suits its proportions. The gradient of a kernel is a convolution whose own
-kernel is larger than its result, and is called a *correlation*.
+XLA has one fast convolution there: float32, ungrouped, and with the channels last. In a loop it
+does not even transpose into that layout. So each convolution is transposed here, and computed in
+the way that suits its proportions. The gradient of a kernel is a convolution whose own kernel is
+larger than its result, and is called a *correlation*.
 
-|                 | Forward, and input gradient | Correlation                    |
-|-----------------|-----------------------------|--------------------------------|
-| wide groups     | XLA's own, group by group   | a matmul over patches          |
-| few channels    | a matmul over patches       | a matmul over patches          |
-| depthwise       | a sum of shifted products   | one pass that sums all of them |
+|                         | Forward, and input gradient | Correlation                    |
+|-------------------------|-----------------------------|--------------------------------|
+| wide groups             | XLA's own, group by group   | XLA's own, group by group      |
+| few channels, pointwise | a matmul over patches       | a matmul over patches          |
+| depthwise               | a sum of shifted products   | one pass that sums all of them |
+
+Before jax 0.11, a wide correlation is also a matmul over patches.
 
 Below, each of `G` groups has `C` input channels and `O` output channels.
 """
@@ -20,6 +22,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -30,6 +33,7 @@ from popxl.lowering.cpu_layouts import channels_to
 _NARROW_TO_SLIDE, _NARROW_TO_CORRELATE = 16, 2
 # The smallest `C` for which XLA's own convolution beats a matmul over patches.
 _WIDE = 4
+_XLA_CORRELATES_FAST = jax.__version_info__ >= (0, 11)
 # How much is written out in full, for the sake of compile time.
 _MAX_SLICES, _MAX_UNROLLED_GROUPS = 128, 4
 # Patches are made for as many samples as stay in the cache, and not at all for a huge sample.
@@ -134,8 +138,7 @@ def _slide_one_group(x: Array, w: Array, axes: Sequence[_Axis]) -> Array:
     if len(matrix) == x.shape[-1]:
         return multiply(x)
     patch_size = len(matrix) * math.prod(axis.result_length for axis in axes)
-    xla_is_fast = x.shape[-1] >= _WIDE and len(axes) < 3 and x.dtype == jnp.float32
-    if xla_is_fast or not _can_make_patches(slices, patch_size):
+    if _suits_xla(x) or not _can_make_patches(slices, patch_size):
         return _xla_convolution(x, w, axes)
     return lax.collapse(lax.map(multiply, _in_chunks(x, patch_size)), 0, 2)
 
@@ -163,7 +166,8 @@ def _correlate_one_group(x: Array, w: Array, axes: Sequence[_Axis]) -> Array:
     slices = [axis.for_each_result() for axis in axes]
     rows, outputs = math.prod(map(len, slices)) * x.shape[-1], w.shape[-1]
     patch_size = rows * math.prod(w.shape[1:-1])
-    if not _can_make_patches(slices, patch_size):
+    xla_is_fast = _XLA_CORRELATES_FAST and _suits_xla(x) and rows > x.shape[-1]
+    if xla_is_fast or not _can_make_patches(slices, patch_size):
         y = _xla_convolution(x.swapaxes(0, -1), jnp.moveaxis(w, 0, -2), axes)
         return jnp.moveaxis(y, 0, -2)
 
@@ -175,6 +179,10 @@ def _correlate_one_group(x: Array, w: Array, axes: Sequence[_Axis]) -> Array:
 
     chunks = [_in_chunks(x, patch_size), _in_chunks(w, patch_size)]
     return lax.scan(add_samples, jnp.zeros((rows, outputs), x.dtype), chunks)[0]
+
+
+def _suits_xla(x: Array) -> bool:
+    return x.shape[-1] >= _WIDE and x.ndim <= 4 and x.dtype == jnp.float32
 
 
 def _xla_convolution(x: Array, w: Array, axes: Sequence[_Axis]) -> Array:

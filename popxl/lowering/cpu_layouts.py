@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
@@ -56,6 +57,15 @@ def _elementwise(primitive: core.Primitive, *operands: Array, **params: Any) -> 
     return channels_to(axis, primitive.bind(*map(channels_last, operands), **params))
 
 
+def _sum(x: Array, *, axes: Sequence[int], **params: Any) -> Array | None:
+    source = _sources.get(id(x))
+    if source is None:
+        return None
+    order = [*range(source.axis), *range(source.axis + 1, x.ndim), source.axis]
+    kept = [axis for axis in order if axis not in axes]
+    return lax.reduce_sum(source.array, sorted(map(order.index, axes))).transpose(np.argsort(kept))
+
+
 def _reshape(x: Array, *, new_sizes: Sequence[int], dimensions: Any, **params: Any) -> Array | None:
     """Follow a reshape of the batch axes, which is how folded replicas pass a convolution."""
     source = _sources.get(id(x))
@@ -69,7 +79,9 @@ def _reshape(x: Array, *, new_sizes: Sequence[int], dimensions: Any, **params: A
 
 
 REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    "add_any": functools.partial(_elementwise, lax.add_p),
     "reshape": _reshape,
+    "reduce_sum": _sum,
     **{
         name: functools.partial(_elementwise, getattr(lax, f"{name}_p"))
         for name in _ELEMENTWISE.split()

@@ -24,8 +24,7 @@ def _sum_short_leading_axis(x: Array, *, axes: Sequence[int], **params: Any) -> 
     return reduce_first_axis(x, kind="add")
 
 
-REPLACEMENTS: dict[str, Callable[..., Any]] = {
-    **cpu_layouts.REPLACEMENTS,
+_OTHER_FORMS: dict[str, Callable[..., Any]] = {
     "conv_general_dilated": cpu_convolutions.convolve,
     "dot_general": cpu_matmuls.dot_general,
     "reduce_sum": _sum_short_leading_axis,
@@ -56,8 +55,9 @@ def _evaluate(equation: core.JaxprEqn, operands: Sequence[Any]) -> Sequence[Arra
     if primitive.name in _WRAPPERS:
         return evaluate_rewritten(params[_WRAPPERS[primitive.name]], *operands)
     results = None
-    if primitive.name in REPLACEMENTS:
-        results = REPLACEMENTS[primitive.name](*map(jnp.asarray, operands), **params)
+    for replacements in (cpu_layouts.REPLACEMENTS, _OTHER_FORMS):
+        if results is None and primitive.name in replacements:
+            results = replacements[primitive.name](*map(jnp.asarray, operands), **params)
     if results is None:
         results = primitive.bind(*operands, **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]

@@ -68,16 +68,21 @@ def _group_norm(
     t: Array, weight: Array, bias: Array, *, groups: int, eps: float, strided: bool | _Strided
 ) -> tuple[Array, Array, Array]:
     batch, channels, *spatial = t.shape
-    members, area = channels // groups, math.prod(spatial)
-    if strided:
-        x, axes = widened(t).reshape(batch, members, groups, area), [1, 3]
-    else:
-        x, axes = widened(t).reshape(batch * groups, members * area), [1]
-    mean = x.mean(axes, keepdims=True)
-    centred = x - mean
-    inverse_std = lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + eps)
-    y = (centred * inverse_std).reshape(t.shape)
-    y = y * _per_channel(weight, y) + _per_channel(bias, y)
+    members = channels // groups
+    grouped = (batch, members, groups) if strided else (batch, groups, members)
+
+    # Only the channels' means are reshaped, so an image can stay in a convolution's layout.
+    def group_mean(x: Array) -> Array:
+        return x.mean(range(2, x.ndim)).reshape(grouped).mean(1 if strided else 2, keepdims=True)
+
+    def for_channels(statistic: Array) -> Array:
+        return jnp.broadcast_to(statistic, grouped).reshape(batch, channels, *[1] * len(spatial))
+
+    x = widened(t)
+    mean = group_mean(x)
+    centred = x - for_channels(mean)
+    inverse_std = lax.rsqrt(group_mean(jnp.square(centred)) + eps)
+    y = centred * for_channels(inverse_std) * _per_channel(weight, x) + _per_channel(bias, x)
     return y.astype(t.dtype), mean.ravel().astype(t.dtype), inverse_std.ravel().astype(t.dtype)
 
 

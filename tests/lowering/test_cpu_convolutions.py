@@ -12,6 +12,7 @@ import popxl
 from popxl import ops
 from popxl.lowering import cpu_convolutions
 from popxl.lowering.cpu_rewrites import evaluate_rewritten
+from popxl.ops.norm import _group_norm
 from tests.ops.rows.windows import conv
 from tests.programs import run
 
@@ -78,6 +79,13 @@ def test_values_and_gradients_are_unchanged(form):
     assert_unchanged(with_gradients(function), whole_numbers(*x), whole_numbers(*w))
 
 
+@pytest.mark.parametrize("form", ["wide", "few groups", "many groups"])
+def test_correlations_in_the_form_for_the_other_jax_versions(form, monkeypatch):
+    other = not cpu_convolutions._XLA_CORRELATES_FAST
+    monkeypatch.setattr(cpu_convolutions, "_XLA_CORRELATES_FAST", other)
+    test_values_and_gradients_are_unchanged(form)
+
+
 @pytest.mark.parametrize("mapped", [(0, None), (None, 0), (0, 0)])
 @pytest.mark.parametrize("form", ["few groups", "narrow groups"])
 def test_mapped_over_replicas(form, mapped):
@@ -127,7 +135,8 @@ def layer(x, w, bias, skip):
     """A convolution, and the kinds of op that usually follow one."""
     y = lax.conv(x, w, (1, 1), "SAME") + bias[:, None, None]
     y = jnp.where(y > 0, y, 0.5 * y) - skip
-    return y, y.astype(jnp.int32), 2 * y.reshape(1, *y.shape), 2 * y.reshape(len(y), -1)
+    sums = [y.sum(axes) for axes in (0, 1, 2, (2, 3), (0, 2, 3))]
+    return y, y.astype(jnp.int32), 2 * y.reshape(1, *y.shape), 2 * y.reshape(len(y), -1), *sums
 
 
 LAYER_SHAPES = (2, 4, 5, 6), (3, 4, 2, 2), (3,), (2, 3, 5, 6)
@@ -145,3 +154,17 @@ def test_ops_after_a_convolution_run_with_the_channels_last():
     jaxpr = jax.make_jaxpr(rewritten(jax.vmap(layer, (0, None, None, None)), *arrays))(*arrays)
     after = [e for e in jaxpr.eqns if e.primitive.name in ("add", "gt", "select_n", "sub")]
     assert [e.outvars[0].aval.shape for e in after] == [(7, 2, 5, 6, 3)] * 4
+
+
+def test_a_group_norm_and_its_gradient_run_with_the_channels_last():
+    def normalised(x, w):
+        y, ones = lax.conv(x, w, (1, 1), "SAME"), jnp.ones(8)
+        y = _group_norm.compute(y, ones, ones, groups=2, eps=1e-5, strided=False)[0]
+        return jnp.square(y).sum()
+
+    arrays = whole_numbers(2, 4, 5, 6), whole_numbers(8, 4, 2, 2)
+    jaxpr = jax.make_jaxpr(rewritten(jax.grad(normalised, 1), *arrays))(*arrays)
+    steps = [e for e in jaxpr.eqns if e.primitive.name in ("reduce_sum", "sub", "add_any")]
+    shapes = {e.invars[0].aval.shape for e in steps}
+    assert (2, 5, 6, 8) in shapes
+    assert (2, 8, 5, 6) not in shapes
