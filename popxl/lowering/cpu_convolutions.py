@@ -186,6 +186,9 @@ def _suits_xla(x: Array) -> bool:
 
 
 def _xla_convolution(x: Array, w: Array, axes: Sequence[_Axis]) -> Array:
+    # Before jax 0.12, XLA gives wrong values for a negative padding, unless the input has gaps.
+    if any(min(a.padding) < 0 for a in axes) and all(a.input_dilation == 1 for a in axes):
+        x, axes = _padded(x, axes), [axis._replace(padding=(0, 0)) for axis in axes]
     last = x.ndim - 1
     images, kernels = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
     return lax.conv_general_dilated(

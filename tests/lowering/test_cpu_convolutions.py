@@ -15,6 +15,7 @@ from popxl.lowering.cpu_rewrites import evaluate_rewritten
 from popxl.ops.norm import _group_norm
 from tests.ops.rows.windows import conv
 from tests.programs import run
+from tests.transforms.gradients import finite_differences, gradients
 
 
 def whole_numbers(*shape, dtype=np.float32):
@@ -129,6 +130,17 @@ def test_depthwise_convolution_in_a_small_loop():
 
     expected = conv(conv(x, w, (), (1, 1), groups=2), w, (), (1, 1), groups=2)
     np.testing.assert_array_equal(run(build, x, w), expected)
+
+
+def test_padding_that_is_negative_before_and_positive_after():
+    x, w = whole_numbers(2, 7, 9), whole_numbers(4, 7, 3)
+    cropped = run(lambda x, w: ops.conv(x, w, (1,), (-1, 1)), x, w)
+    np.testing.assert_array_equal(cropped, conv(x, w, (1,), (-1, 1)))
+
+    # The gradient of an input is padded like that if the input had more padding than the kernel.
+    (grad,) = gradients(lambda x, w: ops.conv(x, w, (1,), (3, 1)), x, w, required=[0])
+    expected = finite_differences(lambda x: conv(x, w, (1,), (3, 1)), [x], 0, step=1)
+    np.testing.assert_array_equal(grad, expected)
 
 
 def layer(x, w, bias, skip):
