@@ -54,7 +54,7 @@ def print_row(row, rounds):
     ours, *others = measure(contenders, rounds)
     first = f"{row.title} | {describe(contenders[0], ours, row.metric)}"
     for contender, samples in zip(contenders[1:], others, strict=True):
-        ratio = round(median(ours, row.metric) / median(samples, row.metric), 2)
+        ratio = median(ours, row.metric) / median(samples, row.metric)
         target = contender.target
         verdict = "" if target is None else f"{target}" + (", **missed**" * (ratio > target))
         print(

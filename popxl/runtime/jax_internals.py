@@ -1,4 +1,4 @@
-"""Every use of what is not public JAX API."""
+"""The runtime's uses of what is not public JAX API."""
 
 import contextlib
 import functools
