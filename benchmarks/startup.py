@@ -15,7 +15,7 @@ from benchmarks.measure import in_fresh_process, memory_mb
 from popxl import ops
 from popxl.core.fingerprint import fingerprint
 from popxl.lowering.pipeline import lower
-from popxl.lowering.placement import Placement
+from popxl.lowering.replicas.placement import Placement
 
 
 def _timed(function):

@@ -4,14 +4,14 @@ Build an `Ir` from the functions in `popxl.ops`, then run it in a `Session`.
 """
 
 from popxl import dtypes, errors, fp8_utils, ops, tensor, testing, transforms, utils
-from popxl._tensor_spec import TensorSpec
-from popxl._variables import (
+from popxl._base.version import __version__
+from popxl._build.tensor_spec import TensorSpec
+from popxl._build.variables import (
     remote_replica_sharded_variable,
     remote_variable,
     replica_sharded_variable,
     variable,
 )
-from popxl._version import __version__
 from popxl.context import (
     gcg,
     get_current_graph,

@@ -1,37 +1,27 @@
-"""The ambient state that graphs are built in. There is one for the whole process."""
+"""The ambient state that graphs are built in.
+
+Each thread has its own, so threads can build an Ir each. A thread that never enters a graph is
+taken to be a helper: while just one other thread is inside a graph, it adds to that one.
+"""
 
 from __future__ import annotations
 
-import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
-from popxl._unsupported import USE_CUSTOM_OP, Refused, unsupported
-from popxl.core.ir import Body, Node, Origin, Place
+from popxl._base.refusals import USE_CUSTOM_OP, Refused, unsupported
+from popxl._base.version import PACKAGE_FOLDER
+from popxl.core.ir import Body, IpuTag, Node, Origin, SequenceTail
 
 if TYPE_CHECKING:
     from popxl.graph import Graph
     from popxl.ir import Ir
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
-
-
-class _Sequence:
-    """The tail of one graph's `in_sequence` chain."""
-
-    def __init__(self) -> None:
-        self._last: Sequence[Node] = ()
-        self._unordered: list[Node] = []
-
-    def append(self, node: Node, ordered: bool) -> None:
-        if ordered:
-            node.after = self._unordered or self._last
-            self._last, self._unordered = (node,), []
-        else:
-            node.after = self._last
-            self._unordered.append(node)
+# A node's source line is the innermost one outside these folders. Libraries of layers add theirs.
+_LIBRARY_FOLDERS = [PACKAGE_FOLDER]
 
 
 class Context:
@@ -43,19 +33,41 @@ class Context:
         self._graphs: list[Graph] = []
         self._scopes: list[str] = []
         self._prefix = ""
-        self._place = Place()
+        self._ipu_tag = IpuTag()
         self._modes: list[object] = []
-        self._sequences: dict[Body, _Sequence] = {}
+        self._sequenced: list[Body] = []
+        self._has_entered_a_graph = False
 
     @property
     def graph(self) -> Graph:
         """The graph that new ops go into."""
-        if not self._graphs:
+        graphs = self._graphs or self._helped()._graphs
+        if not graphs:
             raise RuntimeError(
                 "No graph is current. Build tensors and ops inside `with ir.main_graph:`, or in "
                 "a function passed to `ir.create_graph`."
             )
-        return self._graphs[-1]
+        return graphs[-1]
+
+    def _helped(self) -> Context:
+        """Return the context of the thread that this one is a helper of, or else this context."""
+        building = () if self._has_entered_a_graph else tuple(_building)
+        return building[0] if len(building) == 1 else self
+
+    def _enter(self, graph: Graph) -> None:
+        if self._graphs and self._graphs[-1].ir is not graph.ir:
+            raise RuntimeError(
+                f"Cannot enter a graph of {graph.ir} while a graph of {self._graphs[-1].ir} is "
+                "current. Leave that one first."
+            )
+        self._graphs.append(graph)
+        self._has_entered_a_graph = True
+        _building.add(self)
+
+    def _leave(self) -> None:
+        self._graphs.pop()
+        if not self._graphs:
+            _building.discard(self)
 
     def _get_op_settings(self, name: str) -> NoReturn:
         """Refuse the first step of adding an op that was compiled from C++."""
@@ -67,43 +79,53 @@ class Context:
 
     def _origin(self) -> Origin:
         """Describe the innermost line outside this package, and the settings in force there."""
-        frame = sys._getframe(1)
-        while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, libraries = sys._getframe(1), tuple(_LIBRARY_FOLDERS)
+        while frame.f_back is not None and frame.f_code.co_filename.startswith(libraries):
             frame = frame.f_back
-        return Origin(frame.f_code.co_filename, frame.f_lineno, self._prefix, self._place)
+        return Origin(frame.f_code.co_filename, frame.f_lineno, self._prefix, self._ipu_tag)
 
     def _add_node(self, body: Body, node: Node) -> None:
         """Append `node` to `body`, ordered as `in_sequence` asks."""
         if self._modes and (mode := self._modes[-1]) != "pass":
             if mode not in (True, False):
                 raise ValueError(f'`in_sequence` takes True, False or "pass", not {mode!r}.')
-            if body not in self._sequences:
-                self._sequences[body] = _Sequence()
-            self._sequences[body].append(node, ordered=bool(mode))
+            if body.sequence is None:
+                body.sequence = SequenceTail()
+                self._sequenced.append(body)
+            body.sequence.append(node, ordered=bool(mode))
         body.add_node(node)
 
 
-_CONTEXT = Context()
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.context = Context()
+
+
+_thread = _ThisThread()
+_building: set[Context] = set()  # The contexts that are inside a graph.
 
 
 def get_current_context() -> Context:
     """Return the ambient state."""
-    return _CONTEXT
+    own = _thread.context
+    if own._graphs or own._scopes or own._modes or own._ipu_tag != IpuTag():
+        return own
+    return own._helped()
 
 
 def get_current_graph() -> Graph:
     """Return the graph that new ops go into. Raises RuntimeError if there is none."""
-    return _CONTEXT.graph
+    return get_current_context().graph
 
 
 def get_main_graph() -> Graph:
     """Return the main graph of the current graph's Ir."""
-    return _CONTEXT.graph.main_graph
+    return get_current_context().graph.main_graph
 
 
 def get_ir() -> Ir:
     """Return the Ir of the current graph."""
-    return _CONTEXT.graph.ir
+    return get_current_context().graph.ir
 
 
 gcg = get_current_graph
@@ -113,33 +135,33 @@ gir = get_ir
 
 @contextmanager
 def _setting(attribute: str, value: object) -> Iterator[None]:
-    previous = getattr(_CONTEXT, attribute)
-    setattr(_CONTEXT, attribute, value)
+    previous = getattr(_thread.context, attribute)
+    setattr(_thread.context, attribute, value)
     try:
         yield
     finally:
-        setattr(_CONTEXT, attribute, previous)
+        setattr(_thread.context, attribute, previous)
 
 
 @contextmanager
 def ipu(ipu: int | None) -> Iterator[int | None]:
     """Tag new ops with an IPU index. Tensors report it, but it has no effect on values."""
-    with _setting("_place", _CONTEXT._place._replace(ipu=ipu)):
+    with _setting("_ipu_tag", _thread.context._ipu_tag._replace(ipu=ipu)):
         yield ipu
 
 
 @contextmanager
 def io_tiles() -> Iterator[None]:
     """Tag new ops with the tile set `"io"`. Tensors report it, but it has no effect on values."""
-    with _setting("_place", _CONTEXT._place._replace(tile_set="io")):
+    with _setting("_ipu_tag", _thread.context._ipu_tag._replace(tile_set="io")):
         yield
 
 
 @contextmanager
 def name_scope(name: str) -> Iterator[list[str]]:
     """Put `name/` before the names of new tensors, streams and ops. Yields all open scopes."""
-    scopes = [*_CONTEXT._scopes, name]
-    with _setting("_scopes", scopes), _setting("_prefix", f"{_CONTEXT._prefix}{name}/"):
+    scopes = [*_thread.context._scopes, name]
+    with _setting("_scopes", scopes), _setting("_prefix", f"{_thread.context._prefix}{name}/"):
         yield list(scopes)
 
 
@@ -156,13 +178,14 @@ def in_sequence(mode: bool | Literal["pass"] = True) -> Iterator[bool | None]:
     """
     if mode is None:
         raise TypeError('`None` cannot be passed to `in_sequence`. Use True, False or "pass".')
-    _CONTEXT._modes.append(mode)
+    _thread.context._modes.append(mode)
     try:
         yield None if mode == "pass" else mode
     finally:
-        _CONTEXT._modes.pop()
-        if not _CONTEXT._modes:
-            _CONTEXT._sequences.clear()
+        _thread.context._modes.pop()
+        if not _thread.context._modes:
+            while _thread.context._sequenced:
+                _thread.context._sequenced.pop().sequence = None
 
 
 @contextmanager

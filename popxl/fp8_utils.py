@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from popxl import dtypes
-from popxl._host_data import as_array
+from popxl._base.host_data import as_array
 
 _LOG2_SCALES = range(-32, 32)
 _FLOAT8S = (dtypes.float8_143, dtypes.float8_152)

@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from popxl._unsupported import USE_CUSTOM_OP, Refused, StandIn
-from popxl.context import get_current_context
+from popxl._base.refusals import USE_CUSTOM_OP, Refused, StandIn
+from popxl.context import _thread
+from popxl.core.display.listing import list_body
 from popxl.core.ir import Body
-from popxl.core.listing import list_body
 from popxl.errors import PopartError
 from popxl.tensor import Constant, Tensor, Variable
 
@@ -145,17 +145,11 @@ class Graph:
         return value.scope == self.name and value.name in self._body.values
 
     def __enter__(self) -> Graph:
-        graphs = get_current_context()._graphs
-        if graphs and graphs[-1].ir is not self.ir:
-            raise RuntimeError(
-                f"Cannot enter a graph of {self.ir} while a graph of {graphs[-1].ir} is current. "
-                "Leave that one first."
-            )
-        graphs.append(self)
+        _thread.context._enter(self)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        get_current_context()._graphs.pop()
+        _thread.context._leave()
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Graph):

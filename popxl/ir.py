@@ -7,15 +7,15 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
-from popxl._graph_function import GraphFunction
-from popxl._instance import Instance, this_instance
-from popxl._log import Logger
-from popxl._unsupported import StandIn
-from popxl.core import dot
+from popxl._base.instance import Instance, this_instance
+from popxl._base.log import Logger
+from popxl._base.refusals import StandIn
+from popxl._build.graph_function import GraphFunction
 from popxl.core.builtins import HOST_LOAD, HOST_STORE
 from popxl.core.call_graph import callees_first
+from popxl.core.display import dot
+from popxl.core.display.listing import list_program
 from popxl.core.ir import Program
-from popxl.core.listing import list_program
 from popxl.core.op import Op
 from popxl.core.options import SessionOptions
 from popxl.graph import Graph

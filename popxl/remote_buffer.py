@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable
 
 from popxl import dtypes
-from popxl._tensor_spec import as_shape, as_spec
+from popxl._build.tensor_spec import as_shape, as_spec
 from popxl.context import get_current_graph, get_ir
 from popxl.core.ir import Buffer
 from popxl.core.op import Shape

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Self
 
 from popxl import dtypes
-from popxl._tensor_spec import TensorSpec, as_spec
+from popxl._build.tensor_spec import TensorSpec, as_spec
 from popxl.context import get_current_context
 from popxl.core.ir import Kind, Value
 from popxl.core.op import Shape

@@ -10,13 +10,13 @@ import numpy as np
 
 import popxl
 from popxl import dtypes
-from popxl._host_data import is_torch_tensor
-from popxl._tensor_spec import TensorSpec, as_spec
-from popxl._unsupported import USE_CUSTOM_OP, Refused
+from popxl._base.host_data import is_torch_tensor
+from popxl._base.refusals import USE_CUSTOM_OP, Refused
+from popxl._build.tensor_spec import TensorSpec, as_spec
 from popxl.context import get_current_context
+from popxl.core.ipu_tags import ipu_tag_of
 from popxl.core.ir import Body, Kind, Value, Weight
 from popxl.core.op import Shape
-from popxl.core.places import place_of
 from popxl.errors import UndefinedValue
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.tensor_location import ReplicatedTensorSharding, TensorLocation, TensorStorage
@@ -173,7 +173,7 @@ class Tensor:
         return self._placed("tile_set")
 
     def _placed(self, part: str) -> Any:
-        found = getattr(place_of(self._value), part, None)
+        found = getattr(ipu_tag_of(self._value), part, None)
         if found is None:
             raise UndefinedValue(f"No op that makes or uses '{self.name}' gives it a `{part}`.")
         return found

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from popxl import dtypes
-from popxl._host_data import as_array
+from popxl._base.host_data import as_array
 from popxl.dtypes import np_dtype_float8_143, np_dtype_float8_152
 from popxl.fp8_utils import host_pow2scale_cast_to_fp8
 
@@ -114,6 +114,6 @@ def table_to_string(
 
 def _to_device_info(device_type: str, num_ipus: int = 1, use_popdist: bool = False) -> Any:
     """Return the detached `popart.DeviceInfo` for a device string. Existing programs import it."""
-    from popxl.runtime.devices import device_for
+    from popxl.runtime.devices.info import device_for
 
     return device_for(device_type, num_ipus)

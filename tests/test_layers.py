@@ -12,25 +12,25 @@ import popxl
 PACKAGE = Path(popxl.__file__).parent
 
 LEAVES = "dtypes errors utils fp8_utils random_seed replica_grouping testing"
-PRIVATE_LEAVES = "_host_data _instance _log _unsupported _version"
 HANDLES = "context tensor tensor_location graph ir module streams remote_buffer"
-PRIVATE_HANDLES = "_graph_function _tensor_spec _variables"
 LAYERS = {
-    "leaves": f"{LEAVES} {PRIVATE_LEAVES}".split(),
+    "leaves": ["_base", *LEAVES.split()],
     "core": ["core"],
-    "handles": f"{HANDLES} {PRIVATE_HANDLES}".split(),
+    "ssa": ["ssa"],
+    "lowering": ["lowering"],
+    "handles": ["_build", *HANDLES.split()],
     "ops": ["ops"],
     "transforms": ["transforms"],
-    "lowering": ["lowering"],
+    "targets": ["targets"],
     "runtime": ["runtime", "session"],
     "package": ["__init__"],
 }
 LAYER_OF = {part: layer for layer, parts in LAYERS.items() for part in parts}
 MAY_IMPORT = {layer: list(LAYERS)[: row + 1] for row, layer in enumerate(LAYERS)}
-MAY_IMPORT["lowering"] = ["leaves", "core", "lowering"]
+MAY_IMPORT["handles"] = ["leaves", "core", "handles"]
 
 # Used only at call time: operators reach `popxl.ops`, and programs import `_to_device_info`.
-EXCEPTIONS = {("tensor.py", "popxl"), ("utils.py", "popxl.runtime.devices.device_for")}
+EXCEPTIONS = {("tensor.py", "popxl"), ("utils.py", "popxl.runtime.devices.info.device_for")}
 
 
 def imports(node):
@@ -70,12 +70,19 @@ def test_each_layer_imports_only_those_before_it(edges):
 
 def test_the_compatibility_packages_are_never_imported(edges):
     assert [edge for edge in edges if edge[1].split(".")[0] in ("popart", "popdist")] == []
+    assert [edge for edge in edges if edge[1].startswith("popxl_addons")] == []
 
 
-def test_the_layers_below_the_ops_do_not_need_jax(edges):
-    with_jax = {layer_of(file) for file, name in edges if name.startswith("jax")}
+def test_building_an_ir_does_not_need_jax(edges):
+    files = {file for file, name in edges if name.startswith("jax")} - {"_base/jax_internals.py"}
+    with_jax = set(map(layer_of, files))
     assert "ops" in with_jax
-    assert with_jax.isdisjoint(["leaves", "core", "handles"])
+    assert with_jax.isdisjoint(["leaves", "core", "ssa", "handles"])
+
+
+def test_private_jax_modules_are_imported_in_one_place(edges):
+    private = {file for file, name in edges if name.startswith(("jax._src", "jaxlib."))}
+    assert private == {"_base/jax_internals.py"}
 
 
 def test_importing_and_building_start_no_backend_and_change_no_setting():

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import popart
-from popxl import _log
+from popxl._base import log
 
 LEVELS = ["TRACE", "DEBUG", "INFO", "WARN", "ERR", "CRITICAL"]
 
@@ -14,8 +14,8 @@ LEVELS = ["TRACE", "DEBUG", "INFO", "WARN", "ERR", "CRITICAL"]
 def fresh_log(monkeypatch):
     for name in ("LEVEL", "DEST", "CONFIG", "FORMAT"):
         monkeypatch.delenv(f"POPART_LOG_{name}", raising=False)
-    monkeypatch.setattr(_log, "_thresholds", _log._Thresholds())
-    monkeypatch.setattr(_log, "_destination", _log._Destination())
+    monkeypatch.setattr(log, "_thresholds", log._Thresholds())
+    monkeypatch.setattr(log, "_destination", log._Destination())
 
 
 def shown(capfd, module="session"):

@@ -1,7 +1,7 @@
 """The names of PopART that PopXL programs use. Any other is refused, with a way out."""
 
-from popxl import _unsupported, _version
-from popxl._log import getLogger
+from popxl._base import refusals, version
+from popxl._base.log import getLogger
 from popxl.errors import ApplicationRuntimeError as poplar_application_runtime_error
 from popxl.errors import PopartError as popart_exception
 from popxl.errors import PopartInternalError as popart_internal_exception
@@ -9,9 +9,9 @@ from popxl.errors import PopartRuntimeError as popart_runtime_error
 from popxl.errors import PoplibsError as poplibs_exception
 from popxl.errors import PopxlError as exception
 from popxl.ops.negative_log_likelihood import ReductionType
-from popxl.runtime.devices import DeviceInfo, DeviceManager
+from popxl.runtime.devices.info import DeviceInfo, DeviceManager
 
-__version__ = _version.__version__
+__version__ = version.__version__
 
 
 def versionString() -> str:
@@ -19,7 +19,7 @@ def versionString() -> str:
     return f"{__version__} (popxl on JAX)"
 
 
-__getattr__ = _unsupported.refuse_the_rest(
+__getattr__ = refusals.refuse_the_rest(
     __name__,
     "Build programs with `popxl.Ir` and `popxl.ops`, run them with `popxl.Session`, and add ops "
     "with `popxl.custom_op`.",

@@ -14,6 +14,7 @@
 
 from typing import Any, NoReturn
 
+from popxl.core.ipu_tags import on_any_ipu
 from popxl.core.ir import Value
 from popxl.core.op import Op
 
@@ -36,8 +37,8 @@ CONDITIONAL = Op("conditional", _has_its_own_rule, _has_its_own_rule)
 HOST_LOAD = Op("host_load", _has_its_own_rule, _first_operand)
 HOST_STORE = Op("host_store", _has_its_own_rule, _nothing)
 # An offset is usually computed on the compute tiles, for a transfer on the IO tiles.
-REMOTE_LOAD = Op("remote_load", _has_its_own_rule, _first_operand, any_place=True)
-REMOTE_STORE = Op("remote_store", _has_its_own_rule, _nothing, any_place=True)
+REMOTE_LOAD = on_any_ipu()(Op("remote_load", _has_its_own_rule, _first_operand))
+REMOTE_STORE = on_any_ipu()(Op("remote_store", _has_its_own_rule, _nothing))
 CODE_LOAD = Op("remote_code_load", _has_its_own_rule, _nothing)
 
 TRANSFERS = frozenset({HOST_LOAD, HOST_STORE, REMOTE_LOAD, REMOTE_STORE, CODE_LOAD})

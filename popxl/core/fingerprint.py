@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 from popxl.core.call_graph import callees_first
 from popxl.core.ir import Kind, Program, Slot, Value
+from popxl.core.op import Op, ops_in
+from popxl.core.op_digest import op_digest
 
 
 def fingerprint(program: Program) -> bytes:
@@ -17,10 +19,12 @@ def fingerprint(program: Program) -> bytes:
         digest.update(repr(facts).encode(errors="backslashreplace"))
 
     add(program.replicas, program.transfers, options.throwIfLog2ScaleTensorNotInRange)
+    add(options.groupNormStridedChannelGrouping)
     add(sorted(options.engineOptions.items()))
     for weight in program.weights.values():
         home = weight.home
         add(weight.value, weight.assignment, weight.pieces, home if isinstance(home, Slot) else "")
+    ops: dict[Op, None] = {}
     for body in callees_first(program.main):
         add(body.name, _names(body.inputs), _names(body.outputs))
         add(
@@ -34,8 +38,11 @@ def fingerprint(program: Program) -> bytes:
                 digest.update(value.data.reshape(-1).view("u1").data)
         for node in body.nodes:
             add(node.op, node.mode.value, _names(node.inputs), _names(node.outputs), node.attrs)
+            ops[node.op] = None
+            ops.update(dict.fromkeys(ops_in(node.attrs)))
             if node.callees:
                 add(node.callees, sorted(node.by_ref))
+    add([op_digest(op) for op in ops])
     return digest.digest()
 
 

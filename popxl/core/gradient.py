@@ -36,6 +36,11 @@ class Computed:
     results: tuple[int, ...] = ()
     formula: Callable[..., Any] | None = None
 
+    def __repr__(self) -> str:
+        # The cache key includes this text, so it must not hold the function's address.
+        how = getattr(self.formula, "__qualname__", "formula") if self.formula else "vjp"
+        return f"{how}(needs={self.needs}, results={self.results})"
+
 
 @dataclass(frozen=True)
 class Built:
@@ -50,9 +55,9 @@ class Built:
 
 @dataclass(frozen=True)
 class Chosen:
-    """The rule depends on the node's types or attributes: it is `choose(node)`."""
+    """The rule depends on the node's types or attributes: it is `choose(node, operand)`."""
 
-    choose: Callable[[Any], GradRule]
+    choose: Callable[[Any, int], GradRule]
 
 
 GradRule = Stop | Refuse | Computed | Built | Chosen

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from popxl import dtypes
-from popxl.core.op import Op, Shape, Spec
+from popxl.core.op import Op, Shape, Spec, display_name
 from popxl.core.options import SessionOptions
 from popxl.replica_grouping import Assignment
 
@@ -40,8 +40,8 @@ class Mode(enum.Enum):
     VIEW = enum.auto()  # Shares elements with the operands, and writes nothing.
 
 
-class Place(NamedTuple):
-    """Where PopXL would put a node. It has no effect on values."""
+class IpuTag(NamedTuple):
+    """The IPU and tile set that PopXL would run a node on. It has no effect on values."""
 
     ipu: int | None = 0
     tile_set: str = "compute"
@@ -53,7 +53,7 @@ class Origin(NamedTuple):
     file: str
     line: int
     scope: str
-    place: Place
+    ipu_tag: IpuTag
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -71,7 +71,7 @@ class Value:
     kind: Kind
     producer: Node | None = None
     first_consumer: Node | None = None
-    place: Place | None = None
+    ipu_tag: IpuTag | None = None
     by_ref: bool = False
     data: np.ndarray | None = None  # A constant's content, or a variable's host copy.
     handle: Any = None
@@ -111,6 +111,7 @@ class Node:
     mode: Mode = Mode.FRESH
     outputs: tuple[Value, ...] = ()
     callees: tuple[Body, ...] = ()
+    returned: tuple[tuple[Value, ...], ...] = ()  # Each callee's outputs, as `outputs` has them.
     by_ref: frozenset[int] = frozenset()  # The inputs of a site that are written back.
     after: Sequence[Node] = ()  # What `in_sequence` orders before this node.
     merged_into: Node | None = None  # The last transfer of this one's `merge_exchange` group.
@@ -119,7 +120,7 @@ class Node:
     def name(self) -> str:
         """The name of the public function that made this node."""
         aliases = self.mode is not Mode.FRESH and not self.op.is_var_update
-        return self.op.name + "_" if aliases else self.op.name
+        return display_name(self.op, self.attrs) + ("_" if aliases else "")
 
     @property
     def written(self) -> tuple[Value, ...]:
@@ -141,6 +142,30 @@ class Node:
         return f"`{self.name}` at {self.origin}"
 
 
+class SequenceTail:
+    """The end of a body's `in_sequence` chain: the nodes that a new one is ordered after."""
+
+    def __init__(self) -> None:
+        self._last: Sequence[Node] = ()
+        self._unordered: list[Node] = []
+
+    def append(self, node: Node, ordered: bool) -> None:
+        """Order `node` after the chain. Consecutive nodes that are not `ordered` form one link."""
+        if ordered:
+            node.after = self._unordered or self._last
+            self._last, self._unordered = (node,), []
+        else:
+            node.after = self._last
+            self._unordered.append(node)
+
+    def replace(self, old: set[Node], new: Node) -> None:
+        """Let `new` stand for the nodes in `old`."""
+        self._last, self._unordered = (
+            list(dict.fromkeys(new if node in old else node for node in nodes))
+            for nodes in (self._last, self._unordered)
+        )
+
+
 @dataclass(eq=False, repr=False)
 class Body:
     """A graph. It stays open to edits until a Session is made, and its sites follow."""
@@ -154,6 +179,7 @@ class Body:
     sites: list[tuple[Body, Node]] = field(default_factory=list)  # Who runs this body, and where.
     callees: dict[Body, Node] = field(default_factory=dict)  # What it runs, and the first site.
     hooks: dict[int, Callable[[Node], None]] = field(default_factory=dict)
+    sequence: SequenceTail | None = None  # Set while an `in_sequence` block adds to this body.
     differentiable_as_callee: bool = True
     saved_outputs: frozenset[Value] = frozenset()  # Those that autodiff appended.
     handle: Any = None
@@ -197,7 +223,7 @@ class Body:
     def add_result(self, node: Node, name: str, spec: Spec | Value) -> Value:
         """Give `node` one more result."""
         value = self.add_value(name, spec, Kind.RESULT)
-        value.producer, value.place = node, node.origin.place
+        value.producer, value.ipu_tag = node, node.origin.ipu_tag
         node.outputs += (value,)
         return value
 
@@ -255,7 +281,7 @@ class Program:
         self.transfers = 1
         self.has_session = False
         self.host_is_current = True  # Whether no run has happened since the last download.
-        self.has_places = False  # Whether any node is off the default IPU or tile set.
+        self.has_ipu_tags = False  # Whether any node is off the default IPU or tile set.
         self.clashes: Iterator[int] = itertools.count()
         self.subgraph_numbers: Iterator[int] = itertools.count()
 

@@ -1,18 +1,23 @@
-"""What an op is: everything that the builder, autodiff and the lowering need to know about it."""
+"""What an op is.
+
+An `Op` says what the op means. What only one pass needs to know is in that pass's `OpTable`, which
+a decorator fills beside the op's definition.
+"""
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from popxl import dtypes
 from popxl.core.gradient import STOP, GradRule
 
 Shape = tuple[int, ...]
+T = TypeVar("T")
 
 
 class Spec(NamedTuple):
@@ -21,15 +26,6 @@ class Spec(NamedTuple):
     shape: Shape
     dtype: dtypes.dtype
     meta_shape: Shape = ()
-
-
-class Receives(enum.Enum):
-    """What a collective's `compute` is given in place of its operand."""
-
-    REDUCED = "the reduction over the group"
-    SCATTERED = "this member's piece of the flattened, padded reduction"
-    GATHERED = "the members' operands, stacked"
-    RANK = "the operand itself, then this member's position in the group"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,17 +42,8 @@ class Op:
         write_back: For an op that can be a view: `(new, *operands)` to the tuple of new operands.
             The `compute` of such an op takes NumPy arrays too, which is how overlap is found.
         updates: An operand that is overwritten by an extra, last result of `compute`.
-        patch: The operand that replaces, or is combined with, a part of a larger one.
-        ignores_target: Only the type of the first operand matters, so its content can be dropped.
-        is_var_update: The ambiguity check sees only the target, which must not be a constant.
-        log2_scale: The operand that is a float8 scale, whose range is checked during a run.
-        any_place: The operands may be on different IPUs or tile sets.
-        show: `(array, **attrs)`, called on the host with each replica's first operand.
-        receives: Set for a collective, which has the attributes `group` and perhaps `reduction`.
-        linear: Sets of operands in which the op is jointly linear while the others stay fixed.
-            A sum over replicas can then be taken before the op instead of after it.
-        summed: `(varying, *operands)` to the sum of the results of several replicas, or None if
-            it has no shortcut. Operands flagged in `varying` have the replicas as a leading axis.
+        is_var_update: The op updates a variable, so its target must be writable. The ambiguity
+            check ignores its other operands, as PopXL's does.
     """
 
     name: str
@@ -66,15 +53,7 @@ class Op:
     grad: GradRule | tuple[GradRule, ...] = STOP
     write_back: Callable[..., tuple[Any, ...]] | None = None
     updates: int | None = None
-    patch: int | None = None
-    ignores_target: bool = False
     is_var_update: bool = False
-    log2_scale: int | None = None
-    any_place: bool = False
-    show: Callable[..., None] | None = None
-    receives: Receives | None = None
-    linear: tuple[tuple[int, ...], ...] = ()
-    summed: Callable[..., Any] | None = None
 
     def grad_rule(self, operand: int) -> GradRule:
         """Return the rule for the gradient of one operand."""
@@ -92,7 +71,7 @@ class Op:
         return code.co_varnames[: code.co_argcount] if code else ()
 
     def __repr__(self) -> str:
-        # Part of the cache key. A `compute` that is an object says in its repr what it computes.
+        # The cache key includes this text. A custom op's `compute` has a digest as its repr.
         is_function = isinstance(self.compute, FunctionType)
         return f"{self.name}[{self.compute.__module__ if is_function else repr(self.compute)}]"
 
@@ -109,3 +88,61 @@ def define_op(
         return Op(compute.__name__.lstrip("_"), compute, infer, grad=grad, **traits)
 
     return define
+
+
+class OpTable(Generic[T]):
+    """What one pass knows about ops. An op that is not listed gets the pass's default treatment."""
+
+    _tables: ClassVar[dict[str, OpTable[Any]]] = {}
+
+    def __init__(self, name: str) -> None:
+        # Custom ops come and go, and their entries go with them.
+        self._entries: weakref.WeakKeyDictionary[Op, T] = weakref.WeakKeyDictionary()
+        self.get = self._entries.get
+        self._tables[name] = self
+
+    def declare(self, entry: T) -> Callable[[Op], Op]:
+        """Return the decorator that lists an op with `entry`."""
+
+        def add(op: Op) -> Op:
+            self._entries[op] = entry
+            return op
+
+        return add
+
+    def __contains__(self, op: object) -> bool:
+        return op in self._entries
+
+    @classmethod
+    def entries_of(cls, op: Op) -> dict[str, Any]:
+        """Return what each table that lists `op` says about it."""
+        return {name: table.get(op) for name, table in sorted(cls._tables.items()) if op in table}
+
+
+@dataclass(frozen=True)
+class Forward:
+    """The attribute `forward` of a gradient node: the use of an op that it is the gradient of."""
+
+    op: Op
+    attrs: tuple[tuple[str, Any], ...]
+    types: tuple[Spec, ...]  # Of the operands.
+
+
+def display_name(op: Op, attrs: Mapping[str, Any]) -> str:
+    """Return the op's name or, for a gradient, a name like `matmul_grad`."""
+    forward = attrs.get("forward")
+    if isinstance(forward, Forward):
+        return f"{display_name(forward.op, dict(forward.attrs))}_grad"
+    return op.name
+
+
+def ops_in(attrs: Mapping[str, Any]) -> Iterator[Op]:
+    """Yield the ops that attributes refer to, as those of a gradient do."""
+    for attribute in attrs.values():
+        if isinstance(attribute, Op):
+            yield attribute
+        elif isinstance(attribute, Forward):
+            yield attribute.op
+            yield from ops_in(dict(attribute.attrs))
+        elif isinstance(attribute, dict):
+            yield from ops_in(attribute)

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, fields
 from types import SimpleNamespace
 from typing import Any
 
-from popxl._log import Logger
-from popxl._unsupported import unsupported
+from popxl._base.log import Logger
+from popxl._base.refusals import unsupported
 
 MAX_REPLICAS = 1024
 
@@ -157,3 +157,13 @@ def _suggestion(name: str) -> str:
     if similar := difflib.get_close_matches(name, [*_HONOURED, *_DEFAULTS], n=1, cutoff=0.8):
         return f"Did you mean `{similar[0]}`?"
     return f"The options with an effect are {', '.join(_HONOURED)}."
+
+
+@dataclass(frozen=True)
+class Option:
+    """An attribute that stands for a session option, which may be set after the op is added."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return self.name

@@ -23,12 +23,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_sing
 from popxl.core.ir import Buffer, Value
 from popxl.core.op import Shape
 from popxl.lowering.barrier import BARRIER, CPU_PASSES_THAT_BREAK_BARRIERS
+from popxl.lowering.functionalise.scope import Register
+from popxl.lowering.functionalise.tables import table_spec
 from popxl.lowering.pipeline import Lowered
-from popxl.lowering.placement import AXIS
-from popxl.lowering.scope import Register
-from popxl.lowering.ssa import Var
-from popxl.lowering.tables import table_spec
+from popxl.lowering.replicas.placement import AXIS
 from popxl.lowering.tracing import Tracer, all_steps
+from popxl.ssa.ir import Temp
 
 Arrays = list[Array]
 
@@ -53,14 +53,14 @@ class Entry:
         self._on_host = self._buffers if self._placement.accelerated else set()
         self._whole_reports = {Register.FAULT} if self._placement.instances > 1 else set()
 
-    def block_axes(self, var: Var) -> Shape:
+    def block_axes(self, var: Temp) -> Shape:
         """Return the axes that one device's part of some state has before the state's own."""
         if var.varying:
             return (self._placement.fold,)
         # Where it can be avoided, there is no axis of size 1: XLA copies a weight to restore it.
         return (1,) * (self._placement.devices > 1 and (not var.shape or var in self._buffers))
 
-    def state_type(self, var: Var) -> jax.ShapeDtypeStruct:
+    def state_type(self, var: Temp) -> jax.ShapeDtypeStruct:
         """Return the shape, dtype and sharding of the array that holds some state."""
         shape = self.joined(self.block_axes(var) + var.shape)
         sharding = self._sharding(PartitionSpec(AXIS))
@@ -145,10 +145,10 @@ class Entry:
         lowered, fold = self.lowered, self._placement.fold
         function, written = lowered.function, len(lowered.written)
 
-        def own_shape(var: Var) -> Shape:
+        def own_shape(var: Temp) -> Shape:
             return (fold,) * var.varying + var.shape
 
-        def for_each_replica(x: Array, var: Var) -> Array:
+        def for_each_replica(x: Array, var: Temp) -> Array:
             return x if var.varying else jnp.broadcast_to(x, (fold, *var.shape))
 
         arguments = [x.reshape(own_shape(v)) for x, v in zip(state, function.params, strict=False)]

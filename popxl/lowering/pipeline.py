@@ -8,20 +8,21 @@ from typing import NamedTuple
 
 from popxl.core.aliasing import Aliases
 from popxl.core.call_graph import callees_first
+from popxl.core.checks.ambiguity import check_ambiguity
+from popxl.core.checks.validation import validate_body, validate_program
 from popxl.core.ir import Buffer, Kind, Program, Slot, Value
-from popxl.lowering import sites
-from popxl.lowering.accelerator import adapt_to_accelerator
-from popxl.lowering.ambiguity import check_ambiguity
-from popxl.lowering.faults import Bound
-from popxl.lowering.folding import fold_replicas
-from popxl.lowering.functionalise import Functionaliser
-from popxl.lowering.placement import Placement
-from popxl.lowering.scope import COUNTER, Cursor, Key, Register, Scope, full
-from popxl.lowering.ssa import Function, Var
-from popxl.lowering.sum_hoisting import hoist_sums
-from popxl.lowering.survey import Survey
-from popxl.lowering.tables import table_spec
-from popxl.lowering.validation import validate_body, validate_program
+from popxl.core.verify import verify
+from popxl.lowering.functionalise import sites
+from popxl.lowering.functionalise.bodies import Functionaliser
+from popxl.lowering.functionalise.faults import Bound
+from popxl.lowering.functionalise.scope import COUNTER, Cursor, Key, Register, Scope, full
+from popxl.lowering.functionalise.survey import Survey
+from popxl.lowering.functionalise.tables import table_spec
+from popxl.lowering.replicas.folding import fold_replicas
+from popxl.lowering.replicas.placement import Placement
+from popxl.lowering.replicas.sum_hoisting import hoist_sums
+from popxl.ssa.ir import Function, Temp
+from popxl.targets.gpu.host_memory import adapt_to_accelerator
 
 Home = Value | Buffer
 
@@ -30,7 +31,7 @@ class State(NamedTuple):
     """An array that stays on the devices between runs: a variable, a shard or a remote buffer."""
 
     home: Home
-    var: Var
+    var: Temp
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ def _collector_paused() -> Iterator[None]:
 def lower(program: Program, placement: Placement) -> Lowered:
     """Check `program`, which is left as it is, and lower it for `placement`. Nothing is traced."""
     bodies = callees_first(program.main)
+    for body in bodies:
+        verify(body)
     validate_program(program, bodies)
     aliases = {body: Aliases(body) for body in bodies}
     for body in bodies:
@@ -138,11 +141,11 @@ def _entry_point(
 ) -> Function:
     """Wrap the main graph in a function that sets up all that does not outlive a run."""
     scope = Scope()
-    types: dict[Key, Var] = dict(zip(main.reads, main.function.params, strict=True))
+    types: dict[Key, Temp] = dict(zip(main.reads, main.function.params, strict=True))
     for stream in (*survey.inputs, *survey.outputs):
         # A stream that only a loop of no iterations uses is still part of the interface.
         table = table_spec(program.transfers, stream.shape, stream.dtype)
-        types[stream], types[Cursor(stream)] = Var(*table[:2]), Var(*COUNTER[:2])
+        types[stream], types[Cursor(stream)] = Temp(*table[:2]), Temp(*COUNTER[:2])
     params = [scope.read(key, types[key]) for key in (*homes, *survey.inputs)]
     for key, typed in types.items():
         if key not in scope.current:

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
+from popxl.core.op import ops_in
 from popxl.errors import PopartError, PopartInternalError, PopxlError
-from popxl.lowering.cpu_rewrites import evaluate_rewritten
-from popxl.lowering.ssa import BRANCH, CALL, CONSTANT, LOOP, FoldOp, Function, Step, Var, varying_in
+from popxl.ssa.ir import BRANCH, CALL, CONSTANT, LOOP, FoldOp, Function, Step, Temp, varying_in
+from popxl.targets.cpu.primitives import evaluate_rewritten
 
 
 class Tracer:
@@ -28,7 +29,7 @@ class Tracer:
 
     def run(self, function: Function, *arrays: Array) -> list[Array]:
         """Return the results of `function`."""
-        known: dict[Var, Array] = dict(zip(function.params, arrays, strict=True))
+        known: dict[Temp, Array] = dict(zip(function.params, arrays, strict=True))
         for step in function.steps:
             node = step.node
             with jax.named_scope(f"{node.origin.scope}{node.name}" if node else step.op.name):
@@ -74,7 +75,7 @@ class Tracer:
 
     def _jaxpr(self, step: Step, arrays: Sequence[Array]) -> core.ClosedJaxpr:
         types = tuple([(var.shape, var.dtype, var.varying) for var in step.inputs])
-        key = step.op, types, repr(step.attrs)
+        key = step.op, types, repr(step.attrs), *ops_in(step.attrs)
         if key not in self._jaxprs:
             try:
                 self._jaxprs[key] = jax.make_jaxpr(functools.partial(_apply, step))(*arrays)

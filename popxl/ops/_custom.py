@@ -7,22 +7,22 @@ import hashlib
 import os
 import traceback
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend import core
 
 from popxl import dtypes
+from popxl._build.emit import emit_all
 from popxl.context import get_current_graph
 from popxl.core.gradient import STOP, Built
 from popxl.core.ir import Node, Value
 from popxl.core.op import Op, Spec
 from popxl.errors import PopartError
-from popxl.ops import _jaxprs
-from popxl.ops._emit import emit_all
 from popxl.ops.init import _init
 from popxl.tensor import Tensor, value_in
 
@@ -54,7 +54,7 @@ def custom_op(fn: Callable[..., Any]) -> Callable[..., Any]:
         _check_static(name, static)
         is_wide = any(value.dtype in _WIDE for value in values)
         closed, several = _trace(name, lambda *arrays: fn(*arrays, **static), values, is_wide)
-        key = _jaxprs.fingerprint(closed)
+        key = _fingerprint(closed)
         op = ops.get(key) or ops.setdefault(key, _Traced(name, closed, is_wide).as_op())
         results = emit_all(op, *operands)
         return results if several else results[0]
@@ -67,7 +67,7 @@ def custom_op(fn: Callable[..., Any]) -> Callable[..., Any]:
 def without_callbacks(node: Node) -> Op:
     """Return an op that computes what `node` does, for doing so a second time."""
     traced = node.op.compute
-    if isinstance(traced, _Traced) and _jaxprs.has_callbacks(traced.closed.jaxpr):
+    if isinstance(traced, _Traced) and _has_callbacks(traced.closed.jaxpr):
         return _Traced(traced.name, traced.silenced(node), traced.is_wide).as_op()
     return node.op
 
@@ -76,7 +76,7 @@ class _Traced:
     """The `compute` of a custom op: a jaxpr, which nothing that the user does later can change."""
 
     def __init__(self, name: str, closed: core.ClosedJaxpr, is_wide: bool) -> None:
-        self.name, self.closed, self.is_wide = name, _jaxprs.detached(closed), is_wide
+        self.name, self.closed, self.is_wide = name, _detached(closed), is_wide
         self._gradients: dict[tuple[int, ...], Op] = {}
 
     def as_op(self) -> Op:
@@ -85,8 +85,8 @@ class _Traced:
         return Op(self.name, self, self._infer, grad=rules or STOP)
 
     def silenced(self, node: Node) -> core.ClosedJaxpr:
-        closed = _jaxprs.silenced(self.closed)
-        if _jaxprs.has_callbacks(closed.jaxpr):
+        closed = _silenced(self.closed)
+        if _has_callbacks(closed.jaxpr):
             raise PopartError(
                 f"The gradient must compute {node} again, but that would repeat an `io_callback` "
                 "whose result it uses. Move the callback into an op of its own, outside the graph."
@@ -95,7 +95,7 @@ class _Traced:
 
     def __call__(self, *arrays: Array) -> Any:
         run = core.jaxpr_as_fun(self.closed)
-        primitives = {equation.primitive.name for equation in _jaxprs.equations(self.closed.jaxpr)}
+        primitives = {equation.primitive.name for equation in _equations(self.closed.jaxpr)}
         if not primitives.isdisjoint({"pure_callback", "ffi_call"}):
             # Foreign code was written for one replica, whatever the placement.
             run = jax.custom_batching.sequential_vmap(run)
@@ -121,7 +121,7 @@ class _Traced:
         with jax.enable_x64(True):
             lowered = jax.jit(custom, keep_unused=True).lower(self.closed.consts, *operands)
         # JAX may turn a constant into a parameter, which leaves its content out of the text.
-        parts = [lowered.as_text().encode(), *map(_jaxprs.content, _jaxprs.constants(self.closed))]
+        parts = [lowered.as_text().encode(), *map(_content, _constants(self.closed))]
         return hashlib.sha256(b"".join(parts)).hexdigest()
 
     def _infer(self, *operands: Value) -> list[Spec]:
@@ -222,3 +222,103 @@ def _users_line(error: Exception) -> str:
 
 def _is_inexact(aval: Any) -> bool:
     return jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+# Reading and editing the jaxprs that custom ops are traced to.
+
+_CALLBACKS = frozenset({"debug_callback", "debug_print", "io_callback"})
+
+
+def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """Yield every equation, including those of nested functions, loops and branches."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _equations(inner)
+
+
+def _has_callbacks(jaxpr: core.Jaxpr) -> bool:
+    """Whether running `jaxpr` has side effects on the host."""
+    return any(equation.primitive.name in _CALLBACKS for equation in _equations(jaxpr))
+
+
+def _silenced(item: Any) -> Any:
+    """Return a jaxpr, or a parameter that holds some, without the callbacks that return nothing."""
+    if type(item) is tuple:
+        return tuple(map(_silenced, item))
+    if isinstance(item, core.Jaxpr) and _has_callbacks(item):
+        kept = [
+            equation.replace(
+                params={name: _silenced(value) for name, value in equation.params.items()},
+                effects=core.no_effects,
+            )
+            for equation in item.eqns
+            if equation.outvars or equation.primitive.name not in _CALLBACKS
+        ]
+        return item.replace(eqns=kept, effects=core.no_effects)
+    if isinstance(item, core.ClosedJaxpr) and _has_callbacks(item.jaxpr):
+        return item.replace(jaxpr=_silenced(item.jaxpr))
+    return item
+
+
+def _detached(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """Return `closed` with copies of its NumPy arrays, which JAX shares with their owner."""
+
+    def copied(data: Any) -> Any:
+        return data if isinstance(data, jax.Array) or np.isscalar(data) else np.array(data)
+
+    def atom(item: Any) -> Any:
+        return core.Literal(copied(item.val), item.aval) if isinstance(item, core.Literal) else item
+
+    jaxpr = closed.jaxpr.replace(
+        eqns=[eqn.replace(invars=list(map(atom, eqn.invars))) for eqn in closed.jaxpr.eqns],
+        outvars=list(map(atom, closed.jaxpr.outvars)),
+    )
+    return core.ClosedJaxpr(jaxpr, list(map(copied, closed.consts)))
+
+
+def _fingerprint(closed: core.ClosedJaxpr) -> Hashable:
+    """Return a key that two jaxprs of this process share only if they compute the same.
+
+    Nested jaxprs and custom derivatives count by identity, as they do in JAX's own caches.
+    """
+    jaxpr = closed.jaxpr
+    numbers: dict[core.Var, int] = {}
+
+    def atoms(items: Any) -> Hashable:
+        return tuple(
+            (
+                item.aval,
+                _content(item.val)
+                if isinstance(item, core.Literal)
+                else numbers.setdefault(item, len(numbers)),
+            )
+            for item in items
+        )
+
+    parameters = atoms([*jaxpr.constvars, *jaxpr.invars])
+    body = tuple(
+        (eqn.primitive, tuple(eqn.params.items()), atoms(eqn.invars), atoms(eqn.outvars))
+        for eqn in jaxpr.eqns
+    )
+    return parameters, body, atoms(jaxpr.outvars), tuple(map(_content, closed.consts))
+
+
+def _constants(closed: core.ClosedJaxpr) -> Iterator[Any]:
+    """Yield every array that is part of `closed`, at any depth."""
+    yield from closed.consts
+    atoms = list(closed.jaxpr.outvars)
+    for equation in _equations(closed.jaxpr):
+        atoms += equation.invars
+        for inner in jax.tree.leaves(equation.params):
+            if isinstance(inner, core.ClosedJaxpr):
+                yield from inner.consts
+                atoms += inner.jaxpr.outvars
+    yield from (atom.val for atom in atoms if isinstance(atom, core.Literal))
+
+
+def _content(data: Any) -> bytes:
+    """Return a hash of an array's elements."""
+    if isinstance(data, jax.Array) and jax.dtypes.issubdtype(data.dtype, jax.dtypes.prng_key):
+        data = jax.random.key_data(data)
+    return hashlib.sha256(np.asarray(data).tobytes()).digest()

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from popxl import dtypes
-from popxl._host_data import is_torch_tensor
-from popxl.ops._emit import check_operands
+from popxl._base.host_data import is_torch_tensor
+from popxl._build.emit import check_operands
 from popxl.ops.comparison import where
 from popxl.ops.gather import gather
 from popxl.ops.shape import emit_reshape

@@ -5,13 +5,13 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from popxl._build.emit import emit, emit_inplace
 from popxl.core.gradient import by_vjp, from_output
 from popxl.core.ir import Value
 from popxl.core.op import define_op
-from popxl.ops._emit import emit, emit_inplace
-from popxl.ops._numbers import as_int
-from popxl.ops._precision import widened
-from popxl.ops._rules import (
+from popxl.ops._shared.numbers import as_int
+from popxl.ops._shared.precision import widened
+from popxl.ops._shared.rules import (
     require_floats,
     require_inexact,
     require_reals,

@@ -9,13 +9,20 @@ import numpy as np
 from jax import Array, lax
 
 from popxl import dtypes
+from popxl._build.emit import check_operands, emit, emit_inplace
 from popxl.core.gradient import STOP, Chosen, by_hand, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Op, define_op
-from popxl.ops._emit import check_operands, emit, emit_inplace
-from popxl.ops._factors import Factor, read_factors, require_scalars, split_factors, update_dtype
-from popxl.ops._numbers import as_inexact
-from popxl.ops._rules import (
+from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.ops._shared.factors import (
+    Factor,
+    read_factors,
+    require_scalars,
+    split_factors,
+    update_dtype,
+)
+from popxl.ops._shared.numbers import as_inexact
+from popxl.ops._shared.rules import (
     elementwise,
     require_combinable,
     require_no_float8,
@@ -49,7 +56,8 @@ def _saving_all(formula: Callable[..., Array]) -> Any:
     return by_hand(lambda grad, lhs, rhs, out: formula(grad, lhs, rhs), 0, 1, results=(0,))
 
 
-@define_op(infer=elementwise, check=require_no_float8, grad=_PASS_ON, linear=((0, 1),))
+@linear_in((0, 1))
+@define_op(infer=elementwise, check=require_no_float8, grad=_PASS_ON)
 def _add(lhs: Array, rhs: Array) -> Array:
     return lhs + rhs
 
@@ -64,11 +72,11 @@ def add_(lhs: Tensor, rhs: Tensor) -> Tensor:
     return emit_inplace(_add, lhs, rhs)
 
 
+@linear_in((0, 1))
 @define_op(
     infer=elementwise,
     check=require_numbers,
     grad=(_PASS_ON, _saving_all(lambda grad, lhs, rhs: -grad)),
-    linear=((0, 1),),
 )
 def _sub(lhs: Array, rhs: Array) -> Array:
     return lhs - rhs
@@ -79,6 +87,7 @@ def sub(lhs: Tensor, rhs: Tensor) -> Tensor:
     return emit(_sub, lhs, rhs)
 
 
+@linear_in((0,), (1,))
 @define_op(
     infer=elementwise,
     check=require_no_float8,
@@ -86,7 +95,6 @@ def sub(lhs: Tensor, rhs: Tensor) -> Tensor:
         _saving_all(lambda grad, lhs, rhs: grad * rhs),
         _saving_all(lambda grad, lhs, rhs: grad * lhs),
     ),
-    linear=((0,), (1,)),
 )
 def _mul(lhs: Array, rhs: Array) -> Array:
     return lhs * rhs
@@ -102,6 +110,7 @@ def _divisor_grad(grad: Array, lhs: Array, rhs: Array) -> Array:
     return -(grad / rhs) * (lhs / rhs)
 
 
+@linear_in((0,))
 @define_op(
     infer=elementwise,
     check=require_numbers,
@@ -109,7 +118,6 @@ def _divisor_grad(grad: Array, lhs: Array, rhs: Array) -> Array:
         _saving_all(lambda grad, lhs, rhs: as_inexact(grad) / as_inexact(rhs)),
         _saving_all(_divisor_grad),
     ),
-    linear=((0,),),
 )
 def _div(lhs: Array, rhs: Array) -> Array:
     return lax.div(*jnp.broadcast_arrays(lhs, rhs))
@@ -230,14 +238,14 @@ def _term_grad(term: int, grad: Array, X: Any, Y: Any, *factors: Array, **attrs:
 
 def _saving_factors(term: int) -> Chosen:
     formula = functools.partial(_term_grad, term)
-    return Chosen(lambda node: by_hand(formula, *range(2, len(node.inputs))))
+    return Chosen(lambda node, operand: by_hand(formula, *range(2, len(node.inputs))))
 
 
+@linear_in((0, 1))
 @define_op(
     infer=same_as_input,
     check=_check_scaled_add,
     grad=(_saving_factors(0), _saving_factors(1), by_vjp(0, 1)),
-    linear=((0, 1),),
 )
 def _scaled_add(X: Array, Y: Array, *factors: Array, a: Factor, b: Factor) -> Array:
     dtype = update_dtype(X, factors, a, b)

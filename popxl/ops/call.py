@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from popxl._build.sites import add_site, bind, by_ref_positions, callee_of
 from popxl.core.builtins import CALL
 from popxl.core.ir import Mode, Value
 from popxl.errors import PopartInternalError
 from popxl.graph import Graph
-from popxl.ops._site_info import SiteInfo
-from popxl.ops._sites import add_site, bind, by_ref_positions, callee_of
+from popxl.ops._shared.site_info import SiteInfo
 from popxl.tensor import Tensor
 
 __all__ = ["CallSiteInfo", "call", "call_with_info"]

@@ -5,13 +5,15 @@ import numpy as np
 from jax import Array
 
 from popxl import dtypes
+from popxl._build.emit import check_operands, emit
 from popxl.core.gradient import STOP, Chosen, GradRule, by_hand
+from popxl.core.ipu_tags import on_any_ipu
 from popxl.core.ir import Node, Value
 from popxl.core.op import Op, Spec, define_op
 from popxl.errors import PopartError
-from popxl.ops._emit import check_operands, emit
-from popxl.ops._float8 import NO_GRADIENT, check_float8_operands, pow2scaled
-from popxl.ops._rules import require_dtypes, require_no_float8
+from popxl.lowering.functionalise.faults import takes_log2_scale
+from popxl.ops._shared.float8 import NO_GRADIENT, check_float8_operands, pow2scaled
+from popxl.ops._shared.rules import require_dtypes, require_no_float8
 from popxl.tensor import Tensor
 
 __all__ = ["cast", "pow2scale_cast_from_fp8", "pow2scale_cast_to_fp8"]
@@ -38,7 +40,7 @@ def _converted(x: Array, dtype: np.dtype) -> Array:
 _CAST_BACK = by_hand(lambda grad, t, dtype: _converted(grad, t.dtype))
 
 
-def _cast_grad(node: Node) -> GradRule:
+def _cast_grad(node: Node, operand: int) -> GradRule:
     source = node.inputs[0].dtype
     return _CAST_BACK if source.is_floating_point or source.is_complex else STOP
 
@@ -63,12 +65,12 @@ def cast(t: Tensor, data_type: dtypes.dtype) -> Tensor:
     return _emit_cast(_cast, t, dtype=dtype)
 
 
+@takes_log2_scale(operand=1)
+@on_any_ipu()
 @define_op(
     infer=_retyped,
     check=lambda t, log2_scale, dtype: _require_castable_to_float8(t),
     grad=NO_GRADIENT,
-    log2_scale=1,
-    any_place=True,
 )
 def _pow2scale_cast_to_fp8(t: Array, log2_scale: Array, *, dtype: dtypes.dtype) -> Array:
     return pow2scaled(t, log2_scale).astype(dtype._native)
@@ -94,7 +96,9 @@ def _decoded(t: Value, log2_scale: Value, *, dtype: dtypes.dtype) -> Spec:
     return _retyped(t, dtype=dtype)
 
 
-@define_op(infer=_decoded, grad=NO_GRADIENT, log2_scale=1, any_place=True)
+@takes_log2_scale(operand=1)
+@on_any_ipu()
+@define_op(infer=_decoded, grad=NO_GRADIENT)
 def _pow2scale_cast_from_fp8(t: Array, log2_scale: Array, *, dtype: dtypes.dtype) -> Array:
     return pow2scaled(t, log2_scale).astype(dtype._native)
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal, NoReturn
 
+from popxl._build.emit import emit_all
 from popxl.context import get_current_graph
 from popxl.core.builtins import CODE_LOAD
-from popxl.ops._emit import emit_all
 
 if TYPE_CHECKING:
     from popxl.graph import Graph

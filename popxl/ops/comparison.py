@@ -4,11 +4,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from popxl import dtypes
+from popxl._build.emit import check_operands, emit
 from popxl.core.gradient import STOP, Refuse, by_hand
+from popxl.core.ipu_tags import on_any_ipu
 from popxl.core.ir import Value
 from popxl.core.op import Op, Spec, define_op
-from popxl.ops._emit import check_operands, emit
-from popxl.ops._rules import broadcast, require_ordered, require_same_dtype
+from popxl.ops._shared.rules import broadcast, require_ordered, require_same_dtype
 from popxl.ops.copies import identity
 from popxl.ops.utils import cast_if_needed, check_tensor_ipu_and_tile_set
 from popxl.tensor import Tensor
@@ -79,7 +80,8 @@ def _emit_logical(op: Op, **operands: Tensor) -> Tensor:
     return emit(op, *[cast_if_needed(t, dtypes.bool) for t in operands.values()])
 
 
-@define_op(infer=_boolean, grad=_NO_GRADIENT, any_place=True)
+@on_any_ipu()
+@define_op(infer=_boolean, grad=_NO_GRADIENT)
 def _logical_and(lhs: Array, rhs: Array) -> Array:
     return lhs & rhs
 
@@ -89,7 +91,8 @@ def logical_and(lhs: Tensor, rhs: Tensor) -> Tensor:
     return _emit_logical(_logical_and, lhs=lhs, rhs=rhs)
 
 
-@define_op(infer=_boolean, grad=_NO_GRADIENT, any_place=True)
+@on_any_ipu()
+@define_op(infer=_boolean, grad=_NO_GRADIENT)
 def _logical_or(lhs: Array, rhs: Array) -> Array:
     return lhs | rhs
 
@@ -139,6 +142,7 @@ def _selected(condition: Value, lhs: Value, rhs: Value) -> Spec:
     return broadcast(lhs.dtype, condition, lhs, rhs)
 
 
+@on_any_ipu()
 @define_op(
     infer=_selected,
     grad=(
@@ -146,7 +150,6 @@ def _selected(condition: Value, lhs: Value, rhs: Value) -> Spec:
         by_hand(lambda grad, condition, lhs, rhs: jnp.where(condition, grad, 0), 0),
         by_hand(lambda grad, condition, lhs, rhs: jnp.where(condition, 0, grad), 0),
     ),
-    any_place=True,
 )
 def _where(condition: Array, lhs: Array, rhs: Array) -> Array:
     return jnp.where(condition, lhs, rhs)

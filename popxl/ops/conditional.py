@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from popxl import dtypes
+from popxl._build.sites import add_site, bind, callee_of, describe
 from popxl.context import get_current_graph
 from popxl.core.builtins import CONDITIONAL
 from popxl.core.ir import Body
 from popxl.errors import PopartError
 from popxl.graph import Graph
-from popxl.ops._site_info import SiteInfo
-from popxl.ops._sites import add_site, bind, callee_of, describe
+from popxl.ops._shared.site_info import SiteInfo
 from popxl.tensor import Tensor, value_in
 
 __all__ = ["ConditionalSiteInfo", "conditional", "conditional_with_info"]

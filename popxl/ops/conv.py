@@ -7,17 +7,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from popxl import dtypes
+from popxl._build.emit import check_operands, emit
 from popxl.core.gradient import STOP, by_vjp
+from popxl.core.ipu_tags import on_any_ipu
 from popxl.core.ir import Value
 from popxl.core.op import Op, Shape, Spec, define_op
 from popxl.errors import PopartError
-from popxl.ops._choices import require_one_of
-from popxl.ops._emit import check_operands, emit
-from popxl.ops._float8 import NO_GRADIENT, check_float8_operands, pow2scaled
-from popxl.ops._numbers import as_int, as_ints, as_items
-from popxl.ops._precision import widened
-from popxl.ops._rules import listed, require_floats, require_same_dtype
-from popxl.ops._windows import PadType, Window, filled, make_windows, require_fit, steps
+from popxl.lowering.functionalise.faults import takes_log2_scale
+from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.ops._shared.choices import require_one_of
+from popxl.ops._shared.float8 import NO_GRADIENT, check_float8_operands, pow2scaled
+from popxl.ops._shared.numbers import as_int, as_ints, as_items
+from popxl.ops._shared.precision import widened
+from popxl.ops._shared.rules import listed, require_floats, require_same_dtype
+from popxl.ops._shared.windows import PadType, Window, filled, make_windows, require_fit, steps
 from popxl.tensor import Tensor
 
 __all__ = ["PadType", "conv", "conv_pow2scaled", "conv_transpose", "conv_transpose_pow2scaled"]
@@ -58,7 +61,8 @@ def _for_float8(op: Op) -> Op:
         return Spec(op.infer(t, weight, **attrs).shape, dtypes.float16)
 
     grad = (NO_GRADIENT, NO_GRADIENT, STOP)
-    return Op(f"{op.name}_pow2scaled", compute, infer, op.check, grad, log2_scale=2)
+    scaled = Op(f"{op.name}_pow2scaled", compute, infer, op.check, grad)
+    return takes_log2_scale(operand=2)(on_any_ipu(2)(scaled))
 
 
 def _conv_attrs(
@@ -108,7 +112,8 @@ def _check_conv(
     require_fit(t, windows)
 
 
-@define_op(infer=_infer_conv, check=_check_conv, grad=(by_vjp(1), by_vjp(0)), linear=((0,), (1,)))
+@linear_in((0,), (1,))
+@define_op(infer=_infer_conv, check=_check_conv, grad=(by_vjp(1), by_vjp(0)))
 def _conv(t: Array, weight: Array, *, windows: Sequence[Window], groups: int) -> Array:
     return lax.conv_general_dilated(
         t,
@@ -252,12 +257,8 @@ def _check_conv_transpose(
         raise PopartError(f"nothing is left of {t}: it is cropped to {lengths}. Pad it less.")
 
 
-@define_op(
-    infer=_infer_conv_transpose,
-    check=_check_conv_transpose,
-    grad=(by_vjp(1), by_vjp(0)),
-    linear=((0,), (1,)),
-)
+@linear_in((0,), (1,))
+@define_op(infer=_infer_conv_transpose, check=_check_conv_transpose, grad=(by_vjp(1), by_vjp(0)))
 def _conv_transpose(
     t: Array,
     weight: Array,

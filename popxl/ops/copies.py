@@ -1,15 +1,16 @@
-"""Ops that leave the values as they are, and change a tensor's name, gradient or place."""
+"""Ops that leave the values as they are, and change a tensor's name, gradient or tag."""
 
 from jax import Array
 
+from popxl._build.emit import add_op, check_operands, emit, emit_view
 from popxl.context import _setting, get_current_context
 from popxl.core.gradient import STOP, by_hand
-from popxl.core.ir import Place
+from popxl.core.ipu_tags import ipu_tag_of
+from popxl.core.ir import IpuTag
 from popxl.core.op import Op
-from popxl.core.places import place_of
-from popxl.ops._emit import add_op, check_operands, emit, emit_view
-from popxl.ops._numbers import as_int
-from popxl.ops._rules import same_as_input
+from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.ops._shared.numbers import as_int
+from popxl.ops._shared.rules import same_as_input
 from popxl.tensor import Tensor
 
 __all__ = ["detach", "detach_", "identity", "io_tile_copy", "ipu_copy", "rename"]
@@ -20,11 +21,11 @@ def _unchanged(t: Array) -> Array:
 
 
 _identity, _ipu_copy, _io_tile_copy = (
-    Op(name, _unchanged, same_as_input, grad=by_hand(lambda grad, t: grad), linear=((0,),))
+    linear_in((0,))(Op(name, _unchanged, same_as_input, grad=by_hand(lambda grad, t: grad)))
     for name in ("identity", "ipu_copy", "io_tile_copy")
 )
-_detach = Op(
-    "detach", _unchanged, same_as_input, grad=STOP, write_back=lambda new, t: (new,), linear=((0,),)
+_detach = linear_in((0,))(
+    Op("detach", _unchanged, same_as_input, grad=STOP, write_back=lambda new, t: (new,))
 )
 
 
@@ -47,16 +48,16 @@ def detach_(t: Tensor) -> Tensor:
     return emit_view(_detach, t)
 
 
-def _move(op: Op, t: Tensor, source: Place, destination: Place, name: str) -> Tensor:
-    """The node is put at `source`, which is how a `t` that had no place gets one."""
-    with _setting("_place", source):
-        return Tensor._of(add_op(op, (t,), {}, name=name, places=(destination,)).outputs[0])
+def _move(op: Op, t: Tensor, source: IpuTag, destination: IpuTag, name: str) -> Tensor:
+    """The node is put at `source`, which is how a `t` that had no tag gets one."""
+    with _setting("_ipu_tag", source):
+        return Tensor._of(add_op(op, (t,), {}, name=name, ipu_tags=(destination,)).outputs[0])
 
 
 def ipu_copy(t: Tensor, destination: int, source: int | None = None) -> Tensor:
     """Return a copy of `t` on the IPU `destination`. `source` defaults to `t.ipu`."""
     check_operands(t=t)
-    here, found = get_current_context()._place, place_of(t._value)
+    here, found = get_current_context()._ipu_tag, ipu_tag_of(t._value)
     if source is None and (found is None or found.ipu is None):
         raise ValueError(
             f"Could not infer the ipu of '{t.name}'. Please specify `source` to copy it."
@@ -71,12 +72,12 @@ def ipu_copy(t: Tensor, destination: int, source: int | None = None) -> Tensor:
 def io_tile_copy(t: Tensor) -> Tensor:
     """Return a copy of `t` on the same IPU, in the other tile set.
 
-    If `t` has no place yet, the copy goes to the current one.
+    If `t` is in no tile set yet, the copy goes to the current one.
     """
     check_operands(t=t)
-    start = place_of(t._value) or _across(get_current_context()._place)
+    start = ipu_tag_of(t._value) or _across(get_current_context()._ipu_tag)
     return _move(_io_tile_copy, t, start, _across(start), f"{t.name}_iotilecopy")
 
 
-def _across(place: Place) -> Place:
-    return place._replace(tile_set="compute" if place.tile_set == "io" else "io")
+def _across(tag: IpuTag) -> IpuTag:
+    return tag._replace(tile_set="compute" if tag.tile_set == "io" else "io")

@@ -6,14 +6,16 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from popxl._build.emit import emit, emit_inplace
 from popxl.core.gradient import STOP, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
-from popxl.ops._emit import emit, emit_inplace
-from popxl.ops._indices import Selection, signed
-from popxl.ops._numbers import as_ints
-from popxl.ops._rules import require_ints, require_same_dtype, resolve_axis, same_as_input
+from popxl.lowering.barrier import patches_with
+from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.ops._shared.indices import Selection, signed
+from popxl.ops._shared.numbers import as_ints
+from popxl.ops._shared.rules import require_ints, require_same_dtype, resolve_axis, same_as_input
 from popxl.tensor import Tensor
 
 __all__ = ["dynamic_slice", "dynamic_update", "dynamic_update_"]
@@ -64,7 +66,8 @@ def _window(shape: Shape, index: Array, axes: Shape, sizes: Shape) -> Selection:
     return Selection(_window_shape(shape, axes, sizes), positions)
 
 
-@define_op(infer=_window_type, check=_check_index, grad=(by_vjp(1), STOP), linear=((0,),))
+@linear_in((0,))
+@define_op(infer=_window_type, check=_check_index, grad=(by_vjp(1), STOP))
 def _dynamic_slice(t: Array, index: Array, *, axes: Shape, sizes: Shape) -> Array:
     return _window(t.shape, index, axes, sizes).read(t)
 
@@ -80,13 +83,9 @@ def dynamic_slice(
     return emit(_dynamic_slice, t, index, **_window_attrs(axes, sizes))
 
 
-@define_op(
-    infer=same_as_input,
-    check=_check_update,
-    grad=(by_vjp(1), STOP, by_vjp(1)),
-    linear=((0, 2),),
-    patch=2,
-)
+@linear_in((0, 2))
+@patches_with(operand=2)
+@define_op(infer=same_as_input, check=_check_update, grad=(by_vjp(1), STOP, by_vjp(1)))
 def _dynamic_update(t: Array, index: Array, t_update: Array, *, axes: Shape, sizes: Shape) -> Array:
     fits = all(size <= t.shape[axis] for axis, size in zip(axes, sizes, strict=True))
     return _window(t.shape, index, axes, sizes).write(t, t_update, unique_indices=fits)

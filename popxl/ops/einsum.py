@@ -7,12 +7,13 @@ from collections import Counter
 import jax.numpy as jnp
 from jax import Array
 
-from popxl.core.gradient import by_vjp
-from popxl.core.ir import Value
-from popxl.core.op import Op, Shape, Spec
+from popxl._build.emit import emit
+from popxl.core.gradient import Chosen, GradRule, by_vjp
+from popxl.core.ir import Node, Value
+from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
-from popxl.ops._emit import emit
-from popxl.ops._rules import broadcast_shapes, listed, require_numbers, require_same_dtype
+from popxl.lowering.replicas.sum_hoisting import LINEAR
+from popxl.ops._shared.rules import broadcast_shapes, listed, require_numbers, require_same_dtype
 from popxl.tensor import Tensor
 
 __all__ = ["einsum"]
@@ -70,18 +71,16 @@ def _infer(*ts: Value, equation: str) -> Spec:
     return Spec(tuple([size for label in result for size in sizes[label]]), ts[0].dtype)
 
 
-def _contract(*ts: Array, equation: str) -> Array:
+def _saving_the_others(node: Node, operand: int) -> GradRule:
+    return by_vjp(*(other for other in range(len(node.inputs)) if other != operand))
+
+
+@LINEAR.declare(lambda operands, attrs: [(i,) for i in range(operands)])
+@define_op(infer=_infer, check=require_numbers, grad=Chosen(_saving_the_others))
+def _einsum(*ts: Array, equation: str) -> Array:
     dtype = ts[0].dtype
     wide = jnp.promote_types(dtype, jnp.float32) if dtype.kind not in "iu" else dtype
     return jnp.einsum(equation, *ts, preferred_element_type=wide).astype(dtype)
-
-
-@functools.cache
-def _einsum(count: int) -> Op:
-    operands = range(count)
-    rules = tuple(by_vjp(*(other for other in operands if other != i)) for i in operands)
-    linear = tuple((i,) for i in operands)
-    return Op("einsum", _contract, _infer, require_numbers, rules, linear=linear)
 
 
 def einsum(equation: str, *ts: Tensor) -> Tensor:
@@ -91,4 +90,4 @@ def einsum(equation: str, *ts: Tensor) -> Tensor:
     """
     if not isinstance(equation, str):
         raise TypeError(f"The equation comes first and is a string, but got {equation!r}.")
-    return emit(_einsum(len(ts)), *ts, equation=equation.replace(" ", ""))
+    return emit(_einsum, *ts, equation=equation.replace(" ", ""))

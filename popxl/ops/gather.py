@@ -6,15 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from popxl._build.emit import check_operands, emit
 from popxl.core.gradient import STOP, by_hand, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Spec, define_op
 from popxl.errors import PopartError
-from popxl.ops._emit import check_operands, emit
-from popxl.ops._indices import bounded, one_hot_mask
-from popxl.ops._numbers import as_int
-from popxl.ops._precision import widened
-from popxl.ops._rules import listed, require_ints, resolve_axis
+from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.ops._shared.indices import bounded, one_hot_mask
+from popxl.ops._shared.numbers import as_int
+from popxl.ops._shared.precision import widened
+from popxl.ops._shared.rules import listed, require_ints, resolve_axis
 from popxl.tensor import Tensor
 
 __all__ = ["gather", "groupedgather", "onehot", "tied_gather"]
@@ -42,7 +43,8 @@ def _take(t: Array, indices: Array, axis: int) -> Array:
     return jnp.take(t, bounded(indices, t.shape[axis]), axis, mode="fill", fill_value=0)
 
 
-@define_op(infer=_gathered, check=_check_gather, grad=(by_vjp(1), STOP), linear=((0,),))
+@linear_in((0,))
+@define_op(infer=_gathered, check=_check_gather, grad=(by_vjp(1), STOP))
 def _gather(t: Array, indices: Array, *, axis: int, groups: int) -> Array:
     axis %= t.ndim
     if groups == 1:

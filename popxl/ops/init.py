@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from popxl import dtypes
-from popxl._tensor_spec import as_spec
+from popxl._build.emit import emit
+from popxl._build.tensor_spec import as_spec
 from popxl.core.gradient import STOP
 from popxl.core.op import Spec, define_op
-from popxl.ops._choices import require_one_of
-from popxl.ops._emit import emit
+from popxl.ops._shared.choices import require_one_of
 from popxl.tensor import Tensor
 
 _InitType = Literal["zero", "undef"]

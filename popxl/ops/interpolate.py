@@ -7,15 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from popxl._build.emit import emit
 from popxl.core.gradient import by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Spec, define_op
 from popxl.errors import PopartError
-from popxl.ops._choices import require_one_of
-from popxl.ops._emit import emit
-from popxl.ops._numbers import as_items, as_number
-from popxl.ops._precision import widened
-from popxl.ops._rules import require_floats
+from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.ops._shared.choices import require_one_of
+from popxl.ops._shared.numbers import as_items, as_number
+from popxl.ops._shared.precision import widened
+from popxl.ops._shared.rules import require_floats
 from popxl.tensor import Tensor
 
 __all__ = ["interpolate"]
@@ -102,7 +103,8 @@ def _check_interpolate(
         )
 
 
-@define_op(infer=_resized, check=_check_interpolate, grad=by_vjp(), linear=((0,),))
+@linear_in((0,))
+@define_op(infer=_resized, check=_check_interpolate, grad=by_vjp())
 def _interpolate(
     t: Array, *, scales: tuple[float, ...], mode: str, rounding: str, transformation: str
 ) -> Array:

@@ -8,14 +8,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from popxl import dtypes
+from popxl._build.emit import emit
 from popxl.context import get_current_graph
 from popxl.core.gradient import Chosen, GradRule, Refuse, by_vjp
+from popxl.core.ipu_tags import on_any_ipu
 from popxl.core.ir import Node, Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
-from popxl.ops._emit import emit
-from popxl.ops._float8 import NO_GRADIENT, check_float8_operands, pow2scaled
-from popxl.ops._rules import broadcast_shapes, listed, require_numbers, require_same_dtype
+from popxl.lowering.functionalise.faults import takes_log2_scale
+from popxl.lowering.replicas.sum_hoisting import SUMMED, linear_in
+from popxl.ops._shared.float8 import NO_GRADIENT, check_float8_operands, pow2scaled
+from popxl.ops._shared.rules import broadcast_shapes, listed, require_numbers, require_same_dtype
 from popxl.tensor import Tensor
 
 __all__ = ["matmul", "matmul_pow2scaled"]
@@ -60,7 +63,7 @@ def _check_matmul(lhs: Value, rhs: Value, *, dtype: dtypes.dtype | None) -> None
 def _saving(other: int) -> Chosen:
     rule = by_vjp(other)
 
-    def choose(node: Node) -> GradRule:
+    def choose(node: Node, operand: int) -> GradRule:
         dtype = node.attrs["dtype"]
         if dtype is None or dtype.is_floating_point or dtype.is_complex:
             return rule
@@ -81,13 +84,9 @@ def _summed(varying: Sequence[bool], lhs: Array, rhs: Array, **attrs: Any) -> Ar
     return _matmul.compute(lhs, rhs, **attrs)
 
 
-@define_op(
-    infer=_infer_matmul,
-    check=_check_matmul,
-    grad=(_saving(1), _saving(0)),
-    linear=((0,), (1,)),
-    summed=_summed,
-)
+@linear_in((0,), (1,))
+@SUMMED.declare(_summed)
+@define_op(infer=_infer_matmul, check=_check_matmul, grad=(_saving(1), _saving(0)))
 def _matmul(lhs: Array, rhs: Array, *, dtype: dtypes.dtype | None) -> Array:
     if dtype is None:
         return _product(lhs, rhs)
@@ -123,10 +122,11 @@ def matmul(
     return emit(_matmul, lhs, rhs, dtype=dtype if converts else None)
 
 
+@takes_log2_scale(operand=2)
+@on_any_ipu(2)
 @define_op(
     infer=lambda lhs, rhs, log2_scale: Spec(_product_shape(lhs, rhs), dtypes.float16),
     grad=NO_GRADIENT,
-    log2_scale=2,
 )
 def _matmul_pow2scaled(lhs: Array, rhs: Array, log2_scale: Array) -> Array:
     product = _product(lhs.astype(jnp.float32), rhs.astype(jnp.float32))

@@ -8,16 +8,16 @@ import numpy as np
 from jax import Array
 
 from popxl import dtypes
+from popxl._build.emit import check_operands, emit, emit_all
 from popxl.core.gradient import STOP, Refuse, by_hand
 from popxl.core.ir import Value
 from popxl.core.op import Spec, define_op
 from popxl.errors import PopartError
-from popxl.ops._choices import require_one_of
-from popxl.ops._emit import check_operands, emit, emit_all
-from popxl.ops._indices import bounded, one_hot_mask, signed
-from popxl.ops._numbers import as_int
-from popxl.ops._precision import widened
-from popxl.ops._rules import require_floats, require_ints, require_numbers
+from popxl.ops._shared.choices import require_one_of
+from popxl.ops._shared.indices import bounded, one_hot_mask, signed
+from popxl.ops._shared.numbers import as_int
+from popxl.ops._shared.precision import widened
+from popxl.ops._shared.rules import require_floats, require_ints, require_numbers
 from popxl.tensor import Tensor, constant
 
 __all__ = ["nll_loss", "nll_loss_with_softmax_grad"]

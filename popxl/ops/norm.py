@@ -7,32 +7,18 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from popxl.context import get_current_graph
+from popxl._build.emit import emit
 from popxl.core.gradient import by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Spec, define_op
-from popxl.core.options import SessionOptions
+from popxl.core.options import Option
 from popxl.errors import PopartError, PoplibsError
-from popxl.ops._emit import emit
-from popxl.ops._numbers import as_int, as_number
-from popxl.ops._precision import widened
-from popxl.ops._rules import require_floats
+from popxl.ops._shared.numbers import as_int, as_number
+from popxl.ops._shared.precision import widened
+from popxl.ops._shared.rules import require_floats
 from popxl.tensor import Tensor
 
 __all__ = ["batch_norm_inference", "group_norm", "layer_norm"]
-
-
-class _Strided:
-    """Whether channel groups are strided. It is a session option, so it may be set after the op."""
-
-    def __init__(self, options: SessionOptions) -> None:
-        self._options = options
-
-    def __bool__(self) -> bool:
-        return bool(self._options.groupNormStridedChannelGrouping)
-
-    def __repr__(self) -> str:
-        return repr(bool(self))
 
 
 def _per_channel(parameter: Array, x: Array) -> Array:
@@ -65,7 +51,7 @@ def _check_group_norm(t: Value, weight: Value, bias: Value, *, groups: int, **at
     infer=_normalised_and_statistics, check=_check_group_norm, grad=by_vjp(0, 1, results=(1, 2))
 )
 def _group_norm(
-    t: Array, weight: Array, bias: Array, *, groups: int, eps: float, strided: bool | _Strided
+    t: Array, weight: Array, bias: Array, *, groups: int, eps: float, strided: bool
 ) -> tuple[Array, Array, Array]:
     batch, channels, *spatial = t.shape
     members = channels // groups
@@ -99,7 +85,7 @@ def group_norm(
     `c % num_groups` instead. `weight` and `bias` have shape `(C,)`.
     """
     groups = as_int("num_groups", num_groups)
-    strided = groups > 1 and _Strided(get_current_graph()._body.program.options)
+    strided = groups > 1 and Option("groupNormStridedChannelGrouping")
     return emit(
         _group_norm, t, weight, bias, groups=groups, eps=as_number("eps", eps), strided=strided
     )

@@ -10,16 +10,16 @@ import numpy as np
 from jax import Array, lax
 
 from popxl import dtypes
-from popxl._tensor_spec import as_shape, as_spec
+from popxl._build.emit import check_operands, emit
+from popxl._build.tensor_spec import as_shape, as_spec
 from popxl.core.gradient import STOP, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
-from popxl.ops._emit import check_operands, emit
-from popxl.ops._numbers import as_number, scalar
-from popxl.ops._precision import widened
-from popxl.ops._random_bits import is_seed, random_bits
-from popxl.ops._rules import broadcast_shapes, require_floats
+from popxl.ops._shared.numbers import as_number, scalar
+from popxl.ops._shared.precision import widened
+from popxl.ops._shared.random_bits import is_seed, random_bits
+from popxl.ops._shared.rules import broadcast_shapes, require_floats
 from popxl.tensor import Tensor
 
 __all__ = ["dropout", "random_normal", "random_uniform", "shaped_dropout"]

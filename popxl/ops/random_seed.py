@@ -5,14 +5,14 @@ import numpy as np
 from jax import Array
 
 from popxl import dtypes
+from popxl._build.emit import check_operands, emit
 from popxl.core.gradient import STOP
 from popxl.core.ir import Value
 from popxl.core.op import define_op
-from popxl.ops._emit import check_operands, emit
-from popxl.ops._factors import require_scalars
-from popxl.ops._numbers import as_int
-from popxl.ops._random_bits import is_seed, random_bits
-from popxl.ops._rules import require_ints
+from popxl.ops._shared.factors import require_scalars
+from popxl.ops._shared.numbers import as_int
+from popxl.ops._shared.random_bits import is_seed, random_bits
+from popxl.ops._shared.rules import require_ints
 from popxl.tensor import Tensor, constant
 
 __all__ = ["split_random_seed"]

@@ -12,20 +12,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from popxl import dtypes
+from popxl._build.emit import check_operands, emit
 from popxl.core.gradient import STOP, Computed, Refuse, by_hand, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
-from popxl.ops._emit import check_operands, emit
-from popxl.ops._numbers import as_inexact, as_int
-from popxl.ops._precision import widened
-from popxl.ops._reduced_axes import (
+from popxl.ops._shared.numbers import as_inexact, as_int
+from popxl.ops._shared.precision import widened
+from popxl.ops._shared.reduced_axes import (
     Axes,
     emit_reduction,
     reduced,
     reduced_shape,
     require_candidates,
 )
-from popxl.ops._rules import (
+from popxl.ops._shared.rules import (
     require_inexact,
     require_numbers,
     require_reals,

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from popxl._build.sites import add_site, bind, by_ref_positions, callee_of, describe
 from popxl.core.builtins import REPEAT
 from popxl.core.ir import Body
 from popxl.errors import PopartError
 from popxl.graph import Graph
-from popxl.ops._numbers import as_int
-from popxl.ops._sites import add_site, bind, by_ref_positions, callee_of, describe
+from popxl.ops._shared.numbers import as_int
 from popxl.ops.call import CallSiteInfo
 from popxl.tensor import Tensor
 

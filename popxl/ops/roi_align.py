@@ -6,15 +6,16 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from popxl._build.emit import emit
 from popxl.core.gradient import STOP, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError, PoplibsError
-from popxl.ops._emit import emit
-from popxl.ops._indices import bounded
-from popxl.ops._numbers import as_int, as_ints, as_number
-from popxl.ops._precision import widened
-from popxl.ops._rules import listed, require_floats, require_ints
+from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.ops._shared.indices import bounded
+from popxl.ops._shared.numbers import as_int, as_ints, as_number
+from popxl.ops._shared.precision import widened
+from popxl.ops._shared.rules import listed, require_floats, require_ints
 from popxl.tensor import Tensor
 
 __all__ = ["roi_align"]
@@ -56,7 +57,8 @@ def _taps(start: Array, end: Array, length: int, bins: int, samples: int) -> tup
     return jnp.where(jnp.tile(x > length, 2), length, indices), weights
 
 
-@define_op(infer=_pooled, check=_check_roi_align, grad=(by_vjp(1, 2), STOP), linear=((0,),))
+@linear_in((0,))
+@define_op(infer=_pooled, check=_check_roi_align, grad=(by_vjp(1, 2), STOP))
 def _roi_align(
     t: Array, rois: Array, batch_index: Array, *, bins: Shape, scale: float, samples: int
 ) -> Array:

@@ -4,13 +4,15 @@ from typing import Any
 
 from jax import Array
 
+from popxl._build.emit import emit
 from popxl.core.gradient import STOP, by_hand
 from popxl.core.ir import Value
 from popxl.core.op import define_op
-from popxl.ops._emit import emit
-from popxl.ops._numbers import as_int
-from popxl.ops._rules import require_ints, require_same_dtype, resolve_axis
-from popxl.ops._scattering import Destinations, require_no_larger, require_room
+from popxl.lowering.barrier import patches_with
+from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.ops._shared.numbers import as_int
+from popxl.ops._shared.rules import require_ints, require_same_dtype, resolve_axis
+from popxl.ops._shared.scattering import Destinations, require_no_larger, require_room
 from popxl.tensor import Tensor
 
 __all__ = ["scatter"]
@@ -37,12 +39,12 @@ def _values_grad(grad: Array, t: Any, indices: Array, values: Any, *, axis: int)
     return Destinations(values.shape, indices, axis).read(grad)
 
 
+@linear_in((0, 2))
+@patches_with(operand=2)
 @define_op(
     infer=_infer_scatter,
     check=_check_scatter,
     grad=(by_hand(_t_grad, 1), STOP, by_hand(_values_grad, 1)),
-    linear=((0, 2),),
-    patch=2,
 )
 def _scatter(t: Array, indices: Array, values: Array, *, axis: int) -> Array:
     return Destinations(values.shape, indices, axis).overwrite(t, values)

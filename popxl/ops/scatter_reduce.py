@@ -5,15 +5,16 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from popxl._build.emit import emit
 from popxl.core.gradient import STOP, Chosen, Computed, by_hand
 from popxl.core.ir import Node, Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
-from popxl.ops._choices import require_one_of
-from popxl.ops._emit import emit
-from popxl.ops._numbers import as_int
-from popxl.ops._precision import extreme, widened
-from popxl.ops._rules import (
+from popxl.lowering.barrier import patches_with
+from popxl.ops._shared.choices import require_one_of
+from popxl.ops._shared.numbers import as_int
+from popxl.ops._shared.precision import extreme, widened
+from popxl.ops._shared.rules import (
     listed,
     require_ints,
     require_numbers,
@@ -22,7 +23,7 @@ from popxl.ops._rules import (
     resized,
     resolve_axis,
 )
-from popxl.ops._scattering import Destinations, require_no_larger, require_room
+from popxl.ops._shared.scattering import Destinations, require_no_larger, require_room
 from popxl.tensor import Tensor
 
 __all__ = ["scatter_reduce"]
@@ -119,17 +120,17 @@ def _saving_for_ties(formula: Any, operand: int) -> Chosen:
     """Only `min` and `max` compare an operand with the result, so only they save the two."""
     plain, comparing = by_hand(formula, 1), by_hand(formula, *sorted((1, operand)), results=(0,))
 
-    def choose(node: Node) -> Computed:
+    def choose(node: Node, operand: int) -> Computed:
         return comparing if node.attrs["reduction"] in ("min", "max") else plain
 
     return Chosen(choose)
 
 
+@patches_with(operand=0)
 @define_op(
     infer=_infer,
     check=_check,
     grad=(_saving_for_ties(_data_grad, 0), STOP, _saving_for_ties(_initial_grad, 2)),
-    patch=0,
 )
 def _scatter_reduce(
     data: Array,

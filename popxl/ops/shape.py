@@ -1,6 +1,5 @@
 """Ops that rearrange elements. All of them also take float8."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterable
@@ -10,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from popxl._build.emit import check_operands, emit, emit_all, emit_view
 from popxl.core.gradient import by_vjp
 from popxl.core.ir import Value
-from popxl.core.op import Op, Shape, Spec, define_op
+from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
-from popxl.ops._choices import require_one_of
-from popxl.ops._emit import check_operands, emit, emit_all, emit_view
-from popxl.ops._numbers import as_int, as_ints, as_items, as_number, scalar
-from popxl.ops._rules import listed, resized, resolve_axis
+from popxl.lowering.replicas.sum_hoisting import LINEAR, linear_in
+from popxl.ops._shared.choices import require_one_of
+from popxl.ops._shared.numbers import as_int, as_ints, as_items, as_number, scalar
+from popxl.ops._shared.rules import listed, resized, resolve_axis
 from popxl.tensor import Tensor
 
 __all__ = [
@@ -45,12 +45,8 @@ def _reshaped(t: Value, *, shape: Shape) -> Spec:
     return Spec(sizes, t.dtype)
 
 
-@define_op(
-    infer=_reshaped,
-    grad=by_vjp(),
-    write_back=lambda new, t, shape: (new.reshape(t.shape),),
-    linear=((0,),),
-)
+@linear_in((0,))
+@define_op(infer=_reshaped, grad=by_vjp(), write_back=lambda new, t, shape: (new.reshape(t.shape),))
 def _reshape(t: Array, *, shape: Shape) -> Array:
     return t.reshape(shape)
 
@@ -112,11 +108,11 @@ def _transposed(t: Value, *, permutation: Shape) -> Spec:
     return Spec(tuple([t.shape[axis] for axis in permutation]), t.dtype)
 
 
+@linear_in((0,))
 @define_op(
     infer=_transposed,
     grad=by_vjp(),
     write_back=lambda new, t, permutation: (new.transpose(np.argsort(permutation).tolist()),),
-    linear=((0,),),
 )
 def _transpose(t: Array, *, permutation: Shape) -> Array:
     return t.transpose(permutation)
@@ -160,32 +156,30 @@ def _concatenated(first: Value, *others: Value, axis: int) -> Spec:
     return Spec(resized(first.shape, axis, size), first.dtype)
 
 
-def _join(*ts: Array, axis: int) -> Any:
-    return (np if all(isinstance(t, np.ndarray) for t in ts) else jnp).concatenate(ts, axis)
-
-
 def _take_apart(new: Array, *ts: Array, axis: int) -> tuple[Array, ...]:
     return tuple(lax.split(new, [t.shape[axis] for t in ts], axis))
 
 
-@functools.cache
-def _concat(count: int) -> Op:
-    if not count:
+@LINEAR.declare(lambda operands, attrs: [tuple(range(operands))])
+@define_op(infer=_concatenated, grad=by_vjp(), write_back=_take_apart)
+def _concat(*ts: Array, axis: int) -> Any:
+    return (np if all(isinstance(t, np.ndarray) for t in ts) else jnp).concatenate(ts, axis)
+
+
+def _at_least_one(ts: Iterable[Tensor]) -> tuple[Tensor, ...]:
+    if not (ts := tuple(ts)):
         raise ValueError("`concat` needs at least one tensor.")
-    linear = (tuple(range(count)),)
-    return Op("concat", _join, _concatenated, grad=by_vjp(), write_back=_take_apart, linear=linear)
+    return ts
 
 
 def concat(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
     """Return a copy of the tensors, joined along `axis`."""
-    ts = tuple(ts)
-    return emit(_concat(len(ts)), *ts, axis=as_int("axis", axis))
+    return emit(_concat, *_at_least_one(ts), axis=as_int("axis", axis))
 
 
 def concat_(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
     """Like `concat`, but return a view of all the tensors."""
-    ts = tuple(ts)
-    return emit_view(_concat(len(ts)), *ts, axis=as_int("axis", axis))
+    return emit_view(_concat, *_at_least_one(ts), axis=as_int("axis", axis))
 
 
 def _pieces(t: Value, *, splits: int | Shape, axis: int) -> list[Spec]:

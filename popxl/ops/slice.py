@@ -7,12 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from popxl._build.emit import check_operands, emit, emit_view
 from popxl.core.gradient import by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Spec, define_op
 from popxl.errors import PopartError
-from popxl.ops._emit import check_operands, emit, emit_view
-from popxl.ops._numbers import as_int, as_ints, as_items
+from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.ops._shared.numbers import as_int, as_ints, as_items
 from popxl.tensor import Tensor
 
 __all__ = ["slice", "slice_", "subsample"]
@@ -41,7 +42,8 @@ def _put_back(new: Array, t: Array, *, runs: Runs) -> tuple[Array]:
     return (jnp.asarray(t).at[_key(runs)].set(new),)
 
 
-@define_op(infer=_sliced, grad=by_vjp(), write_back=_put_back, linear=((0,),))
+@linear_in((0,))
+@define_op(infer=_sliced, grad=by_vjp(), write_back=_put_back)
 def _slice(t: Array, *, runs: Runs) -> Array:
     return t[_key(runs)]
 

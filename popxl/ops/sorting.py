@@ -9,20 +9,20 @@ import numpy as np
 from jax import Array, lax
 
 from popxl import dtypes
+from popxl._build.emit import emit, emit_all
 from popxl.core.gradient import STOP, by_hand
 from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
-from popxl.ops._emit import emit, emit_all
-from popxl.ops._numbers import as_int, as_number, scalar
-from popxl.ops._reduced_axes import (
+from popxl.ops._shared.numbers import as_int, as_number, scalar
+from popxl.ops._shared.reduced_axes import (
     Axes,
     emit_reduction,
     reduced,
     reduced_shape,
     require_candidates,
 )
-from popxl.ops._rules import require_reals, resized, resolve_axis
+from popxl.ops._shared.rules import require_reals, resized, resolve_axis
 from popxl.tensor import Tensor
 
 __all__ = ["argmax", "argmin", "histogram", "median", "topk"]

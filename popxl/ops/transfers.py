@@ -1,11 +1,11 @@
 """Moving data between a graph and the host, or a remote buffer."""
 
 from popxl import dtypes
+from popxl._build.emit import check_operands, emit, emit_all, emit_inplace
 from popxl.context import get_current_graph
 from popxl.core.builtins import HOST_LOAD, HOST_STORE, REMOTE_LOAD, REMOTE_STORE
 from popxl.core.ir import Buffer, Value
-from popxl.ops._emit import check_operands, emit, emit_all, emit_inplace
-from popxl.ops._numbers import as_int
+from popxl.ops._shared.numbers import as_int
 from popxl.ops.init import init
 from popxl.remote_buffer import RemoteBuffer
 from popxl.streams import DeviceToHostStream, HostToDeviceStream, Stream

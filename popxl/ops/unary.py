@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from popxl._build.emit import emit, emit_inplace
 from popxl.core.gradient import STOP, by_hand, by_vjp, from_output
 from popxl.core.ir import Value
 from popxl.core.op import define_op
 from popxl.errors import PopartError
-from popxl.ops._emit import emit, emit_inplace
-from popxl.ops._numbers import as_inexact, as_number, scalar
-from popxl.ops._rules import require_inexact, require_numbers, require_reals, same_as_input
+from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.ops._shared.numbers import as_inexact, as_number, scalar
+from popxl.ops._shared.rules import require_inexact, require_numbers, require_reals, same_as_input
 from popxl.ops.arithmetic import div
 from popxl.tensor import Tensor, constant
 
@@ -40,12 +41,8 @@ __all__ = [
 _ZEROS = by_hand(lambda grad, t: jnp.zeros_like(grad))
 
 
-@define_op(
-    infer=same_as_input,
-    check=require_numbers,
-    grad=by_hand(lambda grad, t: -grad),
-    linear=((0,),),
-)
+@linear_in((0,))
+@define_op(infer=same_as_input, check=require_numbers, grad=by_hand(lambda grad, t: -grad))
 def _negate(t: Array) -> Array:
     return -t
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from popxl import dtypes
-from popxl.core.places import check_same_place
+from popxl.core.ipu_tags import check_same_ipu_tag
 from popxl.ops.cast import cast
 from popxl.tensor import Tensor, value_in
 
@@ -30,7 +30,7 @@ def check_in_graph(graph: Graph, *args: Tensor, **tensors: Tensor) -> None:
 def check_tensor_ipu_and_tile_set(*args: Tensor, **tensors: Tensor) -> None:
     """Raise ValueError if two of the tensors are known to be on different IPUs or tile sets."""
     _refuse_positional(args)
-    check_same_place((name, t._value) for name, t in tensors.items())
+    check_same_ipu_tag((name, t._value) for name, t in tensors.items())
 
 
 def cast_if_needed(t: Tensor, data_type: dtypes.dtype) -> Tensor:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from popxl.core.ir import Buffer
 from popxl.lowering.entry import Entry
-from popxl.runtime.compiler import Executable
-from popxl.runtime.flops import count_flops
+from popxl.runtime.compile.compiler import Executable
+from popxl.runtime.compile.flops import count_flops
 
 
 @dataclass(frozen=True)

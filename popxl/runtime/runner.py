@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from popxl._log import Logger
+from popxl._base.log import Logger
 from popxl.errors import PopartRuntimeError
-from popxl.lowering.faults import Bound
+from popxl.lowering.functionalise.faults import Bound
+from popxl.lowering.functionalise.scope import Cursor, Register
 from popxl.lowering.pipeline import Lowered
-from popxl.lowering.scope import Cursor, Register
-from popxl.runtime.device_state import DeviceState
+from popxl.runtime.devices.workspace import workspace_for
 from popxl.runtime.signals import SignalGate
-from popxl.runtime.workspace import workspace_for
+from popxl.runtime.state.device_state import DeviceState
 
 _NOTHING_RAN = "Nothing has run, and no state has changed."
 _RESTORE = "The host copies are as last downloaded, and `Session.weights_from_host` restores them."

@@ -10,26 +10,26 @@ from typing import Any, Self
 
 import numpy as np
 
-from popxl._log import Logger
-from popxl._unsupported import StandIn
-from popxl.core import dot
+from popxl._base.jax_internals import direct_call, lower_unpinned
+from popxl._base.log import Logger
+from popxl._base.refusals import StandIn
+from popxl.core.display import dot
 from popxl.core.ir import Program, Weight
 from popxl.core.op import Shape
 from popxl.ir import Ir
 from popxl.lowering.entry import Entry, tracing_settings
 from popxl.lowering.pipeline import lower
-from popxl.runtime import checkpoint
-from popxl.runtime.compiler import obtain_executable
-from popxl.runtime.device_state import DeviceState
-from popxl.runtime.devices import DeviceInfo, acquire, device_for, require_compatible
-from popxl.runtime.host_streams import HostStreams
-from popxl.runtime.jax_internals import direct_call, lower_unpinned
-from popxl.runtime.placing import place
-from popxl.runtime.processes import for_local_replicas
+from popxl.runtime.compile.compiler import obtain_executable
+from popxl.runtime.devices.info import DeviceInfo, acquire, device_for, require_compatible
+from popxl.runtime.devices.selection import select_devices
+from popxl.runtime.distributed.processes import for_local_replicas
 from popxl.runtime.report import Report, report_on
 from popxl.runtime.runner import ABSENT, FAULTED, LOST, SOUND, Runner
 from popxl.runtime.signals import signals_held
-from popxl.runtime.weights import Weights
+from popxl.runtime.state import checkpoint
+from popxl.runtime.state.device_state import DeviceState
+from popxl.runtime.state.weights import Weights
+from popxl.runtime.streams import HostStreams
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
 from popxl.tensor import Tensor, Variable
 
@@ -77,7 +77,7 @@ class Session:
         self._was_attached_stack: list[bool] = []
         self.__lock = threading.RLock()
 
-        layout, mesh = place(program, self._device, placement)
+        layout, mesh = select_devices(program, self._device, placement)
         entry = self.__entry = Entry(lower(program, layout), mesh)
         dot.checkpoint(program, "Final")
         _log.info(f"Placement: {layout} ({mesh.devices.flat[0].device_kind})")
@@ -221,7 +221,7 @@ class Session:
             self.__runner.release()
         elif before is ABSENT:
             require_compatible(self._device, self.__compiled_for)
-            self._device._tenants[self.__runner] = Runner.release
+            self._device._release_on_detach[self.__runner] = Runner.release
             for weight in self.__weights.all:
                 _log.trace(f"Reusing TensorData for d2hWeightBuffer of tensor {weight.value.id}")
         with signals_held():
@@ -350,6 +350,6 @@ def _not_attached(action: str) -> ValueError:
 def _ipus_needed(program: Program) -> int:
     """Return the number of IPUs that PopXL would acquire: a power of two."""
     nodes = (node for body in program.bodies.values() for node in body.nodes)
-    places = (value.place for node in nodes for value in node.outputs) if program.has_places else ()
-    highest = max((place.ipu or 0 for place in places if place), default=0)
+    tags = (value.ipu_tag for node in nodes for value in node.outputs)
+    highest = max((tag.ipu or 0 for tag in tags if tag), default=0) if program.has_ipu_tags else 0
     return 1 << ((highest + 1) * program.local_replicas - 1).bit_length()

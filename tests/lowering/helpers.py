@@ -6,12 +6,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 import popxl
+from popxl._base.jax_internals import cpu_devices
 from popxl.lowering.entry import Entry
 from popxl.lowering.pipeline import lower
-from popxl.lowering.placement import AXIS, Placement
+from popxl.lowering.replicas.placement import AXIS, Placement
 from popxl.lowering.tracing import all_steps
-from popxl.runtime.compiler import obtain_executable
-from popxl.runtime.jax_internals import cpu_devices
+from popxl.runtime.compile.compiler import obtain_executable
 
 
 def here(offset=0):

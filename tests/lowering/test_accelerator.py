@@ -11,8 +11,8 @@ from popxl import ops
 from popxl.fp8_utils import host_pow2scale_cast_to_fp8
 from popxl.lowering.entry import Entry, tracing_settings
 from popxl.lowering.pipeline import lower
-from popxl.runtime import device_state
-from popxl.runtime.placing import place
+from popxl.runtime.devices.selection import select_devices
+from popxl.runtime.state import device_state
 from popxl.utils import _to_device_info
 from tests.programs import PLACEMENTS, load, run, store
 
@@ -27,7 +27,7 @@ def as_accelerator(monkeypatch):
 
 def for_cuda(ir, placement=None):
     """Return the lines of the program as CUDA's compiler would be given it."""
-    layout, mesh = place(ir._program, _to_device_info("cpu"), placement)
+    layout, mesh = select_devices(ir._program, _to_device_info("cpu"), placement)
     entry = Entry(lower(ir._program, layout), mesh)
     with tracing_settings("cuda"):
         export = jax.export.export(entry.jitted("program", "cuda"), platforms=["cuda"])
@@ -69,7 +69,7 @@ def test_remote_buffers_in_host_memory_hold_the_same_values(placement, monkeypat
         monkeypatch.setattr(device_state, "_LARGEST_STAGED_BYTES", 0)
     program = Bump()
     with popxl.Session(program.ir, "cpu", placement=placement) as session:
-        _, mesh = place(program.ir._program, _to_device_info("cpu"), placement)
+        _, mesh = select_devices(program.ir._program, _to_device_info("cpu"), placement)
         assert {"pinned_host"} == {
             array.sharding.memory_kind
             for array in mesh.devices.flat[0].client.live_arrays()

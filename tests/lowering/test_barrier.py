@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import popxl
 from popxl import ops
-from popxl.runtime.compiler import obtain_executable
+from popxl.runtime.compile.compiler import obtain_executable
 from tests.lowering.helpers import entry, graph_of, scratch_bytes
 from tests.programs import load, run, store
 

@@ -10,9 +10,9 @@ from jax import lax
 
 import popxl
 from popxl import ops
-from popxl.lowering import cpu_convolutions
-from popxl.lowering.cpu_rewrites import evaluate_rewritten
 from popxl.ops.norm import _group_norm
+from popxl.targets.cpu import convolutions
+from popxl.targets.cpu.primitives import evaluate_rewritten
 from tests.ops.rows.windows import conv
 from tests.programs import run
 from tests.transforms.gradients import finite_differences, gradients
@@ -82,8 +82,8 @@ def test_values_and_gradients_are_unchanged(form):
 
 @pytest.mark.parametrize("form", ["wide", "few groups", "many groups"])
 def test_correlations_in_the_form_for_the_other_jax_versions(form, monkeypatch):
-    other = not cpu_convolutions._XLA_CORRELATES_FAST
-    monkeypatch.setattr(cpu_convolutions, "_XLA_CORRELATES_FAST", other)
+    other = not convolutions._XLA_CORRELATES_FAST
+    monkeypatch.setattr(convolutions, "_XLA_CORRELATES_FAST", other)
     test_values_and_gradients_are_unchanged(form)
 
 
@@ -97,7 +97,7 @@ def test_mapped_over_replicas(form, mapped):
 
 @pytest.mark.parametrize("limit", ["_CACHED_ELEMENTS", "_MAX_PATCH_ELEMENTS"])
 def test_patches_that_are_too_large_to_make_at_once(limit, monkeypatch):
-    monkeypatch.setattr(cpu_convolutions, limit, 40 if limit == "_MAX_PATCH_ELEMENTS" else 130)
+    monkeypatch.setattr(convolutions, limit, 40 if limit == "_MAX_PATCH_ELEMENTS" else 130)
     function = with_gradients(convolution((1,), "SAME"))
     assert_unchanged(function, whole_numbers(6, 2, 8), whole_numbers(3, 2, 3))
 

@@ -7,7 +7,7 @@ from jax import lax
 
 import popxl
 from popxl import ops
-from popxl.lowering import cpu_matmuls
+from popxl.targets.cpu import matmuls
 from tests.lowering.helpers import graph_of, scratch_bytes
 from tests.programs import run, store
 
@@ -36,7 +36,7 @@ def test_every_order_of_axes_gives_what_dot_general_does(rows, matrix):
         w = lax.transpose(stored, [stored_axes.index(axis) for axis in matrix_axes])
         for operands, axes in ((x, w), (rows, matrix_axes)), ((w, x), (matrix_axes, rows)):
             params = {"dimension_numbers": dimension_numbers(*axes), "precision": None}
-            product = cpu_matmuls.dot_general(*operands, **params, preferred_element_type=None)
+            product = matmuls.dot_general(*operands, **params, preferred_element_type=None)
             if product is not None:
                 rewritten.append(axes)
                 yield product, lax.dot_general(*operands, **params)
@@ -104,5 +104,5 @@ def test_leading_axes_are_contracted_as_one(lhs, rhs):
     leading = tuple(i for i, axis in enumerate(lhs) if axis in rhs)
     params = {"dimension_numbers": ((leading, leading), ((), ())), "precision": None}
     x, y = jax.numpy.asarray(random(lhs)), jax.numpy.asarray(random(rhs))
-    product = cpu_matmuls.dot_general(x, y, **params, preferred_element_type=None)
+    product = matmuls.dot_general(x, y, **params, preferred_element_type=None)
     np.testing.assert_array_equal(product, lax.dot_general(x, y, **params), strict=True)

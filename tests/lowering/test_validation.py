@@ -9,10 +9,10 @@ import pytest
 
 import popxl
 from popxl import ops
+from popxl._build.emit import emit
 from popxl.core.gradient import STOP
 from popxl.core.op import define_op
 from popxl.errors import PopartError, PopartInternalError
-from popxl.ops._emit import emit
 from popxl.ops.collectives import replicated_all_gather, replicated_all_reduce
 from tests.lowering.helpers import graph_of, here
 from tests.programs import store

@@ -12,7 +12,7 @@ import popxl
 from popxl import ops
 from popxl.errors import PopartError
 from popxl.lowering.pipeline import lower
-from popxl.lowering.placement import Placement
+from popxl.lowering.replicas.placement import Placement
 from tests.random_programs.settings import examples
 
 

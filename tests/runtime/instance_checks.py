@@ -14,7 +14,7 @@ import popdist
 import popxl
 from popxl import ops
 from popxl.ops import collectives
-from popxl.runtime import job
+from popxl.runtime.distributed import job
 from tests.programs import load, run, store
 
 RANK = popdist.getInstanceIndex()

@@ -10,7 +10,7 @@ import numpy as np
 
 import popxl
 from popxl import ops
-from popxl.runtime.jax_internals import cpu_devices
+from popxl._base.jax_internals import cpu_devices
 from tests.programs import load, store
 
 DTYPES = [

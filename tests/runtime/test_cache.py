@@ -13,7 +13,7 @@ import pytest
 
 import popxl
 from popxl import ops
-from popxl.runtime import cache_key
+from popxl.runtime.compile import cache_key
 from tests.programs import load, store
 from tests.runtime.models import finish, start_python, summer
 

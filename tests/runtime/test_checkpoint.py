@@ -255,7 +255,7 @@ with popxl.Session(ir) as session:
     session.load_variables(sys.argv[1])
 assert session.get_tensor_data(w).tolist() == [1, 2, 3, 4]
 """)
-    launcher = "import sys; from popxl.runtime.poprun import main; sys.exit(main())"
+    launcher = "import sys; from popxl.runtime.distributed.poprun import main; sys.exit(main())"
     options = ["--num-instances", 2, "--num-replicas", 2]
     finish(start_python(launcher, *options, sys.executable, script, path))
     assert safetensors.numpy.load_file(path)["w"].tolist() == [1, 2, 3, 4]

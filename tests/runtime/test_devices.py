@@ -12,7 +12,7 @@ import pytest
 
 import popart
 import popxl
-from popxl.runtime import devices
+from popxl.runtime.devices import info
 from popxl.utils import _to_device_info
 
 HOLDER = """
@@ -55,7 +55,7 @@ def become(monkeypatch):
 @pytest.fixture
 def four_gpus(monkeypatch):
     gpus = [SimpleNamespace(local_hardware_id=number) for number in range(4)]
-    monkeypatch.setattr(devices, "_local_gpus", lambda: gpus)
+    monkeypatch.setattr(info, "_local_gpus", lambda: gpus)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return gpus
 
@@ -88,7 +88,7 @@ def test_bad_devices_are_refused(monkeypatch):
         popxl.Session(counter()[0], "ipu2")
     with pytest.raises(ValueError, match="at least one IPU"):
         popart.DeviceManager().enumerateDevices(0)
-    monkeypatch.setattr(devices, "_local_gpus", list)
+    monkeypatch.setattr(info, "_local_gpus", list)
     with pytest.raises(RuntimeError, match="`cuda` extra"):
         popxl.Session(counter()[0], "gpu")
     monkeypatch.setenv("POPXL_DEVICE_TIMEOUT", "soon")
@@ -180,7 +180,7 @@ def test_each_gpu_is_locked_on_its_own_and_a_device_takes_all_or_none(locks, bec
     assert second.attach()
     become("b")
     pair = manager.acquireAvailableDevice(2)
-    assert pair.id == 1 and devices.accelerators(pair) == four_gpus[2:]
+    assert pair.id == 1 and info.accelerators(pair) == four_gpus[2:]
     become("c")
     assert [device.attach() for device in manager.enumerateDevices(1)] == [True] + [False] * 3
 

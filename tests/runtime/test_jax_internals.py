@@ -5,7 +5,7 @@ import pytest
 from jax._src.lib import _jax
 from jaxlib import xla_client
 
-from popxl.runtime import jax_internals
+from popxl._base import jax_internals
 
 
 def test_without_private_cpu_clients(monkeypatch):

@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from popxl.runtime import poprun
+from popxl.runtime.distributed import poprun
 
 ROOT = Path(__file__).parents[2]
-POPRUN = [sys.executable, "-m", "popxl.runtime.poprun"]
+POPRUN = [sys.executable, "-m", "popxl.runtime.distributed.poprun"]
 PATIENCE = 90
 
 SUMMING = """

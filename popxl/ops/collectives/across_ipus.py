@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from popxl import dtypes
+from popxl._build.emit import add_op, check_operands
 from popxl.core.gradient import Built, Chosen, GradRule, Refuse
-from popxl.core.ir import Node, Place, Value
+from popxl.core.ipu_tags import on_any_ipu
+from popxl.core.ir import IpuTag, Node, Value
 from popxl.core.op import define_op
 from popxl.core.reductions import combination, working_dtype
 from popxl.errors import PopartError, UndefinedValue
-from popxl.ops._emit import add_op, check_operands
-from popxl.ops._rules import listed, require_no_float8
+from popxl.ops._shared.rules import listed, require_no_float8
 from popxl.ops.collectives.collectives import CollectiveOps, _check_reduction
 from popxl.tensor import Tensor
 
@@ -37,13 +38,14 @@ def _build_grad(
     return add(node.op, *grads, reduction="add", reduces=(backward, forward))[operand]
 
 
-def _grad(node: Node) -> GradRule:
+def _grad(node: Node, operand: int) -> GradRule:
     if node.attrs["reduction"] != "add":
         return Refuse(f'only "add" has a gradient, not "{node.attrs["reduction"]}"')
     return Built(_build_grad)
 
 
-@define_op(infer=_one_for_each, check=require_no_float8, grad=Chosen(_grad), any_place=True)
+@on_any_ipu()
+@define_op(infer=_one_for_each, check=require_no_float8, grad=Chosen(_grad))
 def _all_reduce(*ts: Array, reduction: str, reduces: tuple[bool, bool]) -> tuple[Array, ...]:
     """`reduces` says whether the forward pass and the backward pass really do."""
     if not reduces[0]:
@@ -70,7 +72,7 @@ def _add_all_reduce(
     if len(ipus) != len(ts):
         raise ValueError(f"There are {len(ts)} tensors, but `ipus` has {len(ipus)} entries.")
     attrs = {"reduction": _check_reduction(op), "reduces": reduces}
-    node = add_op(_all_reduce, ts, attrs, places=[Place(ipu) for ipu in ipus])
+    node = add_op(_all_reduce, ts, attrs, ipu_tags=[IpuTag(ipu) for ipu in ipus])
     return [Tensor._of(value) for value in node.outputs]
 
 

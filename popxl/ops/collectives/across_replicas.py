@@ -13,14 +13,16 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from jax import Array, lax
 
+from popxl._build.emit import check_operands, emit, emit_inplace
 from popxl.context import get_ir
+from popxl.core.checks.validation import made_for
 from popxl.core.gradient import Built, Chosen, GradRule, Refuse
 from popxl.core.ir import Node, Value
-from popxl.core.op import Receives, Shape, Spec, define_op
+from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
-from popxl.ops._choices import require_one_of
-from popxl.ops._emit import check_operands, emit, emit_inplace
-from popxl.ops._rules import resized, same_as_input
+from popxl.lowering.replicas.collectives import Receives, collective
+from popxl.ops._shared.choices import require_one_of
+from popxl.ops._shared.rules import resized, same_as_input
 from popxl.ops.collectives.collectives import CollectiveOps, _check_reduction
 from popxl.replica_grouping import Assignment, ReplicaGrouping
 from popxl.tensor import Tensor
@@ -33,18 +35,25 @@ def _declared(t: Value, *, out: Spec, **attrs: Any) -> Spec:
     return out
 
 
-def _all_reduce_grad(node: Node) -> GradRule:
+def _check_group(t: Value, *, group: Assignment | None, **attrs: Any) -> None:
+    if group and len(group) != t.body.program.replicas:
+        raise PopartError(f"it was {made_for(len(group), t.body.program.replicas)}")
+
+
+def _all_reduce_grad(node: Node, operand: int) -> GradRule:
     if node.attrs["reduction"] not in ("add", "mean"):
         return Refuse(f'only "add" and "mean" have a gradient, not "{node.attrs["reduction"]}"')
     return Built(lambda add, node, operand, grads: add(node.op, *grads, **node.attrs)[0])
 
 
-@define_op(infer=same_as_input, grad=Chosen(_all_reduce_grad), receives=Receives.REDUCED)
+@collective(Receives.REDUCED)
+@define_op(infer=same_as_input, check=_check_group, grad=Chosen(_all_reduce_grad))
 def _replicated_all_reduce(t: Array, *, group: Assignment | None, reduction: str) -> Array:
     return t
 
 
-@define_op(infer=_declared, grad=Refuse(), receives=Receives.SCATTERED)
+@collective(Receives.SCATTERED)
+@define_op(infer=_declared, check=_check_group, grad=Refuse())
 def _replicated_reduce_scatter(t: Array, *, group: Assignment, reduction: str, out: Spec) -> Array:
     return t
 
@@ -55,6 +64,7 @@ def _opposite(add: _Add, node: Node, operand: int, grads: Sequence[Value]) -> Va
 
 
 def _check_shards_fill_the_whole(t: Value, *, group: Assignment, out: Spec, **attrs: Any) -> None:
+    _check_group(t, group=group)
     if group.count(0) * t.nelms < math.prod(out.shape):
         raise PopartError(
             f"{group.count(0)} shards like {t} do not fill a tensor of shape {out.shape}. Gather "
@@ -65,19 +75,16 @@ def _check_shards_fill_the_whole(t: Value, *, group: Assignment, out: Spec, **at
 # For both ops, `axis` is where the members' blocks lie side by side, or None for flat shards.
 
 
-@define_op(
-    infer=_declared,
-    check=_check_shards_fill_the_whole,
-    grad=Built(_opposite),
-    receives=Receives.GATHERED,
-)
+@collective(Receives.GATHERED)
+@define_op(infer=_declared, check=_check_shards_fill_the_whole, grad=Built(_opposite))
 def _replicated_all_gather(t: Array, *, group: Assignment, axis: int | None, out: Spec) -> Array:
     if axis is None:
         return t.reshape(-1)[: math.prod(out.shape)].reshape(out.shape)
     return jnp.moveaxis(t, 0, axis).reshape(out.shape)
 
 
-@define_op(infer=_declared, grad=Built(_opposite), receives=Receives.RANK)
+@collective(Receives.RANK)
+@define_op(infer=_declared, check=_check_group, grad=Built(_opposite))
 def _replicated_slice(
     t: Array, rank: Array, *, group: Assignment, axis: int | None, out: Spec
 ) -> Array:

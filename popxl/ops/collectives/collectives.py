@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass
 from typing import Literal
 
-from popxl.ops._choices import require_one_of
+from popxl.ops._shared.choices import require_one_of
 
 CollectiveOps = Literal["add", "mean", "mul", "min", "max", "and", "or", "square_add"]
 

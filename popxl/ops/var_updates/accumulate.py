@@ -10,15 +10,24 @@ import jax.numpy as jnp
 from jax import Array
 
 from popxl import dtypes
+from popxl._build.emit import check_operands, emit_inplace
 from popxl.core.gradient import STOP
 from popxl.core.ir import Value
 from popxl.core.op import Op, define_op
 from popxl.errors import PopartError
-from popxl.ops._emit import check_operands, emit_inplace
-from popxl.ops._factors import Factor, read_factors, require_scalars, split_factors, update_dtype
-from popxl.ops._indices import bounded
-from popxl.ops._numbers import as_int, as_number
-from popxl.ops._rules import (
+from popxl.lowering.barrier import patches_with
+from popxl.lowering.functionalise.bodies import ignores_target
+from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.ops._shared.factors import (
+    Factor,
+    read_factors,
+    require_scalars,
+    split_factors,
+    update_dtype,
+)
+from popxl.ops._shared.indices import bounded
+from popxl.ops._shared.numbers import as_int, as_number
+from popxl.ops._shared.rules import (
     broadcast_shapes,
     listed,
     require_combinable,
@@ -45,8 +54,8 @@ __all__ = [
 ]
 
 
-def _define_update(check: Callable[..., None], **traits: Any) -> Callable[..., Op]:
-    return define_op(infer=same_as_input, check=check, grad=STOP, is_var_update=True, **traits)
+def _define_update(check: Callable[..., None]) -> Callable[..., Op]:
+    return define_op(infer=same_as_input, check=check, grad=STOP, is_var_update=True)
 
 
 def _emit_update(op: Op, *operands: Tensor, f: float | Tensor | None, **attrs: Any) -> Tensor:
@@ -70,7 +79,8 @@ def _terms(t: Array, X: Array, factors: tuple[Array, ...], f: Factor) -> list[Ar
     return [t.astype(dtype), X.astype(dtype), *read_factors(dtype, factors, f)]
 
 
-@_define_update(_check_update, linear=((0, 1),))
+@linear_in((0, 1))
+@_define_update(_check_update)
 def _accumulate_(t: Array, X: Array, *factors: Array, f: Factor) -> Array:
     old, x, scale = _terms(t, X, factors, f)
     return t if f == 0 else (old + scale * x).astype(t.dtype)
@@ -95,7 +105,8 @@ def accumulate_square_(t: Tensor, X: Tensor, f: float | Tensor = 1.0) -> Tensor:
     return _emit_update(_accumulate_square_, t, X, f=f)
 
 
-@_define_update(_check_float_update, linear=((0, 1),))
+@linear_in((0, 1))
+@_define_update(_check_float_update)
 def _accumulate_mean_(t: Array, X: Array, step: Array) -> Array:
     dtype = update_dtype(t)
     weight = 1 / (step.reshape(()).astype(dtype) + 1)
@@ -113,7 +124,8 @@ def accumulate_mean_(t: Tensor, X: Tensor, step: float | Tensor) -> Tensor:
     return emit_inplace(_accumulate_mean_, t, X, step)
 
 
-@_define_update(_check_float_update, linear=((0, 1),))
+@linear_in((0, 1))
+@_define_update(_check_float_update)
 def _accumulate_moving_average_(t: Array, X: Array, *factors: Array, f: Factor) -> Array:
     old, x, decay = _terms(t, X, factors, f)
     return (decay * old + (1 - decay) * x).astype(t.dtype)
@@ -143,7 +155,8 @@ def _check_scale(t: Value, *factors: Value, f: Factor) -> None:
             raise PopartError(f"the factor {factor} cannot be broadcast over {t}.")
 
 
-@_define_update(_check_scale, linear=((0,),))
+@linear_in((0,))
+@_define_update(_check_scale)
 def _accumulator_scale_(t: Array, *factors: Array, f: Factor) -> Array:
     dtype = update_dtype(t, factors, f)
     (scale,) = read_factors(dtype, factors, f)
@@ -160,7 +173,8 @@ def accumulator_scale_(t: Tensor, f: float | Tensor) -> Tensor:
     return _emit_update(_accumulator_scale_, t, f=f)
 
 
-@define_op(infer=same_as_input, grad=STOP, is_var_update=True, ignores_target=True)
+@ignores_target
+@define_op(infer=same_as_input, grad=STOP, is_var_update=True)
 def _accumulator_zero_(t: Array) -> Array:
     return jnp.zeros_like(t)
 
@@ -183,7 +197,8 @@ def _check_sparse(
         raise PopartError(f"{X} must have the shape {shape}, to fit {listed(t, indices)}.")
 
 
-@_define_update(_check_sparse, patch=1)
+@patches_with(operand=1)
+@_define_update(_check_sparse)
 def _sparse_accumulate_(
     t: Array, X: Array, indices: Array, *factors: Array, f: Factor, axis: int
 ) -> Array:
@@ -219,7 +234,9 @@ def _check_copy(t: Value, X: Value) -> None:
         raise PopartError(f"{listed(t, X)} must have the same shape.")
 
 
-@_define_update(_check_copy, linear=((1,),), ignores_target=True)
+@linear_in((1,))
+@ignores_target
+@_define_update(_check_copy)
 def _copy_var_update_(t: Array, X: Array) -> Array:
     return X
 

@@ -7,12 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from popxl._build.emit import check_operands, emit, emit_inplace
 from popxl.core.gradient import STOP
+from popxl.core.ipu_tags import on_any_ipu
 from popxl.core.ir import Value
 from popxl.core.op import Op, define_op
 from popxl.errors import PopartError
-from popxl.ops._emit import check_operands, emit, emit_inplace
-from popxl.ops._factors import (
+from popxl.ops._shared.factors import (
     OPERAND,
     Factor,
     read_factors,
@@ -20,7 +21,7 @@ from popxl.ops._factors import (
     split_factors,
     update_dtype,
 )
-from popxl.ops._rules import require_combinable, require_floats, same_as_input
+from popxl.ops._shared.rules import require_combinable, require_floats, same_as_input
 from popxl.tensor import Tensor
 
 __all__ = ["adam_updater", "adam_var_update", "adamax_updater", "lamb_updater"]
@@ -163,9 +164,8 @@ def _check_var_update(t: Value, x: Value, *factors: Value, **attrs: Factor) -> N
         raise PopartError(f"the update of {t} has no `learning_rate`. Pass a number or a Tensor.")
 
 
-@define_op(
-    infer=same_as_input, check=_check_var_update, grad=STOP, is_var_update=True, any_place=True
-)
+@on_any_ipu()
+@define_op(infer=same_as_input, check=_check_var_update, grad=STOP, is_var_update=True)
 def _adam_var_update(
     t: Array,
     x: Array,

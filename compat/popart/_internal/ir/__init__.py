@@ -1,7 +1,7 @@
 """Many programs import this module and never use it, so only a use is refused."""
 
-from popxl import _unsupported
+from popxl._base import refusals
 
-__getattr__ = _unsupported.refuse_the_rest(
+__getattr__ = refusals.refuse_the_rest(
     __name__, "Inspect graphs with `Graph.listing()`, and add ops with `popxl.custom_op`."
 )

@@ -1,0 +1,1 @@
+"""The steps behind the public functions that add nodes, variables and graphs to an Ir."""

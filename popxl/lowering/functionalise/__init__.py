@@ -1,0 +1,1 @@
+"""From graphs that write to storage to pure functions."""

@@ -1,0 +1,71 @@
+"""The mutable things that a function touches, turned into its parameters and results."""
+
+import enum
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from popxl import dtypes
+from popxl.core.ir import Value
+from popxl.core.op import Spec
+from popxl.ssa.ir import Builder, Temp, Typed, primitive
+
+# What names a mutable thing: a root `Value`, a stream's placeholder, a `Buffer`, or one of these.
+Key = Hashable
+
+
+class Register(enum.Enum):
+    """State that the lowering adds."""
+
+    ACTIVE = "whether this replica really takes the branch that is being run"
+    FAULT = "the fault record"
+    PRINTS = "the token that orders prints"
+
+
+class Cursor(NamedTuple):
+    """The next row of a stream."""
+
+    stream: Value
+
+
+FLAG = Spec((), dtypes.bool)
+COUNTER = Spec((), dtypes.int32)
+
+
+@primitive
+def _full(*, spec: Spec, fill: Any) -> Array:
+    return jnp.full(spec.shape, fill, spec.dtype._native)
+
+
+def full(builder: Builder, typed: Typed, fill: Any) -> Temp:
+    """Return a variable of the given type with `fill` in every element."""
+    return builder.emit(_full, spec=Spec(typed.shape, typed.dtype), fill=fill, out=typed)
+
+
+class Scope(Builder):
+    """A function under construction, with the current content of each mutable thing.
+
+    A thing that is read before it is made here becomes a parameter.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.params: dict[Key, Temp] = {}
+        self.current: dict[Key, Temp] = {}
+
+    def read(self, key: Key, typed: Typed) -> Temp:
+        """Return the current content of `key`, which has the given type."""
+        if key not in self.current:
+            self.current[key] = self.params[key] = Temp(typed.shape, typed.dtype)
+        return self.current[key]
+
+    def write(self, key: Key, var: Temp) -> None:
+        """Replace the content of `key`, which belongs to the caller unless it was made here."""
+        self.read(key, var)
+        self.current[key] = var
+
+    def changed(self) -> list[Key]:
+        """Return the parameters that have been written."""
+        return [key for key, var in self.params.items() if self.current[key] is not var]

@@ -1,0 +1,57 @@
+"""Streams and remote buffers as tables of rows, which are read and written in place."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from popxl import dtypes
+from popxl.core.op import Shape, Spec
+from popxl.ssa.ir import primitive
+
+# XLA widens these to write a row, which takes a pass over the whole table. So tables hold bits.
+_BITS = {
+    dtypes.float8_143: dtypes.uint8,
+    dtypes.float8_152: dtypes.uint8,
+    dtypes.bfloat16: dtypes.uint16,
+}
+
+
+def table_spec(rows: int, shape: Shape, dtype: dtypes.dtype) -> Spec:
+    """Return the type of the array that holds `rows` tensors."""
+    return Spec((int(rows), *shape), _BITS.get(dtype, dtype))
+
+
+def reinterpreted(x: Array, dtype: DTypeLike) -> Array:
+    """Return the bits of `x` as another type of the same width."""
+    return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)
+
+
+def _start(index: Array) -> Array:
+    return index.reshape(()).astype(jnp.uint32)
+
+
+@primitive
+def read_row(table: Array, index: Array) -> Array:
+    """Return a row. An index that is out of range gives the last."""
+    return lax.dynamic_index_in_dim(table, _start(index), keepdims=False)
+
+
+@primitive
+def decode(row: Array, *, dtype: dtypes.dtype) -> Array:
+    """Return a table's row as the tensor that it holds."""
+    return reinterpreted(row, dtype._native)
+
+
+@primitive
+def write_row(table: Array, index: Array, row: Array, allowed: Array | None = None) -> Array:
+    """Return `table` with one row replaced, or unchanged where `allowed` is false."""
+    row = reinterpreted(row, table.dtype)
+    if allowed is not None:
+        row = jnp.where(allowed, row, read_row.compute(table, index))
+    return lax.dynamic_update_index_in_dim(table, row, _start(index), 0)
+
+
+@primitive
+def advance(cursor: Array, allowed: Array) -> Array:
+    """Return the cursor, one further where `allowed`."""
+    return cursor + allowed.astype(cursor.dtype)

@@ -1,0 +1,47 @@
+"""A branch as two turns: the first side runs or is skipped, and then the second."""
+
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from popxl.lowering.functionalise.scope import FLAG, full
+from popxl.ssa.ir import Builder, Function, Temp, primitive
+
+# Emits a `BRANCH` between two functions, given their operands. The first operand is the mask.
+Turn = Callable[[tuple[Function, Function], Sequence[Temp]], Sequence[Temp]]
+
+
+@primitive
+def _masks(active: Array, condition: Array) -> tuple[Array, Array]:
+    return active & condition.reshape(()), active & ~condition.reshape(())
+
+
+@primitive
+def _select(condition: Array, if_true: Array, if_false: Array) -> Array:
+    return jnp.where(condition.reshape(()), if_true, if_false)
+
+
+def take_turns(
+    builder: Builder, sides: Sequence[Function], inputs: Sequence[Temp], threaded: int, turn: Turn
+) -> list[Temp]:
+    """Return the results of a `BRANCH` on `inputs`. Each side's `ACTIVE` says who takes it."""
+    condition, active, *operands = inputs
+    state, others = operands[:threaded], operands[threaded:]
+    masks = builder.emit_all(_masks, (active, condition), (FLAG, FLAG), {})
+    outputs = []
+    for side, mask in zip(sides, masks, strict=True):
+        results = turn((side, _skipping(side, threaded)), [mask, *state, *others])
+        state = list(results[:threaded])
+        outputs.append(results[threaded:])
+    selected = [
+        builder.emit(_select, condition, a, b, out=a) for a, b in zip(*outputs, strict=True)
+    ]
+    return [*state, *selected]
+
+
+def _skipping(side: Function, threaded: int) -> Function:
+    """Return the stand-in for a side that no replica takes."""
+    builder = Builder()
+    unused = [full(builder, result, 0) for result in side.results[threaded:]]
+    return builder.finish("skip", side.params, [*side.params[1 : 1 + threaded], *unused])

@@ -1,0 +1,1 @@
+"""Running many replicas on few devices."""

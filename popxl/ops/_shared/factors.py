@@ -1,0 +1,62 @@
+"""Factors: arguments that are a number, fixed when the graph is built, or a Tensor.
+
+Each factor is an attribute. For a Tensor it holds `OPERAND`, and the Tensor is one more operand.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from popxl._build.emit import check_operands
+from popxl.core.ir import Value
+from popxl.errors import PopartError
+from popxl.ops._shared.numbers import as_number, scalar
+from popxl.ops._shared.rules import require_reals
+from popxl.tensor import Tensor
+
+OPERAND = "operand"
+
+Factor = int | float | str
+
+
+def split_factors(**factors: Any) -> tuple[list[Tensor], dict[str, Any]]:
+    """Return the operands and the attributes that stand for `factors`."""
+    tensors = {name: f for name, f in factors.items() if isinstance(f, Tensor)}
+    check_operands(**tensors)
+    attrs = {
+        name: OPERAND if name in tensors else as_number(name, f) for name, f in factors.items()
+    }
+    return list(tensors.values()), attrs
+
+
+def read_factors(dtype: np.dtype, operands: Sequence[Array], *factors: Factor) -> list[Array]:
+    """Undo `split_factors`: return each factor, in the same order, as an array of `dtype`."""
+    remaining = iter(operands)
+
+    def read(factor: Factor) -> Array:
+        if isinstance(factor, str):
+            array = next(remaining).astype(dtype)
+            return array.reshape(()) if array.size == 1 else array
+        return jnp.asarray(scalar(factor, dtype))
+
+    return [read(factor) for factor in factors]
+
+
+def update_dtype(t: Array, operands: Sequence[Array] = (), *factors: Factor) -> np.dtype:
+    """Return the dtype to update `t` in. Integers stay exact unless a factor can be a fraction."""
+    if jnp.issubdtype(t.dtype, jnp.inexact):
+        return jnp.promote_types(t.dtype, jnp.float32)
+    whole_numbers = all(f.is_integer() for f in factors if isinstance(f, float))
+    whole_tensors = all(jnp.issubdtype(x.dtype, jnp.integer) for x in operands)
+    return t.dtype if whole_numbers and whole_tensors else np.dtype(np.float64)
+
+
+def require_scalars(*factors: Value) -> None:
+    """Each factor that is a Tensor must hold one real number."""
+    require_reals(*factors)
+    for value in factors:
+        if value.nelms != 1:
+            raise PopartError(f"{value} is a factor, so it must have exactly one element.")

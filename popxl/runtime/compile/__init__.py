@@ -1,0 +1,1 @@
+"""From a lowered program to an executable, through the cache."""

@@ -1,0 +1,93 @@
+"""Getting a program's executable, from the cache or from XLA."""
+
+import pickle
+import time
+import uuid
+from dataclasses import dataclass
+
+import jax
+from jax.experimental import serialize_executable
+
+from popxl._base.jax_internals import lower_unpinned
+from popxl._base.log import Logger
+from popxl.core.ir import Program
+from popxl.lowering.entry import Entry, tracing_settings
+from popxl.runtime.compile.cache import CacheEntry
+from popxl.runtime.compile.cache_key import cache_key
+from popxl.runtime.compile.stopwatch import shown_if_slow
+
+_log = Logger("session")
+
+
+@dataclass(frozen=True)
+class Executable:
+    """A compiled program, and how it was come by."""
+
+    compiled: jax.stages.Compiled
+    cache_hit: bool
+    seconds: float
+
+    def working_bytes(self) -> tuple[int, int]:
+        """Return what a run allocates on each device: for temporaries, and for outputs."""
+        memory = self.compiled.memory_analysis()
+        if memory is None:
+            return 0, 0
+        return memory.temp_size_in_bytes, memory.output_size_in_bytes - memory.alias_size_in_bytes
+
+
+def obtain_executable(program: Program, entry: Entry) -> Executable:
+    """Load the executable of `entry` if the cache has it. Otherwise compile it, and cache it."""
+    start, options = time.perf_counter(), program.options
+    cache = None
+    if options.enableEngineCaching:
+        cache = CacheEntry(options.cachePath, cache_key(program, entry))
+    compiled = _load(cache, entry) if cache else None
+    cache_hit = compiled is not None
+    if compiled is None:
+        _log.info("Starting compilation")
+        with shown_if_slow("Compiling"):
+            compiled = _compile(entry, will_be_saved=cache is not None)
+        if cache:
+            _save(cache, compiled)
+    return Executable(compiled, cache_hit, time.perf_counter() - start)
+
+
+def _compile(entry: Entry, will_be_saved: bool) -> jax.stages.Compiled:
+    name = "popxl"
+    if will_be_saved and jax.config.values["jax_compilation_cache_dir"]:
+        # What JAX loads from its own cache does not survive being serialized again. A name that
+        # was never used makes it compile.
+        name = f"popxl_{uuid.uuid4().hex}"
+    with tracing_settings(entry.platform):
+        return lower_unpinned(entry.trace(name)).compile(entry.compiler_options())
+
+
+def _load(cache: CacheEntry, entry: Entry) -> jax.stages.Compiled | None:
+    found = cache.read()
+    if found is None:
+        return None
+    path, payload = found
+    devices = list(entry.mesh.devices.flat)
+    try:
+        with tracing_settings(entry.platform):
+            serialized, in_tree, out_tree = pickle.loads(payload)
+            compiled = serialize_executable.deserialize_and_load(
+                serialized, in_tree, out_tree, backend=devices[0].client, execution_devices=devices
+            )
+    except Exception as error:
+        cache.warn(f"Could not load the executable in {path}, so it is compiled again: {error}")
+        return None
+    _log.info(f"Loading serialized PopART executable from {path}")
+    return compiled
+
+
+def _save(cache: CacheEntry, compiled: jax.stages.Compiled) -> None:
+    try:
+        payload = pickle.dumps(serialize_executable.serialize(compiled))
+    except Exception as error:
+        cache.warn(
+            "This program is not cached, because its executable cannot be serialized. That is "
+            f"so if it calls back into Python, as `ops.print_tensor` does. ({error})"
+        )
+    else:
+        cache.write(payload)

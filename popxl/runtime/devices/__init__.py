@@ -1,0 +1,1 @@
+"""Choosing, holding and feeding the devices of one process."""

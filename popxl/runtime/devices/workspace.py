@@ -1,0 +1,99 @@
+"""Keeping the memory of a run's temporaries mapped from one run to the next.
+
+On a CPU, XLA takes them from `malloc` for each run. glibc hands a large block back to the system as
+soon as it is freed, so the next run faults every page in again: a third of a transformer's step.
+The settings that stop this are process-wide and cannot be undone. But glibc keeps a free gap that
+lies below a block in use, and serves later requests from it. So this module makes such a gap.
+"""
+
+import ctypes
+import functools
+import mmap
+import platform
+
+_SMALLEST_BYTES = 1 << 20
+# Small enough that glibc takes it from the heap, and does not map it on its own.
+_BLOCK_BYTES = 120 << 10
+_MOST_HEADER_BYTES = 32
+# For the other requests that the gap will serve.
+_SLACK_BYTES = 8 << 20
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None)
+    libc.malloc.argtypes, libc.malloc.restype = [ctypes.c_size_t], ctypes.c_void_p
+    libc.free.argtypes, libc.free.restype = [ctypes.c_void_p], None
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    return libc
+
+
+def workspace_for(size: int) -> "Workspace | None":
+    """Return a workspace for runs that allocate `size` bytes, if one could help."""
+    return (
+        Workspace(size) if size >= _SMALLEST_BYTES and platform.libc_ver()[0] == "glibc" else None
+    )
+
+
+class Workspace:
+    """Makes a gap once runs keep faulting, and again if something else has moved into it.
+
+    Each attempt doubles the number of such runs that it waits for, so one that fails costs little.
+    """
+
+    def __init__(self, size: int) -> None:
+        import resource  # Only Unix has it.
+
+        self._usage = functools.partial(resource.getrusage, resource.RUSAGE_SELF)
+        self._size, self._libc = size, _libc()
+        self._block_above: int | None = (
+            None  # The block in use that keeps the gap from being freed.
+        )
+        self._faults_before = self._faulting_runs = 0
+        self._patience = 1
+
+    def before_run(self) -> None:
+        """Start counting page faults."""
+        self._faults_before = self._usage().ru_minflt
+
+    def after_run(self) -> None:
+        """Make a gap if it is time to."""
+        if (self._usage().ru_minflt - self._faults_before) * mmap.PAGESIZE > self._size // 4:
+            self._faulting_runs += 1
+            if self._faulting_runs > self._patience:
+                self._free_gap()
+                self._block_above = _make_gap(self._size + self._size // 8 + _SLACK_BYTES)
+                self._faulting_runs, self._patience = 0, 2 * self._patience
+
+    def release(self) -> None:
+        """Give the gap back to the system."""
+        self._free_gap()
+        self._faulting_runs, self._patience = 0, 1
+
+    __del__ = release
+
+    def _free_gap(self) -> None:
+        block, self._block_above = self._block_above, None
+        if block:
+            self._libc.free(block)
+            self._libc.malloc_trim(0)
+
+
+def _make_gap(size: int) -> int | None:
+    """Allocate blocks until `size` bytes lie side by side. Free all but the last, and return it."""
+    libc, blocks, start = _libc(), list[int](), 0
+    try:
+        # Older gaps are filled first. Other allocators, and other threads' heaps, may never do.
+        for _ in range(4 * size // _BLOCK_BYTES):
+            if not (block := libc.malloc(_BLOCK_BYTES)):
+                break
+            if not (blocks and 0 <= block - blocks[-1] - _BLOCK_BYTES <= _MOST_HEADER_BYTES):
+                start = block
+            if block - start >= size:
+                libc.madvise(start - start % mmap.PAGESIZE, size, mmap.MADV_HUGEPAGE)
+                return block
+            blocks.append(block)
+        return None
+    finally:
+        for block in blocks:
+            libc.free(block)

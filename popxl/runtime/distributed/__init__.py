@@ -1,0 +1,1 @@
+"""Jobs of several processes, and their launcher."""

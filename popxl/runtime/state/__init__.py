@@ -1,0 +1,1 @@
+"""Variables and remote buffers: on the devices, on the host and in checkpoints."""

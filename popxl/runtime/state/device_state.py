@@ -1,0 +1,167 @@
+"""The arrays that stay on the devices between runs, and their way to and from the host."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Sharding, make_single_device_sharding
+
+from popxl.core.ir import Buffer, Slot, Weight
+from popxl.lowering.entry import HOST_MEMORY, Entry
+from popxl.lowering.pipeline import Home, State
+from popxl.runtime.distributed import job
+from popxl.runtime.state.weight_layout import content_for
+from popxl.targets.gpu import host_memory
+
+# A larger remote buffer is filled slot by slot, rather than from a second copy on the host.
+_LARGEST_STAGED_BYTES = 1 << 26
+
+
+class DeviceState:
+    """The first two arguments of the executable. They exist only while a Session is attached.
+
+    A variable that the program never uses has no array here, and lives in its host copy alone.
+    """
+
+    def __init__(self, entry: Entry) -> None:
+        self._entry, lowered = entry, entry.lowered
+        own = set(entry.mesh.local_devices)
+        self._own_devices = {i: d for i, d in enumerate(entry.mesh.devices.flat) if d in own}
+        self._states = [*lowered.written, *lowered.read]
+        self._positions = {state.home: i for i, state in enumerate(self._states)}
+        self.written: list[Any] = []
+        self.read: list[Any] = []
+        self.release()
+
+    def release(self) -> None:
+        """Free the arrays."""
+        self.written = [None] * len(self._entry.lowered.written)
+        self.read = [None] * len(self._entry.lowered.read)
+
+    def _locate(self, state: State) -> tuple[list[Any], int]:
+        position, written = self._positions[state.home], len(self.written)
+        return (self.written, position) if position < written else (self.read, position - written)
+
+    def upload(self, weights: Iterable[Weight]) -> None:
+        """Set `weights` from their host copies. Other contents stay, or start as zeros."""
+        residents: dict[Home, list[Weight]] = {}
+        for weight in weights:
+            residents.setdefault(_home_of(weight), []).append(weight)
+        with jax.enable_x64(True):
+            for state in self._states:
+                arrays, index = self._locate(state)
+                if isinstance(state.home, Buffer):
+                    self._fill_buffer(state, residents.get(state.home, ()))
+                elif state.home in residents:
+                    arrays[index] = None  # Freed first, so that there is never a third copy.
+                    content = functools.partial(content_for, residents[state.home][0])
+                    arrays[index] = self._put(state, content)
+
+    def _fill_buffer(self, state: State, weights: Sequence[Weight]) -> None:
+        arrays, index = self._locate(state)
+        shape, dtype = state.var.shape, state.var.dtype._native
+        slots = {weight.home.offset: weight for weight in weights if isinstance(weight.home, Slot)}
+        if arrays[index] is None or arrays[index].is_deleted():
+            staged, typed = {}, self._entry.state_type(state.var)
+            if math.prod(typed.shape) * dtype.itemsize <= _LARGEST_STAGED_BYTES:
+                staged, slots = slots, {}
+
+            def table(replica: int) -> np.ndarray:
+                rows = np.zeros(shape, dtype)
+                for offset, weight in staged.items():
+                    rows[offset] = content_for(weight, replica).view(dtype)
+                return rows
+
+            arrays[index] = self._put(state, table, typed.sharding.memory_kind)
+        for offset, weight in slots.items():
+            self._fill_slot(state, offset, weight)
+
+    def _fill_slot(self, state: State, offset: int, weight: Weight) -> None:
+        arrays, index = self._locate(state)
+        dtype, sharding = state.var.dtype._native, arrays[index].sharding
+        row = self._put(state, lambda replica: content_for(weight, replica).view(dtype)[None])
+        write = _slot_writer(sharding, row.ndim - len(state.var.shape))
+        arrays[index] = write(arrays[index], row, np.uint32(offset)).block_until_ready()
+
+    def _put(self, state: State, content: Callable[[int], Any], memory: str = "device") -> Array:
+        """Return an array laid out like `state`'s, in which each replica has its `content`."""
+        placement = self._entry.lowered.placement
+        has_axis, blocks = bool(self._entry.block_axes(state.var)), []
+        for position, device in self._own_devices.items():
+            first = position * placement.fold
+            if state.var.varying:
+                block = np.stack([content(first + i) for i in range(placement.fold)])
+            else:
+                block = content(first)[None] if has_axis else content(first)
+            blocks.append(_copy_to(device, memory, block))
+        sharding = self._entry.state_type(state.var).sharding.with_memory_kind(memory)
+        shape = self._entry.joined(blocks[0].shape)
+        return jax.make_array_from_single_device_arrays(shape, sharding, blocks)
+
+    def contents(self, weight: Weight) -> Callable[[int], np.ndarray] | None:
+        """Return a function from a replica to its part of `weight`, or None if no op uses it.
+
+        The parts may be views of device memory. While one lives, a run copies instead of donating.
+        With several instances, all must ask for the same parts in the same order.
+        """
+        if _home_of(weight) not in self._positions:
+            return None
+        state = self._states[self._positions[_home_of(weight)]]
+        arrays, index = self._locate(state)
+        blocks = {shard.device: shard.data for shard in arrays[index].addressable_shards}
+        placement, shape = self._entry.lowered.placement, state.var.shape
+        slot = (weight.home.offset,) if isinstance(weight.home, Slot) else ()
+
+        def own_content(replica: int) -> np.ndarray | None:
+            if (device := self._own_devices.get(replica // placement.fold)) is None:
+                return None
+            block = blocks[device]
+            rows = block.shape[: block.ndim - len(shape)]
+            return _part_of(block, (*(replica % count for count in rows), *slot))
+
+        if placement.instances == 1:
+            return cast(Callable[[int], np.ndarray], own_content)
+        job.exchange(f"download '{weight.value.name}'")
+        dtype = state.var.dtype._native
+        return lambda replica: job.broadcast(own_content(replica), shape[len(slot) :], dtype)
+
+
+def _home_of(weight: Weight) -> Home:
+    return weight.home.buffer if isinstance(weight.home, Slot) else weight.home
+
+
+def _copy_to(device: Any, memory: str, data: np.ndarray) -> Array:
+    target = make_single_device_sharding(device, memory_kind=memory)
+    array = jax.device_put(data, target)
+    if device.platform == "cpu" and array.unsafe_buffer_pointer() == data.ctypes.data:
+        # JAX adopts aligned host memory, and honours `may_alias` only for its own arrays.
+        array = jax.device_put(array, target, may_alias=False)
+    return array.block_until_ready()
+
+
+_fetch = jax.jit(host_memory.fetch)
+
+
+def _part_of(block: Array, position: tuple[int, ...]) -> np.ndarray:
+    if block.sharding.memory_kind != HOST_MEMORY:
+        index: Any = (*position, ...)  # Without the ellipsis, one element is no view.
+        return np.asarray(block)[index]
+    # NumPy would copy the whole remote buffer.
+    with jax.enable_x64(True):
+        return np.asarray(_fetch(block, *position))
+
+
+@functools.lru_cache(maxsize=16)
+def _slot_writer(sharding: Sharding, axis: int) -> Callable[..., Array]:
+    def write(table: Array, row: Array, offset: Array) -> Array:
+        if sharding.memory_kind == HOST_MEMORY:
+            row = jax.device_put(row, jax.memory.Space.Host)
+        return lax.dynamic_update_slice_in_dim(
+            table, row, offset, axis, allow_negative_indices=False
+        )
+
+    return jax.jit(write, donate_argnums=0, out_shardings=sharding)

@@ -1,0 +1,207 @@
+"""Checking and converting the arrays that a run takes from the host and gives back."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from popxl import dtypes
+from popxl._base.host_data import as_array
+from popxl._base.log import Logger
+from popxl.core.ir import Program, Value
+from popxl.core.op import Shape
+from popxl.errors import PopartError, PopartRuntimeError
+from popxl.lowering.entry import Entry, leading_axes
+from popxl.runtime.devices.inbox import inbox_for
+from popxl.streams import Stream
+from popxl.utils import downcast_np_dtypes
+
+_log = Logger("session")
+
+
+class Port(NamedTuple):
+    """A stream, the shape of its host array, and its dtypes on the host and in the executable."""
+
+    stream: Any
+    shape: Shape
+    host_dtype: np.dtype
+    wire_dtype: np.dtype
+
+
+class HostStreams:
+    """The streams of one program, in the executable's order."""
+
+    def __init__(self, program: Program, entry: Entry) -> None:
+        self.transfers, self.replicas = entry.lowered.transfers, program.local_replicas
+        self.leading = leading_axes(self.transfers, self.replicas)
+
+        def port(stream: Value) -> Port:
+            dtypes = stream.dtype.as_numpy(), entry.stream_type(stream).dtype
+            return Port(program.streams[stream], self.leading + stream.shape, *dtypes)
+
+        self.inputs = [port(stream) for stream in entry.lowered.inputs]
+        self.outputs = [port(stream) for stream in entry.lowered.outputs]
+        self._results = [
+            (i, stream, None if host_dtype is wire_dtype else host_dtype)
+            for i, (stream, _, host_dtype, wire_dtype) in enumerate(self.outputs)
+        ]
+
+        inboxes = [inbox_for(entry.stream_type(stream)) for stream in entry.lowered.inputs]
+        self._inbox_arguments = [inbox[1] for inbox in inboxes if inbox]
+        self._inboxes = [
+            (port.stream, port.shape, port.host_dtype, inbox[0].view(port.host_dtype))
+            for port, inbox in zip(self.inputs, inboxes, strict=True)
+            if inbox
+        ]
+        self._direct_count = len(inboxes) if all(inboxes) else None
+
+    def arguments(self, inputs: Mapping[Any, Any] | None, downcast: bool) -> list[Any]:
+        """Return the user's `inputs` as the executable takes them, valid until the next call."""
+        if type(inputs) is dict and len(inputs) == self._direct_count:
+            for stream, shape, dtype, inbox in self._inboxes:
+                x = inputs.get(stream)
+                if type(x) is not ndarray or x.dtype is not dtype or x.shape != shape:
+                    break
+                inbox[...] = x
+            else:
+                return self._inbox_arguments
+        return [
+            x if _fits(x, port) else self._converted(x, port, downcast)
+            for x, port in _paired(inputs, self.inputs, "inputs")
+        ]
+
+    def results(self, arrays: Sequence[np.ndarray]) -> dict[Any, np.ndarray]:
+        """Return the executable's outputs by stream."""
+        results = {}
+        for i, stream, host_dtype in self._results:
+            results[stream] = arrays[i] if host_dtype is None else arrays[i].view(host_dtype)
+        return results
+
+    def targets(self, outputs: Mapping[Any, Any] | None) -> list[np.ndarray]:
+        """Return views of the user's `outputs`, each in the shape of its port."""
+        return [
+            y if _fits(y, port) else self._target(y, port)
+            for y, port in _paired(outputs, self.outputs, "outputs")
+        ]
+
+    def _target(self, array: Any, port: Port) -> np.ndarray:
+        what = f"The output array for '{port.stream.tensor_id}'"
+        if not isinstance(array, np.ndarray):
+            raise TypeError(f"{what} must be a NumPy array, but is a {type(array).__name__}.")
+        self._check_shape(array, port)
+        way_out = "Make it with `Session.create_host_outputs`."
+        if not (array.flags.c_contiguous and array.flags.writeable):
+            raise PopartError(f"{what} must be C-contiguous and writable. {way_out}")
+        if array.dtype not in (port.host_dtype, *_raw_dtypes(port)):
+            raise PopartRuntimeError(
+                f"{what} is {array.dtype}, not {port.stream.dtype.name}. {way_out}"
+            )
+        return self._trimmed(np.asarray(array), port).view(port.wire_dtype)
+
+    def _converted(self, x: Any, port: Port, downcast: bool) -> np.ndarray:
+        try:
+            array = as_array(x)
+        except (TypeError, ValueError) as error:
+            kind = ValueError if isinstance(error, ValueError) else TypeError
+            raise kind(f"The input for '{port.stream.tensor_id}' is no array: {error}") from None
+        self._check_shape(array, port)
+        array, wanted = self._trimmed(array, port), port.host_dtype
+        if downcast and downcast_np_dtypes.get(array.dtype, object) == wanted:
+            array = array.astype(wanted)
+        elif array.dtype == np.int64 and wanted == np.int32:
+            _warn_of_truncation()
+            array = array.astype(wanted)
+        elif array.dtype not in (wanted, *_raw_dtypes(port)):
+            raise PopartRuntimeError(
+                f"The input for '{port.stream.tensor_id}' is {array.dtype}, but the stream is "
+                f"{port.stream.dtype.name}. Convert it with `popxl.utils.to_numpy(data, dtype)`."
+            )
+        return np.require(array, requirements=["C", "A"]).view(port.wire_dtype)
+
+    def _check_shape(self, array: np.ndarray, port: Port) -> None:
+        leading, own = array.shape[: len(self.leading)], array.shape[len(self.leading) :]
+        is_short = len(leading) < len(self.leading)
+        if self.transfers > 1 and (not leading or leading[0] < self.transfers):
+            problem = f"axis 0 must be at least num_host_transfers, {self.transfers}"
+        elif self.replicas > 1 and (is_short or leading[-1] != self.replicas):
+            problem = (
+                f"axis {len(self.leading) - 1} must be the replication_factor, {self.replicas}"
+            )
+        elif own != port.stream.shape and not math.prod(own) == 1 == math.prod(port.stream.shape):
+            problem = f"one transfer must have the stream's shape, {port.stream.shape}"
+        else:
+            return
+        raise ValueError(
+            f"The array for stream '{port.stream.tensor_id}' has shape {array.shape}, but "
+            f"{problem}. Pass an array of shape {port.shape}."
+        )
+
+    def _trimmed(self, array: np.ndarray, port: Port) -> np.ndarray:
+        return (array[: self.transfers] if self.transfers > 1 else array).reshape(port.shape)
+
+    def fill(self, target: np.ndarray, result: np.ndarray, rows: int | np.ndarray) -> None:
+        """Copy the rows that a run stored. `rows` is their number, overall or by replica."""
+        if isinstance(rows, int) and rows >= self.transfers:
+            target[...] = result
+            return
+        shape = (self.transfers, self.replicas, *target.shape[len(self.leading) :])
+        stored = np.arange(self.transfers)[:, None] < rows
+        where = stored.reshape(*stored.shape, *[1] * (len(shape) - 2))
+        np.copyto(target.reshape(shape), result.reshape(shape), where=where)
+
+
+def _fits(x: Any, port: Port) -> bool:
+    """Whether `x` can cross to or from the executable as it is."""
+    _, shape, host_dtype, wire_dtype = port
+    return (
+        type(x) is np.ndarray
+        and x.dtype is host_dtype is wire_dtype
+        and x.shape == shape
+        and x.flags.carray
+    )
+
+
+def _raw_dtypes(port: Port) -> tuple[np.dtype, ...]:
+    return (dtypes.uint8.as_numpy(),) if port.stream.dtype._is_float8 else ()
+
+
+def _paired(given: Any, ports: Sequence[Port], what: str) -> list[tuple[Any, Port]]:
+    """Return the user's data for each port, having checked that there is no more and no less."""
+    if given is None:
+        given = {}
+    elif not isinstance(given, Mapping):
+        raise TypeError(
+            f"The {what} must be a dict from stream to array, not a {type(given).__name__}."
+        )
+    pairs = [(x, port) for port in ports if (x := given.get(port.stream)) is not None]
+    if len(pairs) == len(ports) == len(given):
+        return pairs
+    expected = {port.stream: None for port in ports}
+    problems = [
+        f"{label}: [{', '.join(_describe_key(key, ports) for key in streams)}]."
+        for label, streams in (
+            ("Missing", [stream for stream in expected if given.get(stream) is None]),
+            ("Unexpected", [key for key in given if key not in expected]),
+        )
+        if streams
+    ]
+    raise ValueError(
+        f"The {what} must be keyed by exactly the streams that the program uses. "
+        + " ".join(problems)
+    )
+
+
+def _describe_key(key: Any, ports: Sequence[Port]) -> str:
+    """Name `key` so that it cannot be mistaken for the stream that was meant."""
+    if not isinstance(key, Stream):
+        return f"{key!r} (a {type(key).__name__}, not a stream)"
+    is_namesake = any(p.stream is not key and p.stream.tensor_id == key.tensor_id for p in ports)
+    return repr(key.tensor_id) + " (of another Ir)" * is_namesake
+
+
+@functools.cache
+def _warn_of_truncation() -> None:
+    _log.warn("Truncating int64 input for an int32 stream. This is reported only once.")

@@ -1,0 +1,198 @@
+"""Appending the gradients of a call, a conditional or a repeat.
+
+A call hands over what its gradient needs as extra outputs. A branch or a loop cannot, so their
+gradients compute it again from the site's inputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from popxl.core.builtins import CALL, CONDITIONAL, REPEAT
+from popxl.core.ir import Node, Value
+from popxl.core.op import Spec
+from popxl.transforms.autodiff._builder import BodyBuilder
+from popxl.transforms.autodiff._derivative import Derivative
+from popxl.transforms.autodiff._flow import Positions, first_writer, positions
+from popxl.transforms.autodiff._gradient_ops import read_row, write_row
+
+if TYPE_CHECKING:
+    from popxl.transforms.autodiff._differentiator import Differentiator
+
+Terms = list[tuple[Value, Value]]
+
+
+class SiteGradient:
+    """The gradient of one site, given those of its results, for its `active` operands."""
+
+    def __init__(
+        self,
+        differentiator: Differentiator,
+        builder: BodyBuilder,
+        site: Node,
+        grads: Mapping[Value, Value],
+        active: Collection[Value],
+    ) -> None:
+        self._differentiator = differentiator
+        self._flow, self._replayer = differentiator.flow, differentiator.replayer
+        self._builder, self._site, self._active = builder, site, active
+        self._grads = {i: grads[value] for i, value in enumerate(site.outputs) if value in grads}
+
+    def terms(self) -> Terms:
+        """Append the gradient, and return each operand that it reaches with what it adds to it."""
+        rules = {CALL: self._of_call, CONDITIONAL: self._of_conditional, REPEAT: self._of_repeat}
+        return [(value, term) for value, term in rules[self._site.op]() if value in self._active]
+
+    def _of_call(self) -> Terms:
+        site, callee = self._site, self._site.callees[0]
+        provided, required = self._demand(0)
+        if not required:
+            return []
+        derivative = self._differentiator.for_call(callee, provided, required)
+        in_parent = dict(zip(callee.outputs, site.outputs, strict=False))
+        in_parent.update(zip(callee.inputs, site.inputs, strict=True))
+        terms = derivative.call(self._builder, self._grads, in_parent)
+        return [(site.inputs[i], term) for i, term in terms.items() if i in required]
+
+    def _of_conditional(self) -> Terms:
+        """Branch the same way. What only the other side would reach gets zeros."""
+        sides = self._builder.nested("then"), self._builder.nested("else")
+        sums = [self._of_branch(side, k) for k, side in enumerate(sides)]
+        reached = list(sums[0] | sums[1])
+        branches = tuple(
+            side.finish([found.get(value) or side.zeros(value.spec) for value in reached])
+            for side, found in zip(sides, sums, strict=True)
+        )
+        operands = [self._site.inputs[0], *sides[0].captured, *sides[1].captured]
+        terms = self._builder.add_site(
+            CONDITIONAL, branches, operands, then_inputs=len(sides[0].captured)
+        )
+        return list(zip(reached, terms, strict=True))
+
+    def _of_branch(self, side: BodyBuilder, k: int) -> dict[Value, Value]:
+        sums: dict[Value, Value] = {}
+        arguments = self._site.arguments(k)
+        provided, required = self._demand(k)
+        if required:
+            derivative = self._differentiator.exactly(self._site.callees[k], provided, required)
+            terms = self._call_afresh(side, derivative, self._grads, arguments.__getitem__)
+            for i in sorted(required & terms.keys()):
+                side.accumulate(sums, arguments[i], terms[i])
+        return sums
+
+    def _of_repeat(self) -> Terms:
+        """Run the loop again to stack up its carries, then run one that goes through them back.
+
+        That one carries the gradients of the carries, and the running sum of each other input's.
+        """
+        site, body, builder = self._site, self._site.callees[0], self._builder
+        count, carried = site.attrs["count"], len(site.outputs)
+        if count == 0:
+            return [(site.inputs[i], grad) for i, grad in self._grads.items()]
+        provided, required = self._demand(0)
+        if not required:
+            return []
+        derivative = self._differentiator.exactly(body, provided, required)
+        stacks = self._stack_carries(derivative)
+
+        step = builder.nested("loop")
+        last = builder.body.add_constant("iteration", np.array(count - 1, np.int32))
+        index = step.body.add_input("iteration", last)
+        state = {
+            i: step.body.add_input(f"Gradient___{body.inputs[i].name}", body.inputs[i])
+            for i in sorted(provided | required)
+        }
+        rows = {i: step.add(read_row, (stack, index), "row")[0] for i, stack in stacks.items()}
+        terms = self._call_afresh(
+            step, derivative, {i: state[i] for i in sorted(provided)}, self._argument(rows)
+        )
+        updated = [terms.get(i) or step.zeros(value.spec) for i, value in state.items()]
+        updated = [
+            term if i < carried else step.plus(state[i], term)
+            for i, term in zip(state, updated, strict=True)
+        ]
+        initial = [self._grads.get(i) or builder.zeros(value.spec) for i, value in state.items()]
+        totals = self._loop(step, [last, *initial], [_advanced(step, index, -1), *updated])[1:]
+        return [(site.inputs[i], t) for i, t in zip(state, totals, strict=True) if i in required]
+
+    def _stack_carries(self, derivative: Derivative) -> dict[int, Value]:
+        """Return, for each changing input that `derivative` needs, its value in every iteration."""
+        site, body, builder = self._site, self._site.callees[0], self._builder
+        may_be_written = first_writer(body) is not None
+        changing = {
+            i
+            for i in range(len(site.outputs))
+            if may_be_written or body.outputs[i] is not body.inputs[i]
+        }
+        stacked = sorted(self._inputs_needed(derivative) & changing)
+        if not stacked:
+            return {}
+        kept = sorted(self._replayer.carries_needed(site, frozenset(stacked)) & changing)
+
+        step = builder.nested("stash")
+        first = builder.body.add_constant("iteration", np.array(0, np.int32))
+        empty = [
+            builder.zeros(Spec((site.attrs["count"], *site.inputs[i].shape), site.inputs[i].dtype))
+            for i in stacked
+        ]
+        index, *stacks = (step.body.add_input(value.name, value) for value in [first, *empty])
+        state = {i: step.body.add_input(body.inputs[i].name, body.inputs[i]) for i in kept}
+        filled = [
+            step.add(write_row, (stack, index, state[i]), f"{state[i].name}_stack")[0]
+            for i, stack in zip(stacked, stacks, strict=True)
+        ]
+        following = self._replayer.recompute(
+            step, body, [body.outputs[i] for i in kept], self._argument(state)
+        )
+        results = self._loop(
+            step,
+            [first, *empty, *(site.inputs[i] for i in kept)],
+            [_advanced(step, index, 1), *filled, *following],
+        )
+        return dict(zip(stacked, results[1:], strict=False))
+
+    def _demand(self, k: int) -> tuple[Positions, Positions]:
+        """Return the outputs and the inputs of callee `k` that a needed gradient passes between."""
+        site, callee = self._site, self._site.callees[k]
+        graded, active = frozenset(self._grads), positions(site.arguments(k), self._active)
+        if site.op is REPEAT:
+            graded = self._flow.around(site, graded, backward=True)
+            active = self._flow.around(site, active, backward=False)
+        required = active & self._flow.across(callee, graded, backward=True)
+        return graded & self._flow.across(callee, required, backward=False), required
+
+    def _inputs_needed(self, derivative: Derivative) -> Positions:
+        body, saved = derivative.forward, set(derivative.saved)
+        computed = saved.difference(body.inputs)
+        direct = positions(body.inputs, saved)
+        return direct | self._replayer.inputs_needed(body, computed) if computed else direct
+
+    def _call_afresh(
+        self,
+        builder: BodyBuilder,
+        derivative: Derivative,
+        grads: Mapping[int, Value],
+        argument: Callable[[int], Value],
+    ) -> dict[int, Value]:
+        """Call `derivative` on forward values that are computed from the forward inputs."""
+        body = derivative.forward
+        saved = {body.inputs[i]: argument(i) for i in positions(body.inputs, {*derivative.saved})}
+        missing = [value for value in derivative.saved if value not in saved]
+        computed = self._replayer.recompute(builder, body, missing, argument)
+        return derivative.call(builder, grads, saved | dict(zip(missing, computed, strict=True)))
+
+    def _argument(self, carries: Mapping[int, Value]) -> Callable[[int], Value]:
+        return lambda i: carries.get(i, self._site.inputs[i])
+
+    def _loop(
+        self, step: BodyBuilder, initial: Sequence[Value], following: Sequence[Value]
+    ) -> tuple[Value, ...]:
+        body, count = step.finish(following), self._site.attrs["count"]
+        return self._builder.add_site(REPEAT, (body,), [*initial, *step.captured], count=count)
+
+
+def _advanced(step: BodyBuilder, index: Value, by: int) -> Value:
+    return step.plus(step.body.add_constant("stride", np.array(by, np.int32)), index)

@@ -1,0 +1,1 @@
+"""Modules, layers and transforms for large models in PopXL."""
