@@ -11,11 +11,11 @@ import numpy as np
 import popxl
 from popxl import dtypes
 from popxl._base.host_data import is_torch_tensor
-from popxl._base.refusals import USE_CUSTOM_OP, Refused
+from popxl._base.refusals import Refused
 from popxl._build.tensor_spec import TensorSpec, as_spec
 from popxl.context import get_current_context
 from popxl.core.ipu_tags import ipu_tag_of
-from popxl.core.ir import Body, Kind, Value, Weight
+from popxl.core.ir import Body, Kind, Node, Value, Weight
 from popxl.core.op import Shape
 from popxl.errors import UndefinedValue
 from popxl.replica_grouping import ReplicaGrouping
@@ -69,7 +69,7 @@ class _ByRefMarker:
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Tensor:
-        other = self._coerce(other)
+        other = self._ensure_tensor(other)
         function = getattr(popxl.ops, op)
         return function(other, self) if reflected else function(self, other)
 
@@ -85,7 +85,6 @@ class Tensor:
 
     _value: Value
     _pb_tensor = Refused("Use `shape`, `dtype` and `id`, or `Session.get_tensor_data` for data.")
-    _from_pb_tensor = Refused(USE_CUSTOM_OP)
     __array_ufunc__ = None
 
     def __init__(self) -> None:
@@ -100,6 +99,14 @@ class Tensor:
             value.handle = object.__new__(_HANDLE_TYPES.get(value.kind, Tensor))
             value.handle._value = value
         return value.handle
+
+    # Wrappers of C++ ops call this on `op.outTensor(i)`, which is a value here.
+    _from_pb_tensor = _of
+
+    @property
+    def _producer(self) -> Node | None:
+        """The op that made this tensor, as op-created hooks see it."""
+        return self._value.producer
 
     @property
     def id(self) -> str:
@@ -242,10 +249,11 @@ class Tensor:
         """See `ops.ipu_copy`."""
         return popxl.ops.ipu_copy(self, destination, source)
 
-    def _coerce(self, other: Any) -> Tensor:
-        if isinstance(other, Tensor):
-            return other
-        return Tensor._of(add_operand_constant(other, self.dtype))
+    def _ensure_tensor(self, value: Any, dtype: dtypes.dtype | None = None) -> Tensor:
+        """Return a Tensor as it is, and other data as a constant of `dtype` or of this tensor's."""
+        if isinstance(value, Tensor):
+            return value
+        return Tensor._of(add_operand_constant(value, dtype or self.dtype))
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
@@ -258,7 +266,7 @@ class Tensor:
     __or__, __ror__ = _operator("logical_or"), _operator("logical_or", reflected=True)
 
     def __iadd__(self, other: Any) -> Tensor:
-        popxl.ops.add_(self, self._coerce(other))
+        popxl.ops.add_(self, self._ensure_tensor(other))
         return self
 
     def __neg__(self) -> Tensor:
@@ -303,6 +311,12 @@ class Variable(_Source):
     @property
     def _weight(self) -> Weight:
         return self._value.body.program.weights[self._value]
+
+    @property
+    def _memmap_arr(self) -> np.memmap | None:
+        """The host copy, if it is a file."""
+        host = self._weight.host
+        return host if isinstance(host, np.memmap) else None
 
     @property
     def replica_grouping(self) -> ReplicaGrouping:
