@@ -98,7 +98,7 @@ class OpTable(Generic[T]):
     def __init__(self, name: str) -> None:
         # Custom ops come and go, and their entries go with them.
         self._entries: weakref.WeakKeyDictionary[Op, T] = weakref.WeakKeyDictionary()
-        self.get = self._entries.get
+        self.get: Callable[[Any], T | None] = self._entries.get
         self._tables[name] = self
 
     def declare(self, entry: T) -> Callable[[Op], Op]:

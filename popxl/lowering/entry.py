@@ -12,6 +12,7 @@ Every instance of a job must see a fault, so with several the fault record is wh
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,17 +23,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_sing
 
 from popxl.core.ir import Buffer, Value
 from popxl.core.op import Shape
-from popxl.lowering.barrier import BARRIER, CPU_PASSES_THAT_BREAK_BARRIERS
 from popxl.lowering.functionalise.scope import Register
 from popxl.lowering.functionalise.tables import table_spec
-from popxl.lowering.pipeline import Lowered
+from popxl.lowering.pipeline import Lowered, optimise
 from popxl.lowering.replicas.placement import AXIS
-from popxl.lowering.tracing import Tracer, all_steps
-from popxl.ssa.ir import Temp
+from popxl.lowering.target import HOST_MEMORY, Target
+from popxl.lowering.tracing import Tracer, array_shape
+from popxl.ssa.ir import Function, Temp
 
 Arrays = list[Array]
-
-HOST_MEMORY = "pinned_host"
 
 
 def leading_axes(transfers: int, replicas: int) -> Shape:
@@ -43,30 +42,36 @@ def leading_axes(transfers: int, replicas: int) -> Shape:
 class Entry:
     """A lowered program on a mesh, as `(written, read, inputs) -> (written, results)`."""
 
-    def __init__(self, lowered: Lowered, mesh: Mesh) -> None:
-        self.lowered, self.mesh = lowered, mesh
-        self.platform: str = mesh.devices.flat[0].platform
+    def __init__(self, lowered: Lowered, mesh: Mesh, target: Target) -> None:
+        self.lowered, self.mesh, self.target = lowered, mesh, target
         self._placement = lowered.placement
         self._stream_axes = PartitionSpec(*[None] * (lowered.transfers > 1), AXIS)
         states = (*lowered.written, *lowered.read)
-        self._buffers = {state.var for state in states if isinstance(state.home, Buffer)}
-        self._on_host = self._buffers if self._placement.accelerated else set()
+        self._buffers = {state.temp for state in states if isinstance(state.home, Buffer)}
+        self._on_host = self._buffers if target.buffer_memory == HOST_MEMORY else set()
         self._whole_reports = {Register.FAULT} if self._placement.instances > 1 else set()
 
-    def block_axes(self, var: Temp) -> Shape:
-        """Return the axes that one device's part of some state has before the state's own."""
-        if var.varying:
-            return (self._placement.fold,)
-        # Where it can be avoided, there is no axis of size 1: XLA copies a weight to restore it.
-        return (1,) * (self._placement.devices > 1 and (not var.shape or var in self._buffers))
+    @functools.cached_property
+    def function(self) -> Function:
+        """The program after all passes."""
+        return optimise(self.lowered, self.target)
 
-    def state_type(self, var: Temp) -> jax.ShapeDtypeStruct:
+    def block_axes(self, temp: Temp) -> Shape:
+        """Return the axes that one device's part of some state has before the state's own."""
+        if temp.varying:
+            return (self._placement.fold,)
+        # The devices' copies are joined along their own first axis where possible, because XLA
+        # would copy a weight to add an axis. A scalar has none, and a buffer's counts its entries.
+        needs_an_axis = not temp.shape or temp in self._buffers
+        return (1,) if self._placement.devices > 1 and needs_an_axis else ()
+
+    def state_type(self, temp: Temp) -> jax.ShapeDtypeStruct:
         """Return the shape, dtype and sharding of the array that holds some state."""
-        shape = self.joined(self.block_axes(var) + var.shape)
+        shape = self.joined(self.block_axes(temp) + temp.shape)
         sharding = self._sharding(PartitionSpec(AXIS))
-        if var in self._on_host:
+        if temp in self._on_host:
             sharding = sharding.with_memory_kind(HOST_MEMORY)
-        return jax.ShapeDtypeStruct(shape, var.dtype._native, sharding=sharding)
+        return jax.ShapeDtypeStruct(shape, temp.dtype._native, sharding=sharding)
 
     def joined(self, block: Shape) -> Shape:
         """Return the shape of an array of which each device has a `block`."""
@@ -85,24 +90,23 @@ class Entry:
             return NamedSharding(self.mesh, PartitionSpec())
         return make_single_device_sharding(self.mesh.devices.flat[0])
 
-    def trace(self, name: str, platform: str | None = None) -> jax.stages.Traced:
-        """Trace the program, for the mesh's platform unless another is given."""
-        platform = platform or self.platform
-        with tracing_settings(platform):
-            return self.jitted(name, platform).trace(*self.argument_types())
+    def trace(self, name: str) -> jax.stages.Traced:
+        """Trace the program."""
+        with tracing_settings(self.target):
+            return self.jitted(name).trace(*self.argument_types())
 
     def argument_types(self) -> tuple[list[jax.ShapeDtypeStruct], ...]:
         """Return the types of `written`, `read` and `inputs`."""
         return (
-            [self.state_type(state.var) for state in self.lowered.written],
-            [self.state_type(state.var) for state in self.lowered.read],
+            [self.state_type(state.temp) for state in self.lowered.written],
+            [self.state_type(state.temp) for state in self.lowered.read],
             [self.stream_type(stream) for stream in self.lowered.inputs],
         )
 
-    def jitted(self, name: str, platform: str) -> Any:
+    def jitted(self, name: str) -> Any:
         """Return the function, which is to be traced under `tracing_settings`."""
         lowered = self.lowered
-        tracer = Tracer(lowered.function, self._placement.fold, for_cpu=platform == "cpu")
+        tracer = Tracer(self.target, self._placement.fold)
 
         def run(written: Arrays, read: Arrays, inputs: Arrays) -> tuple[Arrays, Arrays]:
             return self._on_one_device(tracer, [*written, *read], inputs)
@@ -123,44 +127,34 @@ class Entry:
             )
         function.__name__ = name
         out_shardings = (
-            [self.state_type(state.var).sharding for state in lowered.written],
+            [self.state_type(state.temp).sharding for state in lowered.written],
             [self._sharding(axes) for axes in results],
         )
         return jax.jit(function, donate_argnums=0, keep_unused=True, out_shardings=out_shardings)
-
-    def compiler_options(self) -> dict[str, Any]:
-        """Return the XLA options that the program depends on."""
-        if self.platform != "cpu":
-            # Compiling must not take all instances, since some may have hit the cache.
-            return {"xla_gpu_shard_autotuning": False} if self._placement.instances > 1 else {}
-        # The default schedule starts all that it can at once, such as every remote load.
-        options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-        if any(step.op is BARRIER for step in all_steps(self.lowered.function)):
-            options["xla_disable_hlo_passes"] = CPU_PASSES_THAT_BREAK_BARRIERS
-        return options
 
     def _on_one_device(
         self, tracer: Tracer, state: Sequence[Array], inputs: Sequence[Array]
     ) -> tuple[Arrays, Arrays]:
         lowered, fold = self.lowered, self._placement.fold
-        function, written = lowered.function, len(lowered.written)
+        function, written = self.function, len(lowered.written)
 
-        def own_shape(var: Temp) -> Shape:
-            return (fold,) * var.varying + var.shape
+        def for_each_replica(x: Array, temp: Temp) -> Array:
+            return x if temp.varying else jnp.broadcast_to(x, (fold, *temp.shape))
 
-        def for_each_replica(x: Array, var: Temp) -> Array:
-            return x if var.varying else jnp.broadcast_to(x, (fold, *var.shape))
-
-        arguments = [x.reshape(own_shape(v)) for x, v in zip(state, function.params, strict=False)]
-        for x, var in zip(inputs, function.params[len(state) :], strict=True):
-            by_replica = x.reshape(lowered.transfers, fold, *var.shape[1:]).swapaxes(0, 1)
-            arguments.append(by_replica.reshape(own_shape(var)))
+        arguments = [
+            x.reshape(array_shape(v, fold)) for x, v in zip(state, function.params, strict=False)
+        ]
+        for x, temp in zip(inputs, function.params[len(state) :], strict=True):
+            by_replica = x.reshape(lowered.transfers, fold, *temp.shape[1:]).swapaxes(0, 1)
+            arguments.append(by_replica.reshape(array_shape(temp, fold)))
 
         results = tracer.run(function, *arguments)
 
         new_state = [y.reshape(x.shape) for x, y in zip(state[:written], results, strict=False)]
         others = list(map(for_each_replica, results[written:], function.results[written:]))
-        leading = leading_axes(lowered.transfers, 1) + (fold,) * (self._placement.replicas > 1)
+        leading = leading_axes(lowered.transfers, 1)
+        if self._placement.replicas > 1:
+            leading += (fold,)
         for i, stream in enumerate(lowered.outputs):
             others[i] = others[i].swapaxes(0, 1).reshape(leading + stream.shape)
         for i, key in enumerate(lowered.reports, len(lowered.outputs)):
@@ -170,7 +164,7 @@ class Entry:
 
 
 @contextlib.contextmanager
-def tracing_settings(platform: str) -> Iterator[None]:
+def tracing_settings(target: Target) -> Iterator[None]:
     """Pin, for this thread, the JAX settings that would otherwise change what is computed."""
     with (
         jax.enable_x64(True),
@@ -179,7 +173,6 @@ def tracing_settings(platform: str) -> Iterator[None]:
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
         jax.threefry_partitionable(True),
-        # A GPU would round float32 operands to 10 bits of mantissa.
-        jax.default_matmul_precision(None if platform == "cpu" else "highest"),
+        jax.default_matmul_precision(target.matmul_precision),
     ):
         yield

@@ -1,4 +1,10 @@
-"""The passes from a program to one pure function, in order."""
+"""The passes from a program to one pure function, in order.
+
+    check -> functionalise | prune -> inline -> target.early -> fold -> hoist sums -> target.late
+
+`lower` runs the passes before the bar, and finds the program's interface. That is all that an
+executable from the cache needs. `optimise` runs the others when the program is to be compiled.
+"""
 
 import contextlib
 import gc
@@ -12,6 +18,7 @@ from popxl.core.checks.ambiguity import check_ambiguity
 from popxl.core.checks.validation import validate_body, validate_program
 from popxl.core.ir import Buffer, Kind, Program, Slot, Value
 from popxl.core.verify import verify
+from popxl.lowering.dumps import Dumps
 from popxl.lowering.functionalise import sites
 from popxl.lowering.functionalise.bodies import Functionaliser
 from popxl.lowering.functionalise.faults import Bound
@@ -21,8 +28,11 @@ from popxl.lowering.functionalise.tables import table_spec
 from popxl.lowering.replicas.folding import fold_replicas
 from popxl.lowering.replicas.placement import Placement
 from popxl.lowering.replicas.sum_hoisting import hoist_sums
-from popxl.ssa.ir import Function, Temp
-from popxl.targets.gpu.host_memory import adapt_to_accelerator
+from popxl.lowering.target import Target
+from popxl.ssa import verify as ssa_verify
+from popxl.ssa.inline import inline_single_calls
+from popxl.ssa.ir import Function, Pass, Temp, varying_in
+from popxl.ssa.prune import prune
 
 Home = Value | Buffer
 
@@ -31,7 +41,7 @@ class State(NamedTuple):
     """An array that stays on the devices between runs: a variable, a shard or a remote buffer."""
 
     home: Home
-    var: Temp
+    temp: Temp
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,7 @@ class Lowered:
     """A program as the function `(*written, *read, *inputs) -> (*written, *outputs, *reports)`.
 
     Attributes:
+        function: As it was functionalised, and so not yet folded.
         inputs, outputs: The streams, each as a table with a row for every transfer.
         reports: What else the host must know: the fault record, the token of the prints, and the
             cursors of the outputs whose number of rows depends on a branch.
@@ -97,17 +108,14 @@ def lower(program: Program, placement: Placement) -> Lowered:
     reports += [Cursor(s) for s in survey.outputs if survey.fewest[s] != survey.most[s]]
     function = _entry_point(main, program, survey, homes, len(written), reports)
 
-    if placement.replicas > 1:
-        uneven = _homes_that_differ(program, placement)
-        varying = tuple(home in uneven for home in homes)
-        varying += (placement.fold > 1,) * len(survey.inputs)
-        function = fold_replicas(function, varying, len(written), placement)
+    params = function.params
     if placement.fold > 1:
-        function = hoist_sums(function, placement.fold)
-    if placement.accelerated:
-        adapt_to_accelerator(function)
+        # State that starts out equal on a device's replicas may still come to differ.
+        uneven = _homes_that_differ(program, placement)
+        varying = tuple(home in uneven for home in homes) + (True,) * len(survey.inputs)
+        params = fold_replicas(function, varying, len(written), placement).params
 
-    state = [State(*pair) for pair in zip(homes, function.params, strict=False)]
+    state = [State(*pair) for pair in zip(homes, params, strict=False)]
     return Lowered(
         function,
         placement,
@@ -121,6 +129,35 @@ def lower(program: Program, placement: Placement) -> Lowered:
         functionaliser.bounds,
         survey.certain_fault(),
     )
+
+
+@_collector_paused()
+def optimise(lowered: Lowered, target: Target) -> Function:
+    """Return the function to trace. It is verified, and dumped if asked, after each pass."""
+    placement, state = lowered.placement, [*lowered.written, *lowered.read]
+    varying = varying_in(each.temp for each in state) + (placement.fold > 1,) * len(lowered.inputs)
+
+    def fold(main: Function) -> Function:
+        return fold_replicas(main, varying, len(lowered.written), placement)
+
+    def hoist_fold_sums(main: Function) -> Function:
+        return hoist_sums(main, placement.fold)
+
+    passes: list[Pass] = [prune, inline_single_calls, *target.early]
+    if placement.replicas > 1:
+        passes.append(fold)
+    if placement.fold > 1:
+        passes.append(hoist_fold_sums)
+
+    function, dumps = lowered.function, Dumps()
+    dumps.write("functionalise", function)
+    ssa_verify.verify(function, "functionalise")
+    for run_pass in (*passes, *target.late):
+        before, function = function, run_pass(function)
+        dumps.write(run_pass.__name__, function)
+        if function is not before:
+            ssa_verify.verify(function, run_pass.__name__)
+    return function
 
 
 def _homes(keys: Sequence[Key]) -> list[Home]:

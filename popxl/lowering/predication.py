@@ -1,4 +1,11 @@
-"""A branch as two turns: the first side runs or is skipped, and then the second."""
+"""Predication: a two-way branch as two one-way branches, each under its own mask.
+
+    branch(c, then, else)   ->   a = branch(active & c, then, skip)
+                                 b = branch(active & ~c, else, skip)
+                                 select(c, a, b)
+
+State passes through both in order. A side changes it only where its mask is true.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -9,7 +16,7 @@ from popxl.lowering.functionalise.scope import FLAG, full
 from popxl.ssa.ir import Builder, Function, Temp, primitive
 
 # Emits a `BRANCH` between two functions, given their operands. The first operand is the mask.
-Turn = Callable[[tuple[Function, Function], Sequence[Temp]], Sequence[Temp]]
+EmitBranch = Callable[[tuple[Function, Function], Sequence[Temp]], Sequence[Temp]]
 
 
 @primitive
@@ -22,8 +29,12 @@ def _select(condition: Array, if_true: Array, if_false: Array) -> Array:
     return jnp.where(condition.reshape(()), if_true, if_false)
 
 
-def take_turns(
-    builder: Builder, sides: Sequence[Function], inputs: Sequence[Temp], threaded: int, turn: Turn
+def predicate_sides(
+    builder: Builder,
+    sides: Sequence[Function],
+    inputs: Sequence[Temp],
+    threaded: int,
+    branch: EmitBranch,
 ) -> list[Temp]:
     """Return the results of a `BRANCH` on `inputs`. Each side's `ACTIVE` says who takes it."""
     condition, active, *operands = inputs
@@ -31,7 +42,7 @@ def take_turns(
     masks = builder.emit_all(_masks, (active, condition), (FLAG, FLAG), {})
     outputs = []
     for side, mask in zip(sides, masks, strict=True):
-        results = turn((side, _skipping(side, threaded)), [mask, *state, *others])
+        results = branch((side, _skipping(side, threaded)), [mask, *state, *others])
         state = list(results[:threaded])
         outputs.append(results[threaded:])
     selected = [

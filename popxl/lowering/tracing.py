@@ -1,7 +1,6 @@
 """Running functions on JAX's tracers."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,50 +11,56 @@ from jax.extend import core
 
 from popxl.core.op import ops_in
 from popxl.errors import PopartError, PopartInternalError, PopxlError
-from popxl.ssa.ir import BRANCH, CALL, CONSTANT, LOOP, FoldOp, Function, Step, Temp, varying_in
-from popxl.targets.cpu.primitives import evaluate_rewritten
+from popxl.lowering.equations import Operand, evaluate, plain
+from popxl.lowering.target import Target
+from popxl.ssa.ir import (
+    BRANCH,
+    CALL,
+    CONSTANT,
+    LOOP,
+    AnyOp,
+    FoldOp,
+    Function,
+    Step,
+    Temp,
+    varying_in,
+)
+from popxl.ssa.listing import step_name
 
 
 class Tracer:
-    """Traces one program. Each shared callee, and each distinct use of an op, is traced once."""
+    """Traces one program. Each called function, and each distinct use of an op, is traced once."""
 
-    def __init__(self, main: Function, fold: int, for_cpu: bool) -> None:
-        self._fold, self._for_cpu = fold, for_cpu
-        self._sites = Counter(
-            function for step in all_steps(main) if step.op is CALL for function in step.functions
-        )
+    def __init__(self, target: Target, fold: int) -> None:
+        self._target, self._fold = target, fold
         self._jitted: dict[Function, Callable[..., Any]] = {}
         self._jaxprs: dict[object, core.ClosedJaxpr] = {}
 
-    def run(self, function: Function, *arrays: Array) -> list[Array]:
+    def run(self, function: Function, *operands: Operand) -> list[Array]:
         """Return the results of `function`."""
-        known: dict[Temp, Array] = dict(zip(function.params, arrays, strict=True))
+        known: dict[Temp, Operand] = dict(zip(function.params, operands, strict=True))
         for step in function.steps:
             node = step.node
             with jax.named_scope(f"{node.origin.scope}{node.name}" if node else step.op.name):
-                results = self._step(step, [known[var] for var in step.inputs])
+                results = self._step(step, [known[temp] for temp in step.inputs])
             known.update(zip(step.outputs, results, strict=True))
-        return [known[var] for var in function.results]
+        return [plain(known[temp]) for temp in function.results]
 
-    def _step(self, step: Step, arrays: Sequence[Array]) -> Sequence[Array]:
+    def _step(self, step: Step, operands: Sequence[Operand]) -> Sequence[Operand]:
         if step.op is CONSTANT:
             value = step.attrs["value"]
             return [jnp.asarray(value.data.view(value.dtype._native))]
+        if step.op is LOOP:
+            return self._loop(step.functions[0], step.attrs["count"], operands)
+        arrays = list(map(plain, operands))
         if step.op is CALL:
             return self._callable(step.functions[0])(*arrays)
-        if step.op is LOOP:
-            return self._loop(step.functions[0], step.attrs["count"], arrays)
         if step.op is BRANCH:
             then, otherwise = (functools.partial(self.run, side) for side in step.functions)
             return lax.cond(arrays[0].reshape(()), then, otherwise, *arrays[1:])
-        closed = self._jaxpr(step, arrays)
-        if self._for_cpu:
-            return evaluate_rewritten(closed, *arrays)
-        return core.jaxpr_as_fun(closed)(*arrays)
+        return evaluate(self._jaxpr(step, arrays), operands, self._target.primitive_rules)
 
     def _callable(self, function: Function) -> Callable[..., Any]:
-        if self._sites[function] == 1:
-            return functools.partial(self.run, function)
         if function not in self._jitted:
 
             def callee(*arrays: Array) -> list[Array]:
@@ -67,18 +72,19 @@ class Tracer:
             self._jitted[function] = jax.jit(callee)
         return self._jitted[function]
 
-    def _loop(self, body: Function, count: int, arrays: Sequence[Array]) -> Sequence[Array]:
-        carried, fixed = list(arrays[: len(body.results)]), arrays[len(body.results) :]
-        if count == 1:
-            return self.run(body, *arrays)
+    def _loop(self, body: Function, count: int, operands: Sequence[Operand]) -> Sequence[Array]:
+        carried = list(map(plain, operands[: len(body.results)]))
+        fixed = operands[len(body.results) :]
         return lax.fori_loop(0, count, lambda _, carry: self.run(body, *carry, *fixed), carried)
 
     def _jaxpr(self, step: Step, arrays: Sequence[Array]) -> core.ClosedJaxpr:
-        types = tuple([(var.shape, var.dtype, var.varying) for var in step.inputs])
-        key = step.op, types, repr(step.attrs), *ops_in(step.attrs)
+        op = self._target.replacements.get(step.op, step.op)
+        types = tuple([(temp.shape, temp.dtype, temp.varying) for temp in step.inputs])
+        # A repr tells 1 from 1.0, which equality does not, but two ops can have the same one.
+        key = op, types, repr(step.attrs), *ops_in(step.attrs)
         if key not in self._jaxprs:
             try:
-                self._jaxprs[key] = jax.make_jaxpr(functools.partial(_apply, step))(*arrays)
+                self._jaxprs[key] = jax.make_jaxpr(functools.partial(_apply, op, step))(*arrays)
             except PopxlError as error:
                 raise type(error)(f"{step.node}: {error}") from None
             except Exception as error:
@@ -89,31 +95,26 @@ class Tracer:
         return self._jaxprs[key]
 
     def _check_types(self, step: Step, traced: Sequence[Any]) -> None:
-        """The declared type is law: programs have already built on it."""
-        declared = [((self._fold,) * v.varying + v.shape, v.dtype._native) for v in step.outputs]
+        """The rest of the program was built on the declared types, so the op must give those."""
+        declared = [(array_shape(temp, self._fold), temp.dtype._native) for temp in step.outputs]
         found = [(aval.shape, aval.dtype) for aval in traced]
         if found != declared:
             raise PopartInternalError(
-                f"{step.node}: `{step.op.name}` was declared to give {declared}, but gave {found}."
+                f"{step.node}: `{step_name(step)}` was declared to give {declared}, "
+                f"but gave {found}."
             )
 
 
-def _apply(step: Step, *arrays: Array) -> Any:
+def array_shape(temp: Temp, fold: int) -> tuple[int, ...]:
+    """Return the shape of the array that holds `temp` on one device."""
+    return (fold, *temp.shape) if temp.varying else temp.shape
+
+
+def _apply(op: AnyOp, step: Step, *arrays: Array) -> Any:
     varying = varying_in(step.inputs)
-    if isinstance(step.op, FoldOp):
-        return step.op.compute(varying, *arrays, **step.attrs)
-    compute = functools.partial(step.op.compute, **step.attrs)
+    if isinstance(op, FoldOp):
+        return op.compute(varying, *arrays, **step.attrs)
+    compute = functools.partial(op.compute, **step.attrs)
     if any(varying):
         compute = jax.vmap(compute, [0 if flag else None for flag in varying])
     return compute(*arrays)
-
-
-def all_steps(main: Function) -> list[Step]:
-    """Return the steps of `main` and of every function below it, each once."""
-    functions, seen = [main], {main}
-    for function in functions:
-        for step in function.steps:
-            unseen = [inner for inner in step.functions if inner not in seen]
-            seen.update(unseen)
-            functions.extend(unseen)
-    return [step for function in functions for step in function.steps]

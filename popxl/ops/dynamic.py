@@ -11,7 +11,7 @@ from popxl.core.gradient import STOP, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
-from popxl.lowering.barrier import patches_with
+from popxl.lowering.functionalise.storage import patches_with
 from popxl.lowering.replicas.sum_hoisting import linear_in
 from popxl.ops._shared.indices import Selection, signed
 from popxl.ops._shared.numbers import as_ints

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from popxl.core.ir import Buffer
 from popxl.lowering.entry import Entry
+from popxl.lowering.target import Target
 from popxl.runtime.compile.compiler import Executable
 from popxl.runtime.compile.flops import count_flops
 
@@ -52,16 +53,17 @@ def report_on(entry: Entry, executable: Executable) -> Report:
     """Return the report on `executable`. This traces the program."""
     lowered, devices = entry.lowered, entry.lowered.placement.devices
     sizes = {True: 0, False: 0}
-    for home, var in (*lowered.written, *lowered.read):
-        array = entry.state_type(var)
+    for home, temp in (*lowered.written, *lowered.read):
+        array = entry.state_type(temp)
         sizes[isinstance(home, Buffer)] += math.prod(array.shape) * array.dtype.itemsize
+    # The arithmetic that a target's rewrites add or save is not the program's own.
+    as_written = Entry(lowered, entry.mesh, Target("plain"))
     return Report(
         placement=str(lowered.placement),
         device=entry.mesh.devices.flat[0].device_kind,
         cache_hit=executable.cache_hit,
         compile_seconds=executable.seconds,
-        # Traced as for a GPU, to leave out what the CPU rewrites add.
-        flops=devices * count_flops(entry.trace("popxl", "cuda").jaxpr),
+        flops=devices * count_flops(as_written.trace("popxl").jaxpr),
         variable_bytes=sizes[False],
         remote_buffer_bytes=sizes[True],
         temporary_bytes=devices * executable.working_bytes()[0],

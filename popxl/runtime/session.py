@@ -31,6 +31,7 @@ from popxl.runtime.state.device_state import DeviceState
 from popxl.runtime.state.weights import Weights
 from popxl.runtime.streams import HostStreams
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
+from popxl.targets import target_for
 from popxl.tensor import Tensor, Variable
 
 h2dStreamBufferMaps = Mapping[HostToDeviceStream, Any]
@@ -78,7 +79,8 @@ class Session:
         self.__lock = threading.RLock()
 
         layout, mesh = select_devices(program, self._device, placement)
-        entry = self.__entry = Entry(lower(program, layout), mesh)
+        platform = mesh.devices.flat[0].platform
+        entry = self.__entry = Entry(lower(program, layout), mesh, target_for(platform))
         dot.checkpoint(program, "Final")
         _log.info(f"Placement: {layout} ({mesh.devices.flat[0].device_kind})")
         executable = self.__executable = obtain_executable(program, entry)
@@ -86,7 +88,7 @@ class Session:
 
         state = DeviceState(entry)
         call = for_local_replicas(direct_call(executable.compiled), entry)
-        cpus = len(mesh.local_devices) if entry.platform == "cpu" else 0
+        cpus = len(mesh.local_devices) if platform == "cpu" else 0
         host_bytes = cpus * sum(executable.working_bytes())
         self.__streams = HostStreams(program, entry)
         self.__weights = Weights(program, entry.lowered, state)
@@ -314,7 +316,7 @@ class Session:
 
     def stablehlo(self, debug_info: bool = False) -> str:
         """Return the program as XLA is given it. `debug_info` adds each op's name and scope."""
-        with tracing_settings(self.__entry.platform):
+        with tracing_settings(self.__entry.target):
             return lower_unpinned(self.__entry.trace("popxl")).as_text(debug_info=debug_info)
 
     def report(self) -> Report:

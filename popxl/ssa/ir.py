@@ -1,12 +1,15 @@
-"""The form that a program has once mutation is gone: pure steps over single-assignment variables.
+"""The form that a program has once mutation is gone: pure steps over temporaries.
 
-Three steps run other functions:
+Each temporary is assigned once. Nothing here is changed after it is made, so a pass returns a new
+function, which may share steps and temporaries with the old one.
+
+Three ops run other functions:
 
 | Op | Inputs | Outputs |
 |---|---|---|
 | `CALL` | the function's parameters | its results |
 | `LOOP` | the function's parameters, of which the first are carried `count` times | those |
-| `BRANCH` | a predicate, then both functions' parameters | their results |
+| `BRANCH` | a predicate, then the parameters that both functions have | their results |
 
 The parameters of a branch start with the mask `ACTIVE` and `threaded` pieces of state. Its results
 start with that state.
@@ -14,13 +17,17 @@ start with that state.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from popxl import dtypes
 from popxl.core.ir import Node, Value
 from popxl.core.op import Op, Shape, Spec
+
+Flags = tuple[bool, ...]
 
 
 @dataclass(eq=False, slots=True)
@@ -31,28 +38,40 @@ class Temp:
     dtype: dtypes.dtype
     varying: bool = False
 
+    @property
+    def nelms(self) -> int:
+        """The number of elements on one replica."""
+        return math.prod(self.shape)
+
+    def fresh(self) -> Temp:
+        """Return another temporary of the same type."""
+        return Temp(self.shape, self.dtype, self.varying)
+
 
 @dataclass(frozen=True, eq=False)
 class FoldOp:
     """An op that works on all of a device's replicas at once, instead of being mapped over them.
 
-    Both functions first take the tuple that says which inputs are varying.
+    Both functions first take the flags that say which inputs are varying.
 
     Attributes:
         compute: `(varying, *arrays, **attrs)` to the results.
-        varies: `(varying, **attrs)` to the tuple that says which results are varying.
+        varies: `(varying, **attrs)` to the flags that say which results are varying.
     """
 
     name: str
     compute: Callable[..., Any]
-    varies: Callable[..., tuple[bool, ...]]
+    varies: Callable[..., Flags]
+
+
+AnyOp = Op | FoldOp
 
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """One use of an op. `node` is the one it stands for, for errors and profiles."""
+    """One use of an op. `node` is the user's node that it stands for, for errors and profiles."""
 
-    op: Op | FoldOp
+    op: AnyOp
     inputs: tuple[Temp, ...]
     outputs: tuple[Temp, ...]
     attrs: dict[str, Any]
@@ -60,7 +79,7 @@ class Step:
     functions: tuple[Function, ...] = ()
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Function:
     """A list of steps that reads nothing but its parameters."""
 
@@ -69,9 +88,30 @@ class Function:
     steps: Sequence[Step]
     results: Sequence[Temp]
 
+    @cached_property
+    def producers(self) -> dict[Temp, Step]:
+        """The step that makes each temporary. Parameters have none."""
+        return {temp: step for step in self.steps for temp in step.outputs}
+
+    @cached_property
+    def users(self) -> dict[Temp, list[Step | None]]:
+        """The steps that read each temporary, once for each read. None stands for a result."""
+        users: dict[Temp, list[Step | None]] = {
+            temp: [] for temp in (*self.params, *self.producers)
+        }
+        for step in self.steps:
+            for temp in step.inputs:
+                users[temp].append(step)
+        for temp in self.results:
+            users[temp].append(None)
+        return users
+
+
+Pass = Callable[[Function], Function]
+
 
 def primitive(compute: Callable[..., Any]) -> Op:
-    """Turn a JAX function into an op for the lowering's own use. Its steps state their types."""
+    """Turn a JAX function into an op for the passes' own use. Its steps state their types."""
     return Op(compute.__name__.lstrip("_"), compute, infer=NotImplemented)
 
 
@@ -84,35 +124,34 @@ Typed = Temp | Value | Spec
 
 @dataclass
 class Builder:
-    """Collects the steps of a function."""
+    """Collects the steps of a function. New steps stand for `node`."""
 
     steps: list[Step] = field(default_factory=list)
     node: Node | None = None
 
+    def append(self, step: Step) -> None:
+        """Append a step that is already made."""
+        self.steps.append(step)
+
     def emit_all(
         self,
-        op: Op | FoldOp,
+        op: AnyOp,
         inputs: Iterable[Temp],
         types: Iterable[Typed],
         attrs: dict[str, Any],
         functions: tuple[Function, ...] = (),
     ) -> tuple[Temp, ...]:
         """Append a step and return its outputs, which have the given `types`."""
-        inputs = tuple(inputs)
-        outputs = tuple([Temp(typed.shape, typed.dtype) for typed in types])
-        varying = tuple([var.varying for var in inputs])
-        if isinstance(op, FoldOp):
-            flags = op.varies(varying, **attrs)
-        elif functions:
-            flags = varying_in(functions[0].results)
-        else:
-            flags = (any(varying),) * len(outputs)
-        for var, flag in zip(outputs, flags, strict=True):
-            var.varying = flag
-        self.steps.append(Step(op, inputs, outputs, attrs, self.node, functions))
-        return outputs
+        step = Step(op, tuple(inputs), (), attrs, self.node, functions)
+        types = tuple(types)
+        flags = varying_outputs(step, len(types))
+        step.outputs = tuple(
+            [Temp(typed.shape, typed.dtype, flag) for typed, flag in zip(types, flags, strict=True)]
+        )
+        self.append(step)
+        return step.outputs
 
-    def emit(self, op: Op | FoldOp, *inputs: Temp, out: Typed, **attrs: Any) -> Temp:
+    def emit(self, op: AnyOp, *inputs: Temp, out: Typed, **attrs: Any) -> Temp:
         """Append a step with one output, of type `out`."""
         return self.emit_all(op, inputs, (out,), attrs)[0]
 
@@ -126,6 +165,35 @@ class Builder:
         return Function(name, params, kept[::-1], results)
 
 
-def varying_in(variables: Iterable[Temp]) -> tuple[bool, ...]:
-    """Return which of `variables` are varying."""
-    return tuple([var.varying for var in variables])
+def varying_in(temps: Iterable[Temp]) -> Flags:
+    """Return which of `temps` are varying."""
+    return tuple([temp.varying for temp in temps])
+
+
+def varying_outputs(step: Step, count: int) -> Flags:
+    """Return which of the `count` outputs of `step` are varying, as its op and inputs imply."""
+    if isinstance(step.op, FoldOp):
+        return step.op.varies(varying_in(step.inputs), **step.attrs)
+    if step.functions:
+        return varying_in(step.functions[0].results)
+    return (any(varying_in(step.inputs)),) * count
+
+
+def callees_first(main: Function) -> list[Function]:
+    """Return `main` and every function below it, each once and after all that it runs."""
+    order: dict[Function, None] = {}
+
+    def visit(function: Function) -> None:
+        for step in function.steps:
+            for callee in step.functions:
+                if callee not in order:
+                    visit(callee)
+        order[function] = None
+
+    visit(main)
+    return list(order)
+
+
+def all_steps(main: Function) -> list[Step]:
+    """Return the steps of `main` and of every function below it, each once."""
+    return [step for function in callees_first(main) for step in function.steps]

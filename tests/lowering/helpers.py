@@ -2,16 +2,19 @@
 
 import sys
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
 import popxl
 from popxl._base.jax_internals import cpu_devices
 from popxl.lowering.entry import Entry
-from popxl.lowering.pipeline import lower
+from popxl.lowering.equations import evaluate, plain
+from popxl.lowering.pipeline import lower, optimise
 from popxl.lowering.replicas.placement import AXIS, Placement
-from popxl.lowering.tracing import all_steps
 from popxl.runtime.compile.compiler import obtain_executable
+from popxl.ssa.ir import all_steps
+from popxl.targets import CPU
 
 
 def here(offset=0):
@@ -39,14 +42,20 @@ def lowered(ir, devices=1):
 
 
 def step_names(ir, devices=1):
-    return [step.op.name for step in all_steps(lowered(ir, devices).function)]
+    return [step.op.name for step in all_steps(optimise(lowered(ir, devices), CPU))]
 
 
 def entry(ir, devices=1):
-    return Entry(lowered(ir, devices), Mesh(np.array(cpu_devices(devices)), (AXIS,)))
+    return Entry(lowered(ir, devices), Mesh(np.array(cpu_devices(devices)), (AXIS,)), CPU)
 
 
 def scratch_bytes(ir, devices=1):
     """Return the memory that XLA needs on each device, beyond arguments and results."""
     compiled = obtain_executable(ir._program, entry(ir, devices)).compiled
     return compiled.memory_analysis().temp_size_in_bytes
+
+
+def with_cpu_rules(function, *arrays):
+    """Return `function`, for arrays like these, with the CPU's rules in place of its primitives."""
+    closed = jax.make_jaxpr(function)(*arrays)
+    return lambda *arrays: list(map(plain, evaluate(closed, arrays, CPU.primitive_rules)))

@@ -6,10 +6,10 @@ from numpy.testing import assert_allclose
 
 import popxl
 from popxl import ops
-from popxl.lowering.tracing import all_steps
 from popxl.ops import var_updates
 from popxl.ops.collectives import replicated_all_reduce, replicated_all_reduce_
-from tests.lowering.helpers import graph_of, lowered, per_replica, scratch_bytes, step_names
+from popxl.ssa.ir import all_steps
+from tests.lowering.helpers import entry, graph_of, lowered, per_replica, scratch_bytes, step_names
 from tests.programs import store
 
 REPLICAS, WIDTH = 8, 96
@@ -93,7 +93,7 @@ def training(reduced_gradient, dtype=np.float32):
 def test_no_weight_or_gradient_exists_once_for_each_replica(reduced_gradient):
     ir, w = training(reduced_gradient)
     for devices in (1, 2):
-        steps = all_steps(lowered(ir, devices).function)
+        steps = all_steps(entry(ir, devices).function)
         assert not any(var.varying and var.shape == w.shape for s in steps for var in s.outputs)
 
     weights = {}
@@ -128,8 +128,8 @@ def also_used_whole(x, w):
 )
 def test_a_sum_stays_where_moving_it_would_change_values_or_add_work(reduced_gradient, dtype):
     ir, _ = training(reduced_gradient, dtype)
-    assert "summed" not in step_names(ir)
-    assert [state.var.varying for state in lowered(ir).written] == [False]
+    assert "sum_of_results" not in step_names(ir)
+    assert [state.temp.varying for state in lowered(ir).written] == [False]
 
 
 def test_a_variable_that_diverges_only_in_a_later_run_is_not_shared():
@@ -148,4 +148,4 @@ def test_a_grouped_variable_is_shared_where_a_device_holds_one_group():
     ir = popxl.Ir(4)
     with ir.main_graph:
         store(popxl.variable([1, 2], replica_grouping=ir.replica_grouping(group_size=2)))
-    assert [lowered(ir, devices).read[0].var.varying for devices in (1, 2)] == [True, False]
+    assert [lowered(ir, devices).read[0].temp.varying for devices in (1, 2)] == [True, False]

@@ -122,4 +122,4 @@ def test_the_programs_execute_every_feature():
 
 def test_many_programs_have_a_sum_merged_into_a_matmul():
     irs = [Built(generate(seed, 4, only_sums=True)).ir for seed in range(20)]
-    assert sum("summed" in step_names(ir) for ir in irs) >= 10
+    assert sum("sum_of_results" in step_names(ir) for ir in irs) >= 10

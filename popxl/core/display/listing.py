@@ -6,7 +6,7 @@ from typing import Any
 
 from popxl import dtypes
 from popxl.core.ir import Body, Buffer, Kind, Mode, Node, Program, Slot, Value
-from popxl.core.op import Forward, Spec
+from popxl.core.op import Forward, Op, Spec
 
 _LONGEST_ATTRIBUTE = 60
 _LARGEST_SHOWN_CONSTANT = 4
@@ -103,7 +103,7 @@ def _holds_only_types(value: object) -> bool:
 
 
 def _attribute_text(value: object) -> str:
-    if isinstance(value, Value | dtypes.dtype):
+    if isinstance(value, Value | dtypes.dtype | Op):
         return value.name
     return buffer_text(value) if isinstance(value, Buffer) else repr(value)
 

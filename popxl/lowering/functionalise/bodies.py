@@ -13,7 +13,6 @@ from popxl.core.checks.validation import blame, unwritable
 from popxl.core.ir import Body, Mode, Node, Program, Value
 from popxl.core.op import Forward, Op, OpTable
 from popxl.core.options import Option, SessionOptions
-from popxl.lowering.barrier import BARRIER, PATCHES
 from popxl.lowering.functionalise import faults, sites, tables
 from popxl.lowering.functionalise.printing import PRINTING_OPS, SHOW
 from popxl.lowering.functionalise.scope import COUNTER, FLAG, Cursor, Register, Scope, full
@@ -87,8 +86,6 @@ class _BodyPass:
         attrs = _with_options(node.attrs, self._whole.program.options)
         updated = () if op.updates is None else node.written
         results = self._scope.emit_all(op, operands, node.outputs + updated, attrs)
-        if node.mode is Mode.IN_PLACE and op in PATCHES:
-            results = self._scope.emit_all(BARRIER, results, results, {})
         for value, result in zip(node.outputs, results, strict=False):
             self._storage.define(value, result)
         for value in updated:
@@ -98,8 +95,6 @@ class _BodyPass:
         operands = list(self._read(node.inputs))
         if node.op in _OVERWRITING:
             operands[0] = full(self._scope, operands[0], 0)
-        if (patch := PATCHES.get(node.op)) is not None:
-            operands[patch] = self._scope.emit(BARRIER, operands[patch], out=operands[patch])
         return tuple(operands)
 
     def _site(self, node: Node) -> None:
@@ -133,7 +128,8 @@ class _BodyPass:
     def _host_store(self, node: Node) -> None:
         table, cursor, allowed = self._next_transfer(node)
         self._scope.write(
-            node.attrs["stream"], self._with_row(table, cursor, node.inputs[0], allowed)
+            node.attrs["stream"],
+            self._with_row(tables.write_row, table, cursor, node.inputs[0], allowed),
         )
 
     def _next_transfer(self, node: Node) -> tuple[Temp, Temp, Temp | None]:
@@ -153,9 +149,9 @@ class _BodyPass:
         buffer, table = node.attrs["buffer"], self._buffer(node)
         self._check_operand(node)
         offset = self._storage.read(node.inputs[1])
-        row = self._scope.emit(tables.read_row, table, offset, out=_row_of(table))
+        row = self._scope.emit(tables.load_entry, table, offset, out=_row_of(table))
         if buffer in self._whole.survey.stored:
-            table, row = self._scope.emit_all(BARRIER, (table, row), (table, row), {})
+            table, row = self._scope.emit_all(tables.IN_ORDER, (table, row), (table, row), {})
             self._scope.write(buffer, table)
         self._define_from_row(node.outputs[0], row)
 
@@ -163,8 +159,8 @@ class _BodyPass:
         allowed = self._check_operand(node) or self._mask()
         offset = self._storage.read(node.inputs[1])
         buffer, table = node.attrs["buffer"], self._buffer(node)
-        table = self._with_row(table, offset, node.inputs[0], allowed)
-        self._scope.write(buffer, self._scope.emit(BARRIER, table, out=table))
+        table = self._with_row(tables.store_entry, table, offset, node.inputs[0], allowed)
+        self._scope.write(buffer, table)
 
     def _buffer(self, node: Node) -> Temp:
         buffer = node.attrs["buffer"]
@@ -177,9 +173,11 @@ class _BodyPass:
             row = self._scope.emit(tables.decode, row, dtype=value.dtype, out=value)
         self._storage.define(value, row)
 
-    def _with_row(self, table: Temp, index: Temp, t: Value, allowed: Temp | None) -> Temp:
+    def _with_row(
+        self, write: Op, table: Temp, index: Temp, t: Value, allowed: Temp | None
+    ) -> Temp:
         operands = [table, index, self._storage.read(t), *([allowed] if allowed else [])]
-        return self._scope.emit(tables.write_row, *operands, out=table)
+        return self._scope.emit(write, *operands, out=table)
 
     def _show(self, node: Node, show: Callable[..., None], x: Temp) -> None:
         attrs = {"show": show, "attrs": node.attrs, "fold": self._whole.placement.fold}

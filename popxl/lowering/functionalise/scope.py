@@ -40,7 +40,7 @@ def _full(*, spec: Spec, fill: Any) -> Array:
 
 
 def full(builder: Builder, typed: Typed, fill: Any) -> Temp:
-    """Return a variable of the given type with `fill` in every element."""
+    """Return a temporary of the given type with `fill` in every element."""
     return builder.emit(_full, spec=Spec(typed.shape, typed.dtype), fill=fill, out=typed)
 
 
@@ -61,11 +61,11 @@ class Scope(Builder):
             self.current[key] = self.params[key] = Temp(typed.shape, typed.dtype)
         return self.current[key]
 
-    def write(self, key: Key, var: Temp) -> None:
+    def write(self, key: Key, temp: Temp) -> None:
         """Replace the content of `key`, which belongs to the caller unless it was made here."""
-        self.read(key, var)
-        self.current[key] = var
+        self.read(key, temp)
+        self.current[key] = temp
 
     def changed(self) -> list[Key]:
         """Return the parameters that have been written."""
-        return [key for key, var in self.params.items() if self.current[key] is not var]
+        return [key for key, temp in self.params.items() if self.current[key] is not temp]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from popxl.core.ir import Body, Buffer, Value
 from popxl.lowering.functionalise.scope import FLAG, Key, Register, Scope
-from popxl.lowering.predication import take_turns
+from popxl.lowering.predication import predicate_sides
 from popxl.ssa.ir import BRANCH, CALL, LOOP, Function, Temp, Typed
 
 
@@ -103,7 +103,7 @@ def conditional(
     branches = [_inside(scope) for _ in callees]
     results = []
     for branch, callee, bound in zip(branches, callees, arguments, strict=True):
-        # An argument is its own key.
+        # The two sides have different inputs, so the scope knows them by the caller's temporaries.
         given = [branch.read(argument, argument) for argument in bound]
         results.append(call(branch, callee, given).outputs[: len(outputs)])
 
@@ -127,8 +127,9 @@ def conditional(
 
     after: Sequence[Temp]
     if any(isinstance(key, Buffer) for key in threaded):
-        # XLA may copy a whole remote buffer that both sides of one branch use.
-        after = take_turns(
+        # XLA may copy a whole remote buffer that both sides of one branch use, so each side
+        # gets a branch of its own.
+        after = predicate_sides(
             scope,
             functions,
             [condition, *inputs],

@@ -10,7 +10,7 @@ its root only when that is needed, so a chain of views and writes takes linear t
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,14 +19,21 @@ from jax import Array
 
 from popxl.core.aliasing import Aliases, Elements
 from popxl.core.ir import Kind, Node, Value
-from popxl.core.op import Op
-from popxl.lowering.barrier import BARRIER
+from popxl.core.op import Op, OpTable
 from popxl.lowering.functionalise.scope import Scope
 from popxl.ssa.ir import CONSTANT, Temp, primitive
 
+PATCHES = OpTable[int]("patches")
+
+
+def patches_with(operand: int) -> Callable[[Op], Op]:
+    """Declare the operand of an op that replaces, or is combined with, a part of a larger one."""
+    return PATCHES.declare(operand)
+
 
 @primitive
-def _write_back(new: Array, *operands: Array, view: Op, attrs: dict[str, Any]) -> tuple[Array, ...]:
+def write_back(new: Array, *operands: Array, view: Op, attrs: dict[str, Any]) -> tuple[Array, ...]:
+    """Return the operands of a view, changed so that the view holds `new`."""
     assert view.write_back is not None
     return view.write_back(new, *operands, **attrs)
 
@@ -64,7 +71,7 @@ class Storage:
         for node in self._aliases.views_behind(value, self._is_current):
             operands = [self.read(operand) for operand in node.inputs]
             (content,) = self._scope.emit_all(node.op, operands, node.outputs, node.attrs)
-            self._views[node.outputs[0]] = content, self._age(node.outputs[0])
+            self._views[node.outputs[0]] = content, self._write_counts(node.outputs[0])
         return self._views[value][0]
 
     def define(self, value: Value, content: Temp) -> None:
@@ -112,7 +119,7 @@ class Storage:
         path += [(v, self.read(operand)) for operand, v in itertools.pairwise([below, *views])]
         self._pending[root] = _PendingWrite(self._scope.node, content, path)
         self._writes[root] += 1
-        self._views[view] = content, self._age(view)
+        self._views[view] = content, self._write_counts(view)
         return True
 
     def _operands_after(self, view: Value, content: Temp) -> Iterable[tuple[Value, Temp]]:
@@ -128,10 +135,8 @@ class Storage:
     def _written_back(self, view: Value, content: Temp, operands: list[Temp]) -> tuple[Temp, ...]:
         node = view.producer
         assert node is not None
-        if view.nelms < sum(operand.nelms for operand in node.inputs):
-            content = self._scope.emit(BARRIER, content, out=content)
         attrs = {"view": node.op, "attrs": node.attrs}
-        return self._scope.emit_all(_write_back, [content, *operands], operands, attrs)
+        return self._scope.emit_all(write_back, [content, *operands], operands, attrs)
 
     def _roots_after(self, view: Value, content: Temp) -> Iterable[tuple[Value, Temp]]:
         elements = Elements(self._aliases)
@@ -156,8 +161,8 @@ class Storage:
             scope.node = reader
         return scope.read(root, root)
 
-    def _age(self, view: Value) -> list[int]:
+    def _write_counts(self, view: Value) -> list[int]:
         return [self._writes[root] for root in self._aliases.roots(view)]
 
     def _is_current(self, view: Value) -> bool:
-        return view in self._views and self._views[view][1] == self._age(view)
+        return view in self._views and self._views[view][1] == self._write_counts(view)

@@ -1,14 +1,16 @@
 """Streams and remote buffers as tables of rows, which are read and written in place."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from popxl import dtypes
 from popxl.core.op import Shape, Spec
-from popxl.ssa.ir import primitive
+from popxl.ssa.ir import FoldOp, primitive
 
-# XLA widens these to write a row, which takes a pass over the whole table. So tables hold bits.
+# Tables hold these types as bits. XLA would widen the whole table to write one row of them.
 _BITS = {
     dtypes.float8_143: dtypes.uint8,
     dtypes.float8_152: dtypes.uint8,
@@ -49,6 +51,15 @@ def write_row(table: Array, index: Array, row: Array, allowed: Array | None = No
     if allowed is not None:
         row = jnp.where(allowed, row, read_row.compute(table, index))
     return lax.dynamic_update_index_in_dim(table, row, _start(index), 0)
+
+
+# The same for remote buffers, which a target may keep in another kind of memory.
+load_entry, store_entry = (
+    replace(read_row, name="load_entry"),
+    replace(write_row, name="store_entry"),
+)
+# Returns a buffer and an entry that was loaded from it, so that later stores depend on the load.
+IN_ORDER = FoldOp("in_order", lambda varying, *arrays: arrays, lambda varying: varying)
 
 
 @primitive

@@ -1,24 +1,24 @@
-"""Deciding which variables differ between the replicas of a device.
+"""Deciding which temporaries differ between the replicas of a device.
 
 Those get an axis for the fold. All others are stored and computed once: weights, for one, stay
 shared as long as only all-reduced gradients update them.
 
-A branch that replicas may disagree on is *masked*: both sides run, each with the register `ACTIVE`
-saying for whom it counts. Effects obey that mask and results are selected by it. The same keeps
-every device in step with the collectives inside a branch, where a missing one would hang XLA.
+A branch that replicas may disagree on is *predicated*: both sides run, each with the register
+`ACTIVE` saying for whom it counts. Effects obey that mask and results are selected by it. The same
+keeps every device in step with the collectives inside a branch, where a missing one would hang XLA.
 """
 
 from collections.abc import Sequence
 
-from popxl.lowering.predication import take_turns
+from popxl.lowering.predication import predicate_sides
 from popxl.lowering.replicas.collectives import Group
 from popxl.lowering.replicas.placement import Placement
-from popxl.lowering.replicas.primitives import ACROSS_DEVICES, REPEAT_OVER_FOLD, Flags
-from popxl.ssa.ir import BRANCH, CALL, LOOP, Builder, Function, Step, Temp, varying_in
+from popxl.lowering.replicas.primitives import ACROSS_DEVICES, OWN_ROW, OWN_ROWS, REPEAT_OVER_FOLD
+from popxl.ssa.ir import BRANCH, CALL, LOOP, Builder, Flags, Function, Step, Temp, varying_in
 
 
 def fold_replicas(main: Function, varying: Flags, state: int, placement: Placement) -> Function:
-    """Return `main` with its variables marked, given which parameters start out varying.
+    """Return `main` with its temporaries marked, given which parameters start out varying.
 
     Its first `state` results are its first parameters in the next run, as in the body of a loop.
     """
@@ -52,14 +52,16 @@ class _Folder:
             builder, new = Builder(), dict(zip(function.params, params, strict=True))
             for step in function.steps:
                 builder.node = step.node
-                outputs = self._step(builder, step, [new[var] for var in step.inputs])
+                outputs = self._step(builder, step, [new[temp] for temp in step.inputs])
                 new.update(zip(step.outputs, outputs, strict=True))
-            results = [new[var] for var in function.results]
+            results = [new[temp] for temp in function.results]
             self._specialised[function, varying] = builder.finish(function.name, params, results)
         return self._specialised[function, varying]
 
     def _step(self, builder: Builder, step: Step, inputs: Sequence[Temp]) -> Sequence[Temp]:
         functions = step.functions
+        if step.op is OWN_ROW and self._placement.differs_within_a_device(step.attrs["table"]):
+            return builder.emit_all(OWN_ROWS, inputs, step.outputs, step.attrs)
         if step.op is CALL:
             functions = (self._specialise(functions[0], varying_in(inputs)),)
         elif step.op is LOOP:
@@ -68,7 +70,7 @@ class _Folder:
         elif step.op is BRANCH:
             communicates = any(map(self._communicates, functions))
             if communicates or inputs[0].varying:
-                return self._masked_branch(builder, step, inputs, communicates)
+                return self._predicated_branch(builder, step, inputs, communicates)
             return self._branch(builder, step, functions, inputs)
         return builder.emit_all(step.op, inputs, step.outputs, step.attrs, functions)
 
@@ -80,7 +82,7 @@ class _Folder:
         widened = tuple(self._widen(side, varying) for side in sides)
         return builder.emit_all(BRANCH, inputs, step.outputs, step.attrs, widened)
 
-    def _masked_branch(
+    def _predicated_branch(
         self, builder: Builder, step: Step, inputs: Sequence[Temp], communicates: bool
     ) -> Sequence[Temp]:
         """Run each side for the replicas that take it. One that none takes is still skipped."""
@@ -89,10 +91,12 @@ class _Folder:
             builder, self._placement, None if communicates else tuple(r // fold for r in replicas)
         )
 
-        def turn(sides: Sequence[Function], operands: Sequence[Temp]) -> Sequence[Temp]:
+        def if_any_takes_it(sides: Sequence[Function], operands: Sequence[Temp]) -> Sequence[Temp]:
             return self._branch(builder, step, sides, [voters.reduce(operands[0], "or"), *operands])
 
-        return take_turns(builder, step.functions, inputs, step.attrs["threaded"], turn)
+        return predicate_sides(
+            builder, step.functions, inputs, step.attrs["threaded"], if_any_takes_it
+        )
 
     def _communicates(self, function: Function) -> bool:
         if function not in self._communicating:
@@ -108,12 +112,12 @@ class _Folder:
         results = self._conform(builder, function.results, varying)
         return Function(function.name, function.params, builder.steps, results)
 
-    def _conform(self, builder: Builder, variables: Sequence[Temp], varying: Flags) -> list[Temp]:
+    def _conform(self, builder: Builder, temps: Sequence[Temp], varying: Flags) -> list[Temp]:
         return [
-            builder.emit(REPEAT_OVER_FOLD, var, fold=self._placement.fold, out=var)
-            if flag and not var.varying
-            else var
-            for var, flag in zip(variables, varying, strict=True)
+            builder.emit(REPEAT_OVER_FOLD, temp, fold=self._placement.fold, out=temp)
+            if flag and not temp.varying
+            else temp
+            for temp, flag in zip(temps, varying, strict=True)
         ]
 
 

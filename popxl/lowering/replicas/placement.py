@@ -17,13 +17,11 @@ class Placement:
 
     Attributes:
         instances: The number of processes. Each has an equal run of the devices.
-        accelerated: Whether the devices are GPUs.
     """
 
     replicas: int
     devices: int
     instances: int = 1
-    accelerated: bool = False
 
     @property
     def fold(self) -> int:

@@ -3,6 +3,7 @@
 `groups` is always an `Assignment`: of the fold's positions, or of the devices.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,23 +12,28 @@ from jax import Array, lax
 
 from popxl.lowering.replicas.placement import AXIS, Placement
 from popxl.replica_grouping import Assignment, members_of
-from popxl.ssa.ir import FoldOp, primitive
+from popxl.ssa.ir import Flags, FoldOp, primitive
 
-Flags = tuple[bool, ...]
+Reduce = Callable[..., Array]
 
-_COMBINE = {"add": jnp.add, "mul": jnp.multiply, "min": jnp.minimum, "max": jnp.maximum}
+_REDUCE = {
+    "add": lax.reduce_sum,
+    "mul": lax.reduce_prod,
+    "min": lax.reduce_min,
+    "max": lax.reduce_max,
+}
 
 
 def reduce_first_axis(x: Array, *, kind: str) -> Array:
-    """Combine halves until one row is left. XLA fuses that; its reduce is up to 100x slower."""
-    while len(x) > 1:
-        half = len(x) // 2
-        combined = _COMBINE[kind](x[:half], x[half : 2 * half])
-        x = jnp.concatenate([combined, x[-1:]]) if len(x) % 2 else combined
-    return x[0]
+    """Combine the rows of `x`. The ops that do so take a target's own way as `reduce`."""
+    return _REDUCE[kind](x, (0,))
 
 
-REDUCE_STACK = primitive(reduce_first_axis)
+def _reduce_stack(x: Array, *, kind: str, reduce: Reduce = reduce_first_axis) -> Array:
+    return reduce(x, kind=kind)
+
+
+REDUCE_STACK = primitive(_reduce_stack)
 
 
 def _repeated(x: Array, times: int) -> Array:
@@ -46,15 +52,17 @@ def _varies_between_groups(varying: Flags, *, groups: Assignment, **attrs: Any) 
     return (varying[0] and any(groups),)
 
 
-def _reduce_in_fold(varying: Flags, x: Array, *, groups: Assignment, kind: str) -> Array:
+def _reduce_in_fold(
+    varying: Flags, x: Array, *, groups: Assignment, kind: str, reduce: Reduce = reduce_first_axis
+) -> Array:
     if not varying[0]:
         if kind == "add":
             return x * np.array(_size(groups)).astype(x.dtype)
-        return reduce_first_axis(_repeated(x, _size(groups)), kind=kind)
+        return reduce(_repeated(x, _size(groups)), kind=kind)
     if not any(groups):
-        return reduce_first_axis(x, kind=kind)
+        return reduce(x, kind=kind)
     by_rank = _rows(x, np.transpose(members_of(groups)))
-    return _rows(reduce_first_axis(by_rank, kind=kind), groups)
+    return _rows(reduce(by_rank, kind=kind), groups)
 
 
 def _gather_in_fold(varying: Flags, x: Array, *, groups: Assignment) -> Array:
@@ -106,15 +114,16 @@ SCATTER_SUM_ACROSS = FoldOp("scatter_sum_across", _scatter_sum_across, _like_inp
 ACROSS_DEVICES = frozenset({SUM_ACROSS, GATHER_ACROSS, SCATTER_SUM_ACROSS})
 
 
-def _own_row(varying: Flags, *, table: tuple[Any, ...], placement: Placement) -> Array:
+def _own_rows(varying: Flags, *, table: tuple[Any, ...], placement: Placement) -> Array:
     rows = np.asarray(table, np.int32)
     by_device = jnp.asarray(rows.reshape(placement.devices, placement.fold, *rows.shape[1:]))
-    own = by_device[lax.axis_index(AXIS) if placement.devices > 1 else 0]
-    return own if placement.differs_within_a_device(table) else own[0]
+    return by_device[lax.axis_index(AXIS) if placement.devices > 1 else 0]
 
 
-OWN_ROW = FoldOp(
-    "own_row",
-    _own_row,
-    lambda varying, *, table, placement: (placement.differs_within_a_device(table),),
-)
+def _own_row(*, table: tuple[Any, ...], placement: Placement) -> Array:
+    return _own_rows((), table=table, placement=placement)[0]
+
+
+# Each replica's row of a table. Folding swaps in the second if a device's replicas' rows differ.
+OWN_ROW = primitive(_own_row)
+OWN_ROWS = FoldOp("own_rows", _own_rows, lambda varying, **attrs: (True,))

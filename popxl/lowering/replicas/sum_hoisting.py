@@ -3,7 +3,7 @@
     dw = x.T @ dy          # one matrix for each replica
     all_reduce(dw * 0.1)   ->   (x.T @ dy over all the fold's rows at once) * 0.1
 
-Where only the sum of a varying variable is ever used, the sum moves up: through linear ops, into
+Where only the sum of a varying temporary is ever used, the sum moves up: through linear ops, into
 callees and around loops, until it reaches an op that can make it without making its terms.
 """
 
@@ -22,10 +22,10 @@ from popxl.core.op import Op, OpTable
 from popxl.lowering.replicas.primitives import (
     REDUCE_IN_FOLD,
     REPEAT_OVER_FOLD,
-    Flags,
+    Reduce,
     reduce_first_axis,
 )
-from popxl.ssa.ir import CALL, LOOP, Builder, FoldOp, Function, Step, Temp
+from popxl.ssa.ir import CALL, LOOP, Builder, Flags, FoldOp, Function, Step, Temp
 
 # In a narrower type, a sum that is taken earlier could overflow or round visibly.
 _WIDE = (dtypes.float32, dtypes.float64, dtypes.complex64, dtypes.complex128)
@@ -58,18 +58,24 @@ def hoist_sums(main: Function, fold: int) -> Function:
     return _Hoister(fold).unchanged_signature(main)
 
 
-def _summed(varying: Flags, *arrays: Array, op: Op, attrs: dict[str, Any]) -> Array:
+def _summed(
+    varying: Flags,
+    *arrays: Array,
+    op: Op,
+    attrs: dict[str, Any],
+    reduce: Reduce = reduce_first_axis,
+) -> Array:
     shortcut = SUMMED.get(op)
     assert shortcut is not None
     total = shortcut(varying, *arrays, **attrs)
     if total is None:
         axes = [0 if flag else None for flag in varying]
         terms = jax.vmap(functools.partial(op.compute, **attrs), axes)(*arrays)
-        total = reduce_first_axis(terms, kind="add")
+        total = reduce(terms, kind="add")
     return total
 
 
-_SUMMED = FoldOp("summed", _summed, lambda varying, **attrs: (False,))
+SUM_OF_RESULTS = FoldOp("sum_of_results", _summed, lambda varying, **attrs: (False,))
 _PASS_ON = Op("pass_on", lambda total: total, NotImplemented)
 
 
@@ -84,22 +90,22 @@ class _Rewrite:
 
 @dataclass
 class _Demand:
-    """What a function uses of each variable, and how its steps change as a result."""
+    """What a function uses of each temporary, and how its steps change as a result."""
 
     whole: set[Temp] = field(default_factory=set)
     summed: set[Temp] = field(default_factory=set)
     rewrites: list[_Rewrite] = field(default_factory=list)
 
-    def add(self, variables: Sequence[Temp], as_sums: Flags) -> None:
-        for var, as_sum in zip(variables, as_sums, strict=True):
-            (self.summed if as_sum else self.whole).add(var)
+    def add(self, temps: Sequence[Temp], as_sums: Flags) -> None:
+        for temp, as_sum in zip(temps, as_sums, strict=True):
+            (self.summed if as_sum else self.whole).add(temp)
 
-    def sum_suffices(self, variables: Sequence[Temp]) -> Flags:
-        return tuple(v.varying and v.dtype in _WIDE and v not in self.whole for v in variables)
+    def sum_suffices(self, temps: Sequence[Temp]) -> Flags:
+        return tuple(v.varying and v.dtype in _WIDE and v not in self.whole for v in temps)
 
 
-def _none(variables: Sequence[Temp]) -> Flags:
-    return (False,) * len(variables)
+def _none(temps: Sequence[Temp]) -> Flags:
+    return (False,) * len(temps)
 
 
 class _Hoister:
@@ -137,7 +143,9 @@ class _Hoister:
                 if inputs := _linear_inputs(step, step.op):
                     return _Rewrite(step, inputs, outputs)
                 if step.op in SUMMED:
-                    merged = replace(step, op=_SUMMED, attrs={"op": step.op, "attrs": step.attrs})
+                    merged = replace(
+                        step, op=SUM_OF_RESULTS, attrs={"op": step.op, "attrs": step.attrs}
+                    )
                     return _Rewrite(merged, _none(step.inputs), outputs)
         if step.functions:
             step = replace(step, functions=tuple(map(self.unchanged_signature, step.functions)))
@@ -160,26 +168,26 @@ class _Hoister:
         return _Rewrite(replace(step, functions=(function,)), inputs, outputs)
 
     def _rewritten(self, function: Function, params: Flags, results: Flags) -> Function:
-        """Sweep forwards. A variable that became a sum is replaced by a shared one."""
+        """Sweep forwards. A temporary that became a sum is replaced by a shared one."""
         key = function, params, results
         if key in self._functions:
             return self._functions[key]
         builder, totals = Builder(), dict[Temp, Temp]()
 
-        def define(variables: Sequence[Temp], as_sums: Flags) -> tuple[Temp, ...]:
-            pairs = zip(variables, as_sums, strict=True)
-            totals.update((var, Temp(var.shape, var.dtype)) for var, as_sum in pairs if as_sum)
-            return tuple(totals.get(var, var) for var in variables)
+        def define(temps: Sequence[Temp], as_sums: Flags) -> tuple[Temp, ...]:
+            pairs = zip(temps, as_sums, strict=True)
+            totals.update((temp, Temp(temp.shape, temp.dtype)) for temp, as_sum in pairs if as_sum)
+            return tuple(totals.get(temp, temp) for temp in temps)
 
-        def use(variables: Sequence[Temp], as_sums: Flags) -> tuple[Temp, ...]:
-            pairs = list(zip(variables, as_sums, strict=True))
-            for var, as_sum in pairs:
-                if as_sum and var not in totals:
+        def use(temps: Sequence[Temp], as_sums: Flags) -> tuple[Temp, ...]:
+            pairs = list(zip(temps, as_sums, strict=True))
+            for temp, as_sum in pairs:
+                if as_sum and temp not in totals:
                     groups = (0,) * self._fold
-                    totals[var] = builder.emit(
-                        REDUCE_IN_FOLD, var, groups=groups, kind="add", out=var
+                    totals[temp] = builder.emit(
+                        REDUCE_IN_FOLD, temp, groups=groups, kind="add", out=temp
                     )
-            return tuple(totals[var] if as_sum else var for var, as_sum in pairs)
+            return tuple(totals[temp] if as_sum else temp for temp, as_sum in pairs)
 
         new_params = define(function.params, params)
         for rewrite in reversed(self._demand(function, results).rewrites):
@@ -207,13 +215,13 @@ def _is_sum_over_fold(step: Step) -> bool:
 
 def _linear_inputs(step: Step, op: Op) -> Flags | None:
     """Return the inputs whose sums give the sum of the output, if that is no more work."""
-    varying = {i for i, var in enumerate(step.inputs) if var.varying}
+    varying = {i for i, temp in enumerate(step.inputs) if temp.varying}
     size = math.prod(step.outputs[0].shape)
     for operands in linear_operands(op, len(step.inputs), step.attrs):
         flags = tuple(i in operands for i in range(len(step.inputs)))
-        terms = [var for var, flag in zip(step.inputs, flags, strict=True) if flag]
+        terms = [temp for temp, flag in zip(step.inputs, flags, strict=True) if flag]
         if varying.issubset(operands) and all(
-            var.dtype in _WIDE and math.prod(var.shape) <= size for var in terms
+            temp.dtype in _WIDE and math.prod(temp.shape) <= size for temp in terms
         ):
             return flags
     return None

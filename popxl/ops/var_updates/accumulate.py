@@ -15,8 +15,8 @@ from popxl.core.gradient import STOP
 from popxl.core.ir import Value
 from popxl.core.op import Op, define_op
 from popxl.errors import PopartError
-from popxl.lowering.barrier import patches_with
 from popxl.lowering.functionalise.bodies import ignores_target
+from popxl.lowering.functionalise.storage import patches_with
 from popxl.lowering.replicas.sum_hoisting import linear_in
 from popxl.ops._shared.factors import (
     Factor,

@@ -22,6 +22,7 @@ def cache_key(program: Program, entry: Entry) -> bytes:
     devices = list(entry.mesh.devices.flat)
     facts = (
         entry.lowered.placement,
+        entry.target.name,
         _signature(entry),
         [(device.id, device.device_kind) for device in devices],
         devices[0].client.platform_version,

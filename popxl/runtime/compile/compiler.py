@@ -11,7 +11,9 @@ from jax.experimental import serialize_executable
 from popxl._base.jax_internals import lower_unpinned
 from popxl._base.log import Logger
 from popxl.core.ir import Program
+from popxl.lowering.dumps import dumps_are_wanted
 from popxl.lowering.entry import Entry, tracing_settings
+from popxl.lowering.pipeline import optimise
 from popxl.runtime.compile.cache import CacheEntry
 from popxl.runtime.compile.cache_key import cache_key
 from popxl.runtime.compile.stopwatch import shown_if_slow
@@ -43,6 +45,8 @@ def obtain_executable(program: Program, entry: Entry) -> Executable:
         cache = CacheEntry(options.cachePath, cache_key(program, entry))
     compiled = _load(cache, entry) if cache else None
     cache_hit = compiled is not None
+    if cache_hit and dumps_are_wanted():
+        optimise(entry.lowered, entry.target)
     if compiled is None:
         _log.info("Starting compilation")
         with shown_if_slow("Compiling"):
@@ -58,8 +62,8 @@ def _compile(entry: Entry, will_be_saved: bool) -> jax.stages.Compiled:
         # What JAX loads from its own cache does not survive being serialized again. A name that
         # was never used makes it compile.
         name = f"popxl_{uuid.uuid4().hex}"
-    with tracing_settings(entry.platform):
-        return lower_unpinned(entry.trace(name)).compile(entry.compiler_options())
+    with tracing_settings(entry.target):
+        return lower_unpinned(entry.trace(name)).compile(entry.target.xla_options(entry.function))
 
 
 def _load(cache: CacheEntry, entry: Entry) -> jax.stages.Compiled | None:
@@ -69,7 +73,7 @@ def _load(cache: CacheEntry, entry: Entry) -> jax.stages.Compiled | None:
     path, payload = found
     devices = list(entry.mesh.devices.flat)
     try:
-        with tracing_settings(entry.platform):
+        with tracing_settings(entry.target):
             serialized, in_tree, out_tree = pickle.loads(payload)
             compiled = serialize_executable.deserialize_and_load(
                 serialized, in_tree, out_tree, backend=devices[0].client, execution_devices=devices

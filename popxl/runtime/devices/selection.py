@@ -14,9 +14,6 @@ from popxl.lowering.replicas.placement import AXIS, Placement
 from popxl.runtime.devices.info import DeviceInfo, accelerators
 from popxl.runtime.distributed import job
 
-# For tests: lower for the CPU's devices as if they were GPUs.
-_AS_ACCELERATOR = "_POPXL_AS_ACCELERATOR"
-
 
 def select_devices(
     program: Program, device: DeviceInfo, request: str | int | None
@@ -36,8 +33,7 @@ def select_devices(
         offers = job.exchange("make a Session", [gpu.id for gpu in gpus])
         count = _device_count(program, request, min(map(len, offers)))
         devices = _job_gpus(offers, count) if any(offers) else _job_cpus(instances, count)
-    accelerated = bool(gpus or os.environ.get(_AS_ACCELERATOR))
-    placement = Placement(program.replicas, len(devices), instances, accelerated)
+    placement = Placement(program.replicas, len(devices), instances)
     return placement, Mesh(np.array(devices), (AXIS,))
 
 

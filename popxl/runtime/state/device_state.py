@@ -11,8 +11,9 @@ from jax import Array, lax
 from jax.sharding import Sharding, make_single_device_sharding
 
 from popxl.core.ir import Buffer, Slot, Weight
-from popxl.lowering.entry import HOST_MEMORY, Entry
+from popxl.lowering.entry import Entry
 from popxl.lowering.pipeline import Home, State
+from popxl.lowering.target import HOST_MEMORY
 from popxl.runtime.distributed import job
 from popxl.runtime.state.weight_layout import content_for
 from popxl.targets.gpu import host_memory
@@ -63,10 +64,10 @@ class DeviceState:
 
     def _fill_buffer(self, state: State, weights: Sequence[Weight]) -> None:
         arrays, index = self._locate(state)
-        shape, dtype = state.var.shape, state.var.dtype._native
+        shape, dtype = state.temp.shape, state.temp.dtype._native
         slots = {weight.home.offset: weight for weight in weights if isinstance(weight.home, Slot)}
         if arrays[index] is None or arrays[index].is_deleted():
-            staged, typed = {}, self._entry.state_type(state.var)
+            staged, typed = {}, self._entry.state_type(state.temp)
             if math.prod(typed.shape) * dtype.itemsize <= _LARGEST_STAGED_BYTES:
                 staged, slots = slots, {}
 
@@ -82,23 +83,23 @@ class DeviceState:
 
     def _fill_slot(self, state: State, offset: int, weight: Weight) -> None:
         arrays, index = self._locate(state)
-        dtype, sharding = state.var.dtype._native, arrays[index].sharding
+        dtype, sharding = state.temp.dtype._native, arrays[index].sharding
         row = self._put(state, lambda replica: content_for(weight, replica).view(dtype)[None])
-        write = _slot_writer(sharding, row.ndim - len(state.var.shape))
+        write = _slot_writer(sharding, row.ndim - len(state.temp.shape))
         arrays[index] = write(arrays[index], row, np.uint32(offset)).block_until_ready()
 
     def _put(self, state: State, content: Callable[[int], Any], memory: str = "device") -> Array:
         """Return an array laid out like `state`'s, in which each replica has its `content`."""
         placement = self._entry.lowered.placement
-        has_axis, blocks = bool(self._entry.block_axes(state.var)), []
+        has_axis, blocks = bool(self._entry.block_axes(state.temp)), []
         for position, device in self._own_devices.items():
             first = position * placement.fold
-            if state.var.varying:
+            if state.temp.varying:
                 block = np.stack([content(first + i) for i in range(placement.fold)])
             else:
                 block = content(first)[None] if has_axis else content(first)
             blocks.append(_copy_to(device, memory, block))
-        sharding = self._entry.state_type(state.var).sharding.with_memory_kind(memory)
+        sharding = self._entry.state_type(state.temp).sharding.with_memory_kind(memory)
         shape = self._entry.joined(blocks[0].shape)
         return jax.make_array_from_single_device_arrays(shape, sharding, blocks)
 
@@ -113,7 +114,7 @@ class DeviceState:
         state = self._states[self._positions[_home_of(weight)]]
         arrays, index = self._locate(state)
         blocks = {shard.device: shard.data for shard in arrays[index].addressable_shards}
-        placement, shape = self._entry.lowered.placement, state.var.shape
+        placement, shape = self._entry.lowered.placement, state.temp.shape
         slot = (weight.home.offset,) if isinstance(weight.home, Slot) else ()
 
         def own_content(replica: int) -> np.ndarray | None:
@@ -126,7 +127,7 @@ class DeviceState:
         if placement.instances == 1:
             return cast(Callable[[int], np.ndarray], own_content)
         job.exchange(f"download '{weight.value.name}'")
-        dtype = state.var.dtype._native
+        dtype = state.temp.dtype._native
         return lambda replica: job.broadcast(own_content(replica), shape[len(slot) :], dtype)
 
 

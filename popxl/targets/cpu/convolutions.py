@@ -20,14 +20,15 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from popxl.targets.cpu.layouts import channels_to
+from popxl.lowering.equations import Equation, Operand, plain
+from popxl.targets.cpu.layouts import transposed
 
 # The largest `C * O` for which shifted products beat a matmul for each group.
 _NARROW_TO_SLIDE, _NARROW_TO_CORRELATE = 16, 2
@@ -79,43 +80,39 @@ class _Axis(NamedTuple):
         return _Axis(self.stride, padding, self.dilation, self.input_dilation, *lengths)
 
 
-def convolve(
-    lhs: Array,
-    rhs: Array,
-    *,
-    window_strides: Sequence[int],
-    padding: Sequence[tuple[int, int]],
-    lhs_dilation: Sequence[int],
-    rhs_dilation: Sequence[int],
-    dimension_numbers: lax.ConvDimensionNumbers,
-    feature_group_count: int,
-    batch_group_count: int,
-    preferred_element_type: Any,
-    **params: Any,
-) -> Array | None:
-    """Compute `conv_general_dilated`, or return None if it is empty or not of floats."""
-    (batch, feature, *spatial), (outputs, inputs, *entries), result_axes = dimension_numbers
+def convolutions(equation: Equation, images: Operand, kernels: Operand) -> Operand | None:
+    """The rule for `conv_general_dilated`. It leaves one that is empty or not of floats."""
+    params, lhs, rhs = equation.params, plain(images), plain(kernels)
+    (batch, feature, *spatial), (outputs, inputs, *entries), result_axes = params[
+        "dimension_numbers"
+    ]
     lengths, sizes = [lhs.shape[a] for a in spatial], [rhs.shape[a] for a in entries]
-    axes = [*map(_Axis, window_strides, padding, lhs_dilation, rhs_dilation, lengths, sizes)]
+    geometry = [
+        params[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
+    ]
+    axes = [*map(_Axis, *geometry, lengths, sizes)]
     results = [axis.result_length for axis in axes]
-    dtype = preferred_element_type or lhs.dtype
+    dtype = params["preferred_element_type"] or lhs.dtype
     if not jnp.issubdtype(dtype, jnp.floating) or min(lhs.size, rhs.size, *results) < 1:
         return None
     wide = jnp.float64 if jnp.float64 in (dtype, lhs.dtype) else jnp.float32
-    lhs, rhs = lhs.astype(wide), rhs.astype(wide)
-    groups = feature_group_count * batch_group_count
+    feature_groups, batch_groups = params["feature_group_count"], params["batch_group_count"]
+    groups = feature_groups * batch_groups
+
+    def arranged(operand: Operand, *order: int) -> Array:
+        return plain(transposed(operand, order)).astype(wide)
 
     if math.prod(results) < math.prod(sizes):
         # A correlation sums over what were the samples, which are its features here.
-        x = _groups_last(lhs.transpose(feature, *spatial, batch), feature_group_count)
-        y = _correlate(x, rhs.transpose(inputs, *entries, outputs), axes, groups)
-        y = jnp.moveaxis(y, -2, 0).astype(dtype)
-    else:
-        x = _groups_last(lhs.transpose(batch, *spatial, feature), batch_group_count)
-        y = _slide(x, rhs.transpose(*entries, inputs, outputs), axes, groups).astype(dtype)
-        if tuple(result_axes) == tuple(range(y.ndim)):
-            return channels_to(1, y)
-    return y.transpose(np.argsort([result_axes[0], *result_axes[2:], result_axes[1]]))
+        x = _groups_last(arranged(images, feature, *spatial, batch), feature_groups)
+        y = _correlate(x, arranged(kernels, inputs, *entries, outputs), axes, groups)
+        order = [*result_axes[2:], result_axes[0], result_axes[1]]
+        return transposed(y.astype(dtype), np.argsort(order))
+    x = _groups_last(arranged(images, batch, *spatial, feature), batch_groups)
+    y = _slide(x, arranged(kernels, *entries, inputs, outputs), axes, groups)
+    order = [result_axes[0], *result_axes[2:], result_axes[1]]
+    is_image = tuple(result_axes) == tuple(range(y.ndim))
+    return transposed(y.astype(dtype), np.argsort(order), is_image)
 
 
 def _slide(x: Array, w: Array, axes: Sequence[_Axis], groups: int) -> Array:

@@ -1,89 +1,114 @@
-"""Keeping the channels last between one convolution and the next.
+"""Remembering what an array is a transpose of, since XLA picks no layouts of its own on a CPU.
 
-Convolutions and pooling transpose their operands to channels last, and their results back. XLA
-cancels two transposes only if nothing is between them, and on a CPU it picks no layouts of its own.
-So the replacements here move the transpose of a convolution's result past the ops that follow it:
+A matrix product can then read its operand where it lies, and two transposes can cancel.
+Convolutions and pooling want the channels last, so the transpose of a convolution's result is also
+moved past the ops that follow it, until it meets the opposite one:
 
     relu(transpose(y) + bias)   becomes   transpose(relu(y + transpose(bias)))
 """
 
-import functools
-import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
-from jax.extend import core
+
+from popxl.lowering.equations import Annotated, Equation, Operand, PrimitiveRule, plain
 
 _ELEMENTWISE = (
-    "abs add and convert_element_type div eq erf erfc exp ge gt integer_pow le log logistic lt max "
-    "min mul ne neg not or pow rsqrt select_n sign sqrt square sub tanh"
+    "abs add add_any and convert_element_type div eq erf erfc exp ge gt integer_pow le log "
+    "logistic lt max min mul ne neg not or pow rsqrt select_n sign sqrt square sub tanh"
 )
 
 
-class _Source(NamedTuple):
-    """What a traced array was transposed from, and the axis that the channels were moved to."""
+@dataclass(frozen=True, eq=False)
+class Transposed(Annotated):
+    """An array that equals `source.transpose(permutation)`.
 
-    array: Array
-    axis: int
+    Attributes:
+        is_image: The source has its channels last, so later ops should work on the source.
+    """
 
-
-# By the identity of the transposed array, for as long as that lives. Each op is rewritten on its
-# own, so this is all that one knows of the op before it.
-_sources: dict[int, _Source] = {}
-
-
-def channels_to(axis: int, x: Array) -> Array:
-    """Move the last axis of `x` to `axis`, in a way that later elementwise ops see through."""
-    moved = jnp.moveaxis(x, -1, axis)
-    _sources[id(moved)] = _Source(x, axis)
-    weakref.finalize(moved, _sources.pop, id(moved), None)
-    return moved
+    source: Array
+    permutation: tuple[int, ...]
+    is_image: bool
 
 
-def _elementwise(primitive: core.Primitive, *operands: Array, **params: Any) -> Array | None:
-    axis = next((_sources[id(x)].axis for x in operands if id(x) in _sources), None)
-    if axis is None:
+def transposed(x: Operand, permutation: Iterable[int], is_image: bool = False) -> Operand:
+    """Return `x` with its axes in that order, made by one transpose at most."""
+    order = tuple(map(int, permutation))
+    if isinstance(x, Transposed):
+        order, is_image = tuple(x.permutation[axis] for axis in order), is_image or x.is_image
+        x = x.source
+    if order == tuple(range(len(order))):
+        return plain(x)
+    return Transposed(lax.transpose(plain(x), order), plain(x), order, is_image)
+
+
+def channels_to(axis: int, x: Array) -> Operand:
+    """Move the last axis of an image to `axis`, in a way that later ops see through."""
+    return transposed(x, (*range(axis), x.ndim - 1, *range(axis, x.ndim - 1)), is_image=True)
+
+
+def _ranks(axes: Sequence[int]) -> list[int]:
+    """Number `axes` from 0 without changing their order."""
+    return [sorted(axes).index(axis) for axis in axes]
+
+
+def transposes(equation: Equation, x: Operand) -> Operand:
+    """The rule for `transpose`."""
+    return transposed(x, equation.params["permutation"])
+
+
+def squeezed_transposes(equation: Equation, x: Operand) -> Operand | None:
+    """The rule for `squeeze`, which `jnp.matmul` puts after the transpose of a batch of one."""
+    if not isinstance(x, Transposed):
         return None
-
-    def channels_last(x: Array) -> Array:
-        source = _sources.get(id(x))
-        if source and source.axis == axis:
-            return source.array
-        return jnp.moveaxis(x, axis, -1) if x.ndim else x
-
-    return channels_to(axis, primitive.bind(*map(channels_last, operands), **params))
+    gone = [x.permutation[axis] for axis in equation.params["dimensions"]]
+    kept = [axis for axis in x.permutation if axis not in gone]
+    return transposed(lax.squeeze(x.source, gone), _ranks(kept), x.is_image)
 
 
-def _sum(x: Array, *, axes: Sequence[int], **params: Any) -> Array | None:
-    source = _sources.get(id(x))
-    if source is None:
+def _images_among(operands: Iterable[Operand]) -> list[Transposed]:
+    return [x for x in operands if isinstance(x, Transposed) and x.is_image]
+
+
+def elementwise_on_images(equation: Equation, *operands: Operand) -> Operand | None:
+    """The rule for elementwise primitives."""
+    if not (images := _images_among(operands)):
         return None
-    order = [*range(source.axis), *range(source.axis + 1, x.ndim), source.axis]
-    kept = [axis for axis in order if axis not in axes]
-    return lax.reduce_sum(source.array, sorted(map(order.index, axes))).transpose(np.argsort(kept))
+    order = images[0].permutation
+    inverse = [order.index(axis) for axis in range(len(order))]
+    sources = [transposed(x, inverse) if plain(x).ndim else x for x in operands]
+    return transposed(equation.bind(*sources), order, is_image=True)
 
 
-def _reshape(x: Array, *, new_sizes: Sequence[int], dimensions: Any, **params: Any) -> Array | None:
-    """Follow a reshape of the batch axes, which is how folded replicas pass a convolution."""
-    source = _sources.get(id(x))
-    if source is None or dimensions is not None:
+def sums_of_images(equation: Equation, x: Operand) -> Operand | None:
+    """The rule for `reduce_sum`."""
+    for image in _images_among([x]):
+        summed = sorted(image.permutation[axis] for axis in equation.params["axes"])
+        kept = [axis for axis in image.permutation if axis not in summed]
+        return transposed(lax.reduce_sum(image.source, summed), _ranks(kept))
+    return None
+
+
+def reshaped_images(equation: Equation, x: Operand) -> Operand | None:
+    """The rule for a `reshape` of the batch axes, as when folded replicas pass a convolution."""
+    if not isinstance(x, Transposed) or not x.is_image or equation.params["dimensions"] is not None:
         return None
-    channels, *spatial = x.shape[source.axis :]
-    axis = len(new_sizes) - len(spatial) - 1
-    if axis < 1 or tuple(new_sizes[axis:]) != (channels, *spatial):
+    last = x.array.ndim - 1
+    if [axis for axis in x.permutation if axis != last] != list(range(last)):
         return None
-    return channels_to(axis, source.array.reshape(*new_sizes[:axis], *spatial, channels))
+    channels, *spatial = x.array.shape[x.permutation.index(last) :]
+    sizes = equation.params["new_sizes"]
+    axis = len(sizes) - len(spatial) - 1
+    if axis < 1 or tuple(sizes[axis:]) != (channels, *spatial):
+        return None
+    return channels_to(axis, x.source.reshape(*sizes[:axis], *spatial, channels))
 
 
-REPLACEMENTS: dict[str, Callable[..., Any]] = {
-    "add_any": functools.partial(_elementwise, lax.add_p),
-    "reshape": _reshape,
-    "reduce_sum": _sum,
-    **{
-        name: functools.partial(_elementwise, getattr(lax, f"{name}_p"))
-        for name in _ELEMENTWISE.split()
-    },
+RULES: dict[str, tuple[PrimitiveRule, ...]] = {
+    "transpose": (transposes,),
+    "squeeze": (squeezed_transposes,),
+    "reshape": (reshaped_images,),
 }
+RULES.update((name, (elementwise_on_images,)) for name in _ELEMENTWISE.split())

@@ -19,8 +19,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from popxl.lowering.equations import Equation, Operand, plain
+from popxl.targets.cpu.layouts import Transposed
+
 _FEW = 16
-_CONTRACTED, _SQUEEZED = -1, -2
+_CONTRACTED = -1
 
 
 class _Named(NamedTuple):
@@ -35,32 +38,32 @@ class _Named(NamedTuple):
         return jnp.expand_dims(ordered, [i for i, a in enumerate(axes) if a not in self.axes])
 
 
-def dot_general(lhs: Array, rhs: Array, *, dimension_numbers: Any, **params: Any) -> Array | None:
-    """Return the product, unless XLA would leave both operands where they lie anyway."""
-    contracted, batch = dimension_numbers
-    options = {key: params[key] for key in ("precision", "preferred_element_type")}
+def matmuls(equation: Equation, lhs: Operand, rhs: Operand) -> Array | None:
+    """The rule for `dot_general`. It leaves a product whose operands XLA would not copy."""
+    contracted, batch = equation.params["dimension_numbers"]
+    options = {key: equation.params[key] for key in ("precision", "preferred_element_type")}
     if len(contracted[0]) == 1:
         return _with_few_rows(lhs, rhs, contracted, batch, options)
     leading = tuple(range(len(contracted[0])))
     if leading and not batch[0] and all(tuple(axes) == leading for axes in contracted):
-        lhs, rhs = (lax.collapse(x, 0, len(leading)) for x in (lhs, rhs))
-        return lax.dot_general(lhs, rhs, (((0,), (0,)), ((), ())), **options)
+        left, right = (lax.collapse(plain(x), 0, len(leading)) for x in (lhs, rhs))
+        return lax.dot_general(left, right, (((0,), (0,)), ((), ())), **options)
     return None
 
 
 def _with_few_rows(
-    lhs: Array, rhs: Array, contracted: Any, batch: Any, options: dict[str, Any]
+    lhs: Operand, rhs: Operand, contracted: Any, batch: Any, options: dict[str, Any]
 ) -> Array | None:
-    free = iter(range(len(batch[0]), lhs.ndim + rhs.ndim))
+    free = iter(range(len(batch[0]), plain(lhs).ndim + plain(rhs).ndim))
     operands = []
     for x, (depth,), paired in zip((lhs, rhs), contracted, batch, strict=True):
         names = {depth: _CONTRACTED} | {axis: i for i, axis in enumerate(paired)}
-        operands.append(_Named(x, [names[a] if a in names else next(free) for a in range(x.ndim)]))
+        axes = [names[a] if a in names else next(free) for a in range(plain(x).ndim)]
+        operands.append(_as_stored(x, axes))
 
     rows, matrix = sorted(operands, key=lambda operand: operand.array.size)
-    matrix = _as_stored(matrix)
     sizes = zip(rows.axes, rows.array.shape, strict=True)
-    own = {axis: size for axis, size in sizes if axis not in matrix.axes}
+    own = {axis: size for axis, size in sorted(sizes) if axis not in matrix.axes}
     count = math.prod(own.values())
     stack, last_two = matrix.axes[:-2], matrix.axes[-2:]
     columns = [a for a in last_two if a not in rows.axes]
@@ -83,19 +86,9 @@ def _with_few_rows(
     return _Named(product, [*stack, *own, *columns]).arranged(range(product.ndim))
 
 
-def _as_stored(operand: _Named) -> _Named:
-    """Undo the transposes that made `operand`. A tracer knows the equation that it came from."""
-    equation = getattr(operand.array, "parent", None)
-    if equation is None or equation.primitive not in (lax.transpose_p, lax.squeeze_p):
-        return operand
-    source = equation.in_tracers[0]
-    if equation.primitive is lax.transpose_p:
-        places = sorted(zip(equation.params["permutation"], operand.axes, strict=True))
-        return _as_stored(_Named(source, [name for _, name in places]))
-
-    # `jnp.matmul` squeezes out a batch axis of size 1, which hides the transpose before it.
-    names, gone = iter(operand.axes), equation.params["dimensions"]
-    axes = [_SQUEEZED if i in gone else next(names) for i in range(source.ndim)]
-    array, axes = _as_stored(_Named(source, axes))
-    units = [i for i, name in enumerate(axes) if name == _SQUEEZED]
-    return _Named(array.squeeze(units), [name for name in axes if name != _SQUEEZED])
+def _as_stored(operand: Operand, axes: Sequence[int]) -> _Named:
+    """Return the array that `operand` is a transpose of, given the names of the operand's axes."""
+    if not isinstance(operand, Transposed):
+        return _Named(plain(operand), list(axes))
+    by_source_axis = sorted(zip(operand.permutation, axes, strict=True))
+    return _Named(operand.source, [name for _, name in by_source_axis])

@@ -1,8 +1,8 @@
-"""What changes on a GPU: remote buffers live in host memory, and float8 travels as bits.
+"""Loading and storing the entries of remote buffers that live in the host's memory.
 
 XLA turns a slice of a host array that is then moved to the device into one small copy, and likewise
 an update. Any other use of the array would move all of it, and so would the gather and the scatter
-that `vmap` makes of those two. So the replicas of a fold take their turns in a loop.
+that `vmap` makes of those two. So a loop goes through the replicas of a fold one by one.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,20 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from popxl.core.builtins import REMOTE_LOAD, REMOTE_STORE
 from popxl.lowering.functionalise import tables
-from popxl.lowering.replicas.primitives import GATHER_ACROSS, Flags
-from popxl.lowering.tracing import all_steps
-from popxl.ssa.ir import FoldOp, Function
-
-
-def adapt_to_accelerator(main: Function) -> None:
-    """Replace ops in `main`, which is already folded. Its remote buffers must be host arrays."""
-    for step in all_steps(main):
-        if step.node and step.node.op in (REMOTE_LOAD, REMOTE_STORE):
-            step.op = _ON_HOST.get(step.op, step.op)
-        elif step.op is GATHER_ACROSS and step.inputs[0].dtype._is_float8:
-            step.op = _GATHER_BITS
+from popxl.ssa.ir import AnyOp, Flags, FoldOp
 
 
 def _starts(table: Array, position: Sequence[Any]) -> list[Array]:
@@ -46,32 +34,32 @@ def send(table: Array, row: Array, *position: Any) -> Array:
     return lax.dynamic_update_slice(table, row, _starts(table, position))
 
 
-def _in_turns(
-    turn: Callable[..., Array], result: Array, varying: Flags, operands: Sequence[Array]
+def _for_each_replica(
+    update: Callable[..., Array], result: Array, varying: Flags, operands: Sequence[Array]
 ) -> Array:
-    """Fold `turn(result, replica, *its operands)` over the replicas, one for each of `result`."""
+    """Fold `update(result, replica, *its operands)` over the replicas, one for each of `result`."""
 
     def body(replica: Array, result: Array) -> Array:
         own = [x[replica] if flag else x for x, flag in zip(operands, varying, strict=True)]
-        return turn(result, replica, *own)
+        return update(result, replica, *own)
 
     return lax.fori_loop(0, len(result), body, result)
 
 
-def _read_row(varying: Flags, table: Array, index: Array) -> Array:
+def _load_entry(varying: Flags, table: Array, index: Array) -> Array:
     if not any(varying):
         return fetch(table, index)
 
-    def turn(rows: Array, replica: Array, index: Array) -> Array:
+    def load(rows: Array, replica: Array, index: Array) -> Array:
         row = fetch(table, replica, index) if varying[0] else fetch(table, index)
         return lax.dynamic_update_index_in_dim(rows, row, replica, 0)
 
     fold = len(table if varying[0] else index)
     rows = jnp.zeros((fold, *table.shape[1 + varying[0] :]), table.dtype)
-    return _in_turns(turn, rows, varying[1:], [index])
+    return _for_each_replica(load, rows, varying[1:], [index])
 
 
-def _write_row(varying: Flags, table: Array, *operands: Array) -> Array:
+def _store_entry(varying: Flags, table: Array, *operands: Array) -> Array:
     def write(
         table: Array, prefix: Sequence[Array], index: Array, row: Array, allowed: Any = None
     ) -> Array:
@@ -83,21 +71,16 @@ def _write_row(varying: Flags, table: Array, *operands: Array) -> Array:
     # A buffer that anything varying is stored in is itself varying, from the start of the run.
     if not varying[0]:
         return write(table, (), *operands)
-    return _in_turns(lambda table, r, *own: write(table, (r,), *own), table, varying[1:], operands)
-
-
-def _gather_bits(varying: Flags, x: Array, **attrs: Any) -> Array:
-    """NCCL has no type for the fnuz formats."""
-    bits = GATHER_ACROSS.compute(varying, tables.reinterpreted(x, jnp.uint8), **attrs)
-    return tables.reinterpreted(bits, x.dtype)
+    return _for_each_replica(
+        lambda table, r, *own: write(table, (r,), *own), table, varying[1:], operands
+    )
 
 
 def _if_any(varying: Flags) -> Flags:
     return (any(varying),)
 
 
-_ON_HOST: dict[object, FoldOp] = {
-    tables.read_row: FoldOp("read_host_row", _read_row, _if_any),
-    tables.write_row: FoldOp("write_host_row", _write_row, _if_any),
+REPLACEMENTS: dict[AnyOp, AnyOp] = {
+    tables.load_entry: FoldOp("load_host_entry", _load_entry, _if_any),
+    tables.store_entry: FoldOp("store_host_entry", _store_entry, _if_any),
 }
-_GATHER_BITS = FoldOp("gather_bits", _gather_bits, GATHER_ACROSS.varies)

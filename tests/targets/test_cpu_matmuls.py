@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import jax
@@ -8,7 +9,7 @@ from jax import lax
 import popxl
 from popxl import ops
 from popxl.targets.cpu import matmuls
-from tests.lowering.helpers import graph_of, scratch_bytes
+from tests.lowering.helpers import graph_of, scratch_bytes, with_cpu_rules
 from tests.programs import run, store
 
 # Batch axes are a and b, k is contracted, and the second operand is the matrix.
@@ -20,6 +21,15 @@ def random(axes, dtype=np.float32):
     return np.random.default_rng(len(axes)).integers(-4, 5, shape).astype(dtype)
 
 
+def contractions(function, arrays):
+    """Return the dimension numbers and the operands' shapes of each product in `function`."""
+    return [
+        (equation.params["dimension_numbers"], [x.aval.shape for x in equation.invars])
+        for equation in jax.make_jaxpr(function)(*arrays).eqns
+        if equation.primitive.name == "dot_general"
+    ]
+
+
 def dimension_numbers(lhs, rhs):
     batch = [axis for axis in "ba" if axis in lhs and axis in rhs]
     return tuple(tuple(tuple(map(x.index, axes)) for x in (lhs, rhs)) for axes in ("k", batch))
@@ -29,30 +39,31 @@ def dimension_numbers(lhs, rhs):
     ("rows", "matrix"),
     [("k", "kn"), ("mk", "kn"), ("rk", "skn"), ("kra", "askn"), ("mabk", "abkn"), ("rsk", "akn")],
 )
-def test_every_order_of_axes_gives_what_dot_general_does(rows, matrix):
-    rewritten = []
+def test_every_order_of_axes_gives_what_dot_general_does(rows, matrix, monkeypatch):
+    attempts, rewrite = [], matmuls._with_few_rows
+    monkeypatch.setattr(
+        matmuls, "_with_few_rows", lambda *args: attempts.append(rewrite(*args)) or attempts[-1]
+    )
 
     def products(x, stored, stored_axes, matrix_axes):
         w = lax.transpose(stored, [stored_axes.index(axis) for axis in matrix_axes])
         for operands, axes in ((x, w), (rows, matrix_axes)), ((w, x), (matrix_axes, rows)):
-            params = {"dimension_numbers": dimension_numbers(*axes), "precision": None}
-            product = matmuls.dot_general(*operands, **params, preferred_element_type=None)
-            if product is not None:
-                rewritten.append(axes)
-                yield product, lax.dot_general(*operands, **params)
+            yield lax.dot_general(*operands, dimension_numbers(*axes))
 
     # Pairs of the order in memory, and the order that the product is given.
     orders = list(itertools.permutations(matrix))
     stored_orders = [matrix, matrix[:-2] + "nk"]
     cases = [*itertools.product(stored_orders, orders[:: len(orders) // 6 + 1])]
 
-    @jax.jit
-    def all_pairs(x, matrices):
+    def all_products(x, *matrices):
         return [p for w, case in zip(matrices, cases, strict=True) for p in products(x, w, *case)]
 
-    for found, expected in all_pairs(random(rows), [random(stored) for stored, _ in cases]):
+    arrays = [random(rows), *(random(stored) for stored, _ in cases)]
+    rewritten = with_cpu_rules(all_products, *arrays)
+    both = jax.jit(lambda *arrays: (rewritten(*arrays), all_products(*arrays)))
+    for found, expected in zip(*both(*arrays), strict=True):
         np.testing.assert_array_equal(found, expected, strict=True)
-    assert len(rewritten) >= 8
+    assert sum(product is not None for product in attempts) >= 8
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int32])
@@ -102,7 +113,8 @@ def test_a_batch_of_one_does_not_hide_a_transpose():
 @pytest.mark.parametrize(("lhs", "rhs"), [("ark", "arn"), ("arsk", "ars"), ("ar", "arkn")])
 def test_leading_axes_are_contracted_as_one(lhs, rhs):
     leading = tuple(i for i, axis in enumerate(lhs) if axis in rhs)
-    params = {"dimension_numbers": ((leading, leading), ((), ())), "precision": None}
-    x, y = jax.numpy.asarray(random(lhs)), jax.numpy.asarray(random(rhs))
-    product = matmuls.dot_general(x, y, **params, preferred_element_type=None)
-    np.testing.assert_array_equal(product, lax.dot_general(x, y, **params), strict=True)
+    product = functools.partial(lax.dot_general, dimension_numbers=((leading, leading), ((), ())))
+    arrays = random(lhs), random(rhs)
+    rewritten = with_cpu_rules(product, *arrays)
+    np.testing.assert_array_equal(rewritten(*arrays)[0], product(*arrays), strict=True)
+    assert [numbers for numbers, _ in contractions(rewritten, arrays)] == [(((0,), (0,)), ((), ()))]

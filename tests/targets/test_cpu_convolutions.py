@@ -12,7 +12,7 @@ import popxl
 from popxl import ops
 from popxl.ops.norm import _group_norm
 from popxl.targets.cpu import convolutions
-from popxl.targets.cpu.primitives import evaluate_rewritten
+from tests.lowering.helpers import with_cpu_rules
 from tests.ops.rows.windows import conv
 from tests.programs import run
 from tests.transforms.gradients import finite_differences, gradients
@@ -37,14 +37,17 @@ def with_gradients(function):
     return all_three
 
 
-def rewritten(function, *arrays):
-    return functools.partial(evaluate_rewritten, jax.make_jaxpr(function)(*arrays))
-
-
 def assert_unchanged(function, *arrays):
-    both = jax.jit(lambda *arrays: (rewritten(function, *arrays)(*arrays), function(*arrays)))
+    both = jax.jit(lambda *arrays: (with_cpu_rules(function, *arrays)(*arrays), function(*arrays)))
     for actual, expected in zip(*both(*arrays), strict=True):
         np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    """These tests call JAX directly, and on a host with a GPU that would be its default device."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 UNEVEN = [(2, 0), (-1, 1)]
@@ -110,14 +113,14 @@ def test_other_dtypes_are_summed_in_full(dtype):
     depthwise = convolution((1,), "VALID", feature_group_count=2)
     with jax.enable_x64(True):
         arrays = x, np.ones((2, 1, 5), dtype)
-        (actual,) = jax.jit(rewritten(depthwise, *arrays))(*arrays)
+        (actual,) = jax.jit(with_cpu_rules(depthwise, *arrays))(*arrays)
     np.testing.assert_array_equal(actual, np.full((1, 2, 6), 3, dtype), strict=True)
 
 
 def test_nothing_is_left_of_a_depthwise_convolution_for_xla():
     x, w, function = FORMS["depthwise"]
     arrays = whole_numbers(*x), whole_numbers(*w)
-    jaxpr = jax.make_jaxpr(rewritten(with_gradients(function), *arrays))(*arrays)
+    jaxpr = jax.make_jaxpr(with_cpu_rules(with_gradients(function), *arrays))(*arrays)
     assert "conv_general_dilated" not in str(jaxpr)
 
 
@@ -163,7 +166,7 @@ def test_ops_after_a_convolution_keep_their_values():
 
 def test_ops_after_a_convolution_run_with_the_channels_last():
     arrays = [whole_numbers(7, *LAYER_SHAPES[0]), *(whole_numbers(*s) for s in LAYER_SHAPES[1:])]
-    jaxpr = jax.make_jaxpr(rewritten(jax.vmap(layer, (0, None, None, None)), *arrays))(*arrays)
+    jaxpr = jax.make_jaxpr(with_cpu_rules(jax.vmap(layer, (0, None, None, None)), *arrays))(*arrays)
     after = [e for e in jaxpr.eqns if e.primitive.name in ("add", "gt", "select_n", "sub")]
     assert [e.outvars[0].aval.shape for e in after] == [(7, 2, 5, 6, 3)] * 4
 
@@ -175,7 +178,7 @@ def test_a_group_norm_and_its_gradient_run_with_the_channels_last():
         return jnp.square(y).sum()
 
     arrays = whole_numbers(2, 4, 5, 6), whole_numbers(8, 4, 2, 2)
-    jaxpr = jax.make_jaxpr(rewritten(jax.grad(normalised, 1), *arrays))(*arrays)
+    jaxpr = jax.make_jaxpr(with_cpu_rules(jax.grad(normalised, 1), *arrays))(*arrays)
     steps = [e for e in jaxpr.eqns if e.primitive.name in ("reduce_sum", "sub", "add_any")]
     shapes = {e.invars[0].aval.shape for e in steps}
     assert (2, 5, 6, 8) in shapes

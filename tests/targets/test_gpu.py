@@ -1,5 +1,6 @@
 """The GPU's paths, run on the CPU by forcing them, and lowered for CUDA without running."""
 
+import dataclasses
 import re
 
 import jax
@@ -11,8 +12,10 @@ from popxl import ops
 from popxl.fp8_utils import host_pow2scale_cast_to_fp8
 from popxl.lowering.entry import Entry, tracing_settings
 from popxl.lowering.pipeline import lower
+from popxl.runtime import session as session_module
 from popxl.runtime.devices.selection import select_devices
 from popxl.runtime.state import device_state
+from popxl.targets import CPU, GPU
 from popxl.utils import _to_device_info
 from tests.programs import PLACEMENTS, load, run, store
 
@@ -20,17 +23,25 @@ FLOAT8 = (popxl.float8_143, popxl.float8_152)
 REPLICAS, ENTRIES, WIDTH = 4, 7, 3
 
 
+# XLA's CPU compiler takes the GPU's program, but not its options.
+GPU_ON_A_CPU = dataclasses.replace(GPU, xla_options=lambda main: {})
+
+
+def use_target(monkeypatch, target):
+    monkeypatch.setattr(session_module, "target_for", lambda platform: target)
+
+
 @pytest.fixture(autouse=True)
-def as_accelerator(monkeypatch):
-    monkeypatch.setenv("_POPXL_AS_ACCELERATOR", "1")
+def as_gpu(monkeypatch):
+    use_target(monkeypatch, GPU_ON_A_CPU)
 
 
 def for_cuda(ir, placement=None):
     """Return the lines of the program as CUDA's compiler would be given it."""
     layout, mesh = select_devices(ir._program, _to_device_info("cpu"), placement)
-    entry = Entry(lower(ir._program, layout), mesh)
-    with tracing_settings("cuda"):
-        export = jax.export.export(entry.jitted("program", "cuda"), platforms=["cuda"])
+    entry = Entry(lower(ir._program, layout), mesh, GPU)
+    with tracing_settings(GPU):
+        export = jax.export.export(entry.jitted("program"), platforms=["cuda"])
         return export(*entry.argument_types()).mlir_module().splitlines()
 
 
@@ -85,8 +96,8 @@ def test_remote_buffers_in_host_memory_hold_the_same_values(placement, monkeypat
         np.testing.assert_array_equal(own[:, 0], [22, 22, 8, 28])
 
 
-@pytest.mark.parametrize("forced", ["", "1"])
-def test_a_tiny_loop_can_load_and_store(forced, monkeypatch):
+@pytest.mark.parametrize("target", [CPU, GPU_ON_A_CPU])
+def test_a_tiny_loop_can_load_and_store(target, monkeypatch):
     def count_to_three(offset):
         buffer = popxl.remote_buffer((), popxl.int32, 4)
 
@@ -96,7 +107,7 @@ def test_a_tiny_loop_can_load_and_store(forced, monkeypatch):
         ops.repeat(offset.ir.create_graph(bump, offset), 3, offset)
         return ops.remote_load(buffer, offset)
 
-    monkeypatch.setenv("_POPXL_AS_ACCELERATOR", forced)
+    use_target(monkeypatch, target)
     assert run(count_to_three, np.int32(1)) == 3
 
 
@@ -113,7 +124,7 @@ def test_only_single_entries_of_a_remote_buffer_reach_the_gpu(placement):
     uses = {
         name for line in lines if table in line for name in re.findall(r"stablehlo\.(\w+)", line)
     }
-    in_place = "dynamic_slice dynamic_update_slice reshape optimization_barrier custom_call"
+    in_place = "dynamic_slice dynamic_update_slice reshape custom_call"
     assert uses <= {*in_place.split(), "while", "case", "return"}
 
 
@@ -139,8 +150,8 @@ def test_the_cache_tells_the_two_lowerings_apart(tmp_path, monkeypatch):
         return ops.remote_load(buffer, 0) * 2
 
     monkeypatch.setenv("POPXL_CACHE_DIR", str(tmp_path))
-    for forced, files in (("1", 1), ("1", 1), ("", 2)):
-        monkeypatch.setenv("_POPXL_AS_ACCELERATOR", forced)
+    for target, files in ((GPU_ON_A_CPU, 1), (GPU_ON_A_CPU, 1), (CPU, 2)):
+        use_target(monkeypatch, target)
         assert run(doubled, np.float32(3)) == 6
         assert len(list(tmp_path.iterdir())) == files
 
@@ -190,3 +201,16 @@ def test_float8_is_gathered_bit_for_bit(dtype):
     encoded = host_pow2scale_cast_to_fp8(np.array([[1, np.nan], [-0.5, 96]]), dtype, 0, True)
     gathered = run(ops.collectives.replicated_all_gather, encoded, replicas=2, placement="spread")
     assert gathered.tobytes() == encoded.tobytes() * 2
+
+
+def test_no_tuning_for_the_cpu_reaches_the_gpu():
+    ir = popxl.Ir(4)
+    with ir.main_graph, popxl.in_sequence():
+        x = popxl.variable(np.ones((2, 4, 6, 6), np.float32))
+        ops.dynamic_update_(x, load(np.uint32([1]))[1], x[:1] * 2, [0], [1], True)
+        ops.add_(ops.slice_(x, 0, 1), popxl.constant(1.0))
+        kernel = popxl.variable(np.ones((4, 1, 3, 3), np.float32))
+        store(ops.collectives.replicated_all_reduce(ops.conv(x, kernel, groups=4), "max"))
+    lines = for_cuda(ir, "folded")
+    assert not naming(lines, "optimization_barrier")
+    assert naming(lines, "convolution") and naming(lines, "reduce")

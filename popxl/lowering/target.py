@@ -1,0 +1,36 @@
+"""All that the lowering needs to know about the kind of device that it compiles for."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from popxl.lowering.equations import PrimitiveRule
+from popxl.ssa.ir import AnyOp, Function, Pass
+
+DEVICE_MEMORY, HOST_MEMORY = "device", "pinned_host"
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """A plain record. With the defaults, a program is compiled just as it was written.
+
+    Attributes:
+        name: Identifies the target in the cache key.
+        early: The passes before folding, which see one replica's shapes.
+        late: The passes after sums have been hoisted, just before tracing.
+        replacements: Ops to trace in place of others. They take and give the same.
+        primitive_rules: For the name of a JAX primitive, the rules to try in its place. They reach
+            inside every op, gradients and custom ops included.
+        buffer_memory: The kind of memory that remote buffers live in.
+        matmul_precision: JAX's name for the precision of float32 products.
+        xla_options: Gives the options that XLA needs for a program, as the passes left it.
+    """
+
+    name: str
+    early: tuple[Pass, ...] = ()
+    late: tuple[Pass, ...] = ()
+    replacements: Mapping[AnyOp, AnyOp] = field(default_factory=dict)
+    primitive_rules: Mapping[str, tuple[PrimitiveRule, ...]] = field(default_factory=dict)
+    buffer_memory: str = DEVICE_MEMORY
+    matmul_precision: str | None = None
+    xla_options: Callable[[Function], dict[str, Any]] = lambda main: {}

@@ -1,0 +1,61 @@
+"""Barriers that keep XLA from moving work to where it makes an update in place go wrong.
+
+| Between | Without it, XLA may |
+|---|---|
+| loading an entry and the buffer's next use | delay the load past a store, and copy the buffer |
+| a patch and its next reader | repeat the patch inside the reader, and copy the whole for it |
+| computing a patch and applying it | fuse the two, and read elements that it has overwritten |
+"""
+
+from collections.abc import Sequence
+
+from jax import lax
+
+from popxl.core.ir import Mode
+from popxl.lowering.functionalise import tables
+from popxl.lowering.functionalise.storage import PATCHES, write_back
+from popxl.ssa.ir import FoldOp, Function, Step, Temp
+from popxl.ssa.rewrite import Rewriter, pattern, rewrite
+
+# Returns its inputs, but none before all are there.
+BARRIER = FoldOp(
+    "barrier", lambda varying, *arrays: lax.optimization_barrier(arrays), lambda varying: varying
+)
+
+# The first pass would remove the barriers before copies are inserted. The second makes one kernel
+# of a small loop, and aborts the process if that has a barrier.
+PASSES_THAT_BREAK_BARRIERS = ("cse_barrier_expander", "small-while-loop-hoisting")
+
+
+def fence_partial_updates(main: Function) -> Function:
+    """Put barriers around each step that overwrites a part of a larger array."""
+    return rewrite(main, _fence_store, _fence_write_back, _fence_patch)
+
+
+def _fenced(rewriter: Rewriter, temps: Sequence[Temp]) -> Sequence[Temp]:
+    return rewriter.emit_all(BARRIER, temps, temps, {})
+
+
+@pattern(tables.store_entry)
+def _fence_store(rewriter: Rewriter, step: Step) -> Sequence[Temp]:
+    return _fenced(rewriter, rewriter.copy(step))
+
+
+@pattern(write_back)
+def _fence_write_back(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
+    content, *wholes = step.inputs
+    if content.nelms >= sum(whole.nelms for whole in wholes):
+        return None
+    return rewriter.copy(step, [*_fenced(rewriter, [content]), *wholes])
+
+
+@pattern()
+def _fence_patch(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
+    position = PATCHES.get(step.op)
+    if position is None:
+        return None
+    inputs = list(step.inputs)
+    (inputs[position],) = _fenced(rewriter, [inputs[position]])
+    outputs = rewriter.copy(step, inputs)
+    is_in_place = step.node is not None and step.node.mode is Mode.IN_PLACE
+    return _fenced(rewriter, outputs) if is_in_place else outputs
