@@ -1,6 +1,7 @@
 """The negative log-likelihood loss."""
 
 import enum
+import math
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -48,15 +49,6 @@ def _loss_attrs(ignore_index: int | None, reduction: str) -> dict[str, Any]:
     return {"ignored": ignored, "reduction": reduction}
 
 
-def _check_labels(probs: Value, labels: Value) -> None:
-    if not probs.rank or labels.shape != probs.shape[:-1]:
-        raise PopartError(
-            f"the labels {labels} must have the shape of {probs} without its last axis, "
-            "which holds the classes."
-        )
-    require_ints(labels)
-
-
 def _loss_type(probs: Value, labels: Value, reduction: str) -> Spec:
     return Spec(labels.shape if reduction == "none" else (), probs.dtype)
 
@@ -90,7 +82,12 @@ def _floored(p: Array, floor: float, probs: Array) -> Array:
 
 
 def _infer_nll_loss(probs: Value, labels: Value, *, reduction: str, **attrs: Any) -> Spec:
-    _check_labels(probs, labels)
+    if not probs.rank or labels.shape != probs.shape[:-1]:
+        raise PopartError(
+            f"the labels {labels} must have the shape of {probs} without its last axis, "
+            "which holds the classes."
+        )
+    require_ints(labels)
     return _loss_type(probs, labels, reduction)
 
 
@@ -150,7 +147,12 @@ def _check_loss_and_grad(
     probs: Value, labels: Value, loss_grad: Value, *, reduction: str, **attrs: Any
 ) -> None:
     require_floats(probs)
-    _check_labels(probs, labels)
+    if not probs.rank or labels.nelms != math.prod(probs.shape[:-1]):
+        raise PopartError(
+            f"the labels {labels} must have one element for each row of {probs}, whose last axis "
+            "holds the classes."
+        )
+    require_ints(labels)
     require_numbers(loss_grad)
     shape = _loss_type(probs, labels, reduction).shape
     if loss_grad.nelms != 1 and loss_grad.shape != shape:
@@ -168,13 +170,13 @@ _IS_A_GRADIENT = Refuse("it computes a gradient itself. Use `ops.nll_loss` with 
 def _nll_loss_with_softmax_grad(
     probs: Array, labels: Array, loss_grad: Array, *, ignored: int | None, reduction: str
 ) -> tuple[Array, Array]:
-    counted = _counted(labels, ignored)
-    p = _at_labels(probs, labels)
+    counted, rows = _counted(labels, ignored), probs.reshape(*labels.shape, probs.shape[-1])
+    p = _at_labels(rows, labels)
     loss = _reduced(-jnp.log(p + _LOG_FLOOR), counted, reduction)
     scale = loss_grad.astype(p.dtype).reshape(() if loss_grad.size == 1 else labels.shape)
-    errors = widened(probs) - one_hot_mask(labels, probs.shape[-1]).astype(p.dtype)
+    errors = widened(rows) - one_hot_mask(labels, probs.shape[-1]).astype(p.dtype)
     dx = jnp.where(counted[..., None], errors * _averaged(scale, counted, reduction)[..., None], 0)
-    return loss.astype(probs.dtype), dx.astype(probs.dtype)
+    return loss.astype(probs.dtype), dx.reshape(probs.shape).astype(probs.dtype)
 
 
 def nll_loss_with_softmax_grad(
@@ -187,7 +189,8 @@ def nll_loss_with_softmax_grad(
     """Return the loss of the softmax outputs `probs`, and its gradient for the softmax's inputs.
 
     Each loss is `-log(p + 1e-7)`. `loss_grad` scales only the gradient: it has one element, or with
-    `reduction="none"` one for each label. The other arguments are those of `nll_loss`.
+    `reduction="none"` one for each label. `labels` may have any shape with one element for each row
+    of `probs`. The other arguments are those of `nll_loss`.
     """
     attrs = _loss_attrs(ignore_index, reduction)
     check_operands(probs=probs, labels=labels)

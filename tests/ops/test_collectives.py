@@ -336,3 +336,17 @@ def test_ipus_reduce_as_replicas_do(data):
 
     expected = [result[0] for result in run(across_replicas, data, replicas=2)]
     assert_array_equal(run(across_ipus, *data), expected, strict=True)
+
+
+def test_results_are_named_after_their_operand():
+    suffixes = {
+        ops.collectives.replicated_all_reduce: "_all_reduce",
+        ops.collectives.replicated_all_reduce_: "_all_reduce",
+        ops.collectives.replicated_reduce_scatter: "_reduce_scattered",
+        ops.collectives.replicated_all_gather: "_all_gathered",
+        ops.collectives.replica_sharded_slice: "_sharded_slice",
+        ops.collectives.replicated_slice: "_replicated_slice",
+    }
+    for collective, suffix in suffixes.items():
+        with popxl.Ir(2).main_graph:
+            assert collective(popxl.variable([1.0, 2.0], name="fc.bias")).name == f"fc.bias{suffix}"

@@ -130,3 +130,26 @@ def test_negative_ignore_index_matches_unsigned_labels():
 def test_reductions_map_to_their_popart_names():
     names = {key: reduction.name for key, reduction in REDUCTION_MAP.items()}
     assert names == {"mean": "Mean", "sum": "Sum", "none": "NoReduction"}
+
+
+def test_the_loss_with_its_gradient_takes_labels_of_any_shape():
+    probs = np.random.default_rng(0).dirichlet(np.ones(4), 6).astype(np.float32)
+    labels, scales = np.int32([[0, 3, 1], [2, 2, 0]]), np.float32([[1, 2, 3], [4, 5, 6]])
+
+    def build(probs, labels, scales):
+        return [
+            *ops.nll_loss_with_softmax_grad(probs, labels, ignore_index=0),
+            *ops.nll_loss_with_softmax_grad(probs, labels, scales, reduction="none"),
+            *ops.nll_loss_with_softmax_grad(probs.reshape((3, 2, 4)), labels.flatten()),
+        ]
+
+    losses = -np.log(probs[range(6), labels.ravel()])
+    errors, counted = probs - np.eye(4)[labels.ravel()], labels.ravel() != 0
+    expected = [
+        *(losses[counted].mean(), errors * counted[:, None] / 4),
+        *(losses.reshape(2, 3), errors * scales.reshape(6, 1)),
+        *(losses.mean(), errors.reshape(3, 2, 4) / 6),
+    ]
+    for result, wanted in zip(run(build, probs, labels, scales), expected, strict=True):
+        assert result.shape == wanted.shape
+        np.testing.assert_allclose(result, wanted, rtol=1e-4)

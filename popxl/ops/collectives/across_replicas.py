@@ -3,6 +3,8 @@
 The lowering does the communication, as each op's `receives` asks; what is left is local. The
 gradients of the gathers and slices are each other, with no sum: they assume that a full-size
 tensor and its gradient are the same on all members.
+
+A result is named after its operand, because programs pair tensors by sorting their names.
 """
 
 import math
@@ -102,16 +104,24 @@ def replicated_all_reduce(
 
     For `"add"` and `"mean"` the gradient is the same reduction of the gradients.
     """
-    assignment = None if group is None else _assignment(group)
-    return emit(_replicated_all_reduce, t, group=assignment, reduction=_check_reduction(op))
+    return _all_reduce(emit, t, op, group)
 
 
 def replicated_all_reduce_(
     t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
 ) -> Tensor:
     """Overwrite `t` with `replicated_all_reduce(t, op, group)` and return an alias of it."""
-    assignment = None if group is None else _assignment(group)
-    return emit_inplace(_replicated_all_reduce, t, group=assignment, reduction=_check_reduction(op))
+    return _all_reduce(emit_inplace, t, op, group)
+
+
+def _all_reduce(
+    add: Callable[..., Tensor], t: Tensor, op: str, group: ReplicaGrouping | None
+) -> Tensor:
+    check_operands(t=t)
+    assignment, name = None if group is None else _assignment(group), f"{t.name}_all_reduce"
+    return add(
+        _replicated_all_reduce, t, name=name, group=assignment, reduction=_check_reduction(op)
+    )
 
 
 def replicated_reduce_scatter(
@@ -129,9 +139,8 @@ def replicated_reduce_scatter(
     assignment = _assignment(group)
     whole = t.shape if configure_output_for_replicated_tensor_sharding else ()
     out = Spec(_piece(t, assignment), t.dtype, whole)
-    return emit(
-        _replicated_reduce_scatter, t, group=assignment, reduction=_check_reduction(op), out=out
-    )
+    name, how = f"{t.name}_reduce_scattered", _check_reduction(op)
+    return emit(_replicated_reduce_scatter, t, name=name, group=assignment, reduction=how, out=out)
 
 
 def replicated_all_gather(
@@ -163,15 +172,16 @@ def replicated_all_gather(
     else:
         along = _resolve_axis(axis, t.rank, t)
         shape = resized(shape, along, members * shape[along])
-    return emit(_replicated_all_gather, t, group=assignment, axis=along, out=Spec(shape, t.dtype))
+    name, out = f"{t.name}_all_gathered", Spec(shape, t.dtype)
+    return emit(_replicated_all_gather, t, name=name, group=assignment, axis=along, out=out)
 
 
 def replica_sharded_slice(t: Tensor, group: ReplicaGrouping | None = None) -> Tensor:
     """Return this member's flat shard of its own `t`, padded with zeros. Nothing is exchanged."""
     check_operands(t=t)
     assignment = _assignment(group)
-    out = Spec(_piece(t, assignment), t.dtype, t.shape)
-    return emit(_replicated_slice, t, group=assignment, axis=None, out=out)
+    name, out = f"{t.name}_sharded_slice", Spec(_piece(t, assignment), t.dtype, t.shape)
+    return emit(_replicated_slice, t, name=name, group=assignment, axis=None, out=out)
 
 
 def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = None) -> Tensor:
@@ -189,7 +199,8 @@ def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = N
             "Pad it, or use another group."
         )
     shape = t.shape[:axis] + (() if block == 1 else (block,)) + t.shape[axis + 1 :]
-    return emit(_replicated_slice, t, group=assignment, axis=axis, out=Spec(shape, t.dtype))
+    name, out = f"{t.name}_replicated_slice", Spec(shape, t.dtype)
+    return emit(_replicated_slice, t, name=name, group=assignment, axis=axis, out=out)
 
 
 def _assignment(group: ReplicaGrouping | None) -> Assignment:
