@@ -10,9 +10,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal
 
-from popxl._base.refusals import USE_CUSTOM_OP, Refused, unsupported
 from popxl._base.version import PACKAGE_FOLDER
 from popxl.core.ir import Body, IpuTag, Node, Origin, SequenceTail
 
@@ -26,8 +25,6 @@ _LIBRARY_FOLDERS = [PACKAGE_FOLDER]
 
 class Context:
     """The current graph, name scope, IPU, tile set and ordering mode."""
-
-    _op_created = Refused(USE_CUSTOM_OP)
 
     def __init__(self) -> None:
         self._graphs: list[Graph] = []
@@ -49,6 +46,16 @@ class Context:
             )
         return graphs[-1]
 
+    @property
+    def ipu_id(self) -> int | None:
+        """The IPU index that new ops are tagged with."""
+        return self._ipu_tag.ipu
+
+    @property
+    def io_tile_set(self) -> bool:
+        """Whether `io_tiles` is in force."""
+        return self._ipu_tag.tile_set == "io"
+
     def _helped(self) -> Context:
         """Return the context of the thread that this one is a helper of, or else this context."""
         building = () if self._has_entered_a_graph else tuple(_building)
@@ -69,9 +76,12 @@ class Context:
         if not self._graphs:
             _building.discard(self)
 
-    def _get_op_settings(self, name: str) -> NoReturn:
-        """Refuse the first step of adding an op that was compiled from C++."""
-        raise unsupported(f"The C++ op '{name}'", USE_CUSTOM_OP)
+    def _get_op_settings(self, name: str) -> object:
+        """Return what the wrapper of a C++ op passes to its factory, which has no use for it."""
+        return name
+
+    def _op_created(self, op: object) -> None:
+        """Do nothing: the hooks ran when the factory of a C++ op added it."""
 
     def _scoped(self, name: str | None) -> str:
         """Return the full name for a new tensor."""
@@ -94,6 +104,7 @@ class Context:
                 self._sequenced.append(body)
             body.sequence.append(node, ordered=bool(mode))
         body.add_node(node)
+        body.program.handle._pb_ir.op_id(node)
 
 
 class _ThisThread(threading.local):

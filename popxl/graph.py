@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from popxl._base.refusals import USE_CUSTOM_OP, Refused, StandIn
-from popxl.context import _thread
+from popxl._build.stand_ins import PbGraph
+from popxl.context import _thread, get_current_context
 from popxl.core.display.listing import list_body
 from popxl.core.ir import Body
 from popxl.errors import PopartError
@@ -19,20 +19,6 @@ if TYPE_CHECKING:
 _hook_handles = itertools.count(1)
 
 
-class _PbGraph(StandIn):
-    """What programs use of `graph._pb_graph`."""
-
-    _stands_for = "graph._pb_graph"
-    _instead = f"To see the ops, use `graph.listing()`. {USE_CUSTOM_OP}"
-
-    def __init__(self, body: Body) -> None:
-        self._body = body
-
-    def setCanBeRecursivelyAutodiffed(self, value: bool) -> None:
-        """Say whether `autodiff` of a caller may differentiate this graph unasked."""
-        self._body.differentiable_as_callee = bool(value)
-
-
 class Graph:
     """A list of ops with inputs and outputs. `with graph:` appends to it, at any time.
 
@@ -40,7 +26,7 @@ class Graph:
     """
 
     _body: Body
-    _create_tensor_id = Refused(USE_CUSTOM_OP)
+    _pb_graph: PbGraph
 
     def __init__(self) -> None:
         raise TypeError("A Graph cannot be constructed directly. Use `ir.create_graph`.")
@@ -49,7 +35,7 @@ class Graph:
     def _of(cls, body: Body) -> Graph:
         if body.handle is None:
             body.handle = object.__new__(cls)
-            body.handle._body = body
+            body.handle._body, body.handle._pb_graph = body, PbGraph(body)
         return body.handle
 
     @property
@@ -70,10 +56,6 @@ class Graph:
     _ir = ir
 
     @property
-    def _pb_graph(self) -> _PbGraph:
-        return _PbGraph(self._body)
-
-    @property
     def main_graph(self) -> Graph:
         """The main graph of the Ir."""
         return Graph._of(self._body.program.main)
@@ -87,6 +69,11 @@ class Graph:
     def inputs_by_name(self) -> dict[str, Tensor]:
         """The inputs, keyed by `Tensor.name`."""
         return {t.name: t for t in self.inputs}
+
+    @property
+    def _by_ref_inputs(self) -> set[Tensor]:
+        """The inputs whose writes reach the caller."""
+        return {Tensor._of(value) for value in self._body.inputs if value.by_ref}
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
@@ -123,6 +110,10 @@ class Graph:
                 "which starts with the graph's name."
             )
         return Tensor._of(value)
+
+    def _create_tensor_id(self, name: str | None = None) -> str:
+        """Return an id for the result that the wrapper of a C++ op is about to ask for."""
+        return self._pb_graph.reserve_id(get_current_context()._scoped(name))
 
     def listing(self) -> str:
         """Return this graph as text: each op with its tensors' names and types, and its line."""

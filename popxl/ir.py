@@ -8,43 +8,19 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from popxl._base.instance import Instance, this_instance
-from popxl._base.log import Logger
-from popxl._base.refusals import StandIn
 from popxl._build.graph_function import GraphFunction
+from popxl._build.stand_ins import PbIr
 from popxl.core.builtins import HOST_LOAD, HOST_STORE
 from popxl.core.call_graph import callees_first
 from popxl.core.display import dot
 from popxl.core.display.listing import list_program
 from popxl.core.ir import Program
 from popxl.core.op import Op
-from popxl.core.options import SessionOptions
 from popxl.graph import Graph
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
 
 _ids = itertools.count()
-_log = Logger("ir")
-
-
-class _PbIr(StandIn):
-    """What programs use of `ir._pb_ir`."""
-
-    _stands_for = "ir._pb_ir"
-    _instead = (
-        "It has only `getSessionOptions()` and `logIr()`. To see what an Ir holds, use "
-        "`ir.listing()` or `ir.dot_checkpoint()`."
-    )
-
-    def __init__(self, program: Program) -> None:
-        self._program = program
-
-    def getSessionOptions(self) -> SessionOptions:
-        """Return the Ir's options, always as the same object."""
-        return self._program.options
-
-    def logIr(self) -> None:
-        """Log the listing at level DEBUG."""
-        _log.debug(f"Logging the IR:\n{list_program(self._program)}")
 
 
 class Ir:
@@ -57,7 +33,7 @@ class Ir:
     def __init__(self, replication: int | Literal["popdist"] = 1) -> None:
         self._id = next(_ids)
         self._program = program = Program(self)
-        self._pb_ir = _PbIr(program)
+        self._pb_ir = PbIr(program, Graph._of)
         program.options._fix_replicas_when(lambda: program.has_session)
         if replication == "popdist":
             self._instance = this_instance()

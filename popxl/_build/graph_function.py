@@ -30,7 +30,9 @@ class GraphFunction:
         try:
             self._bound = inspect.signature(declared).bind(*args, **kwargs)
         except TypeError as error:
-            raise ValueError(f"The arguments do not fit `{self.name}`: {error}.") from None
+            raise ValueError(
+                f"The arguments do not match the signature of `{self.name}`: {error}."
+            ) from None
         self._bound.apply_defaults()
 
     def build(self) -> None:

@@ -31,11 +31,28 @@ def test_reduction_types_are_those_of_the_losses():
     assert popart.ReductionType.Mean in REDUCTION_MAP.values()
 
 
-@pytest.mark.parametrize("name", ["Builder", "InferenceSession"])
+@pytest.mark.parametrize("name", ["Builder", "TrainingSession"])
 def test_other_names_are_refused(name):
     assert not hasattr(popart, name)
     with pytest.raises(UnsupportedError, match=f"`popart.{name}` {REFUSAL}"):
         getattr(popart, name)
+
+
+def test_an_inference_session_can_be_imported_but_not_made():
+    from popart import InferenceSession
+
+    with pytest.raises(UnsupportedError, match=f"`popart.InferenceSession` {REFUSAL}"):
+        InferenceSession(fnModel=b"")
+
+
+def test_the_enums_have_popart_s_member_names():
+    floats = {"FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16", "FLOAT8_143", "FLOAT8_152"}
+    assert {*floats, "BOOL", "INT32", "UINT8", "COMPLEX64"} < set(popart.DataType.__members__)
+    assert "FLOAT32" not in popart.DataType.__members__
+    assert popart.CommGroupType.Orthogonal is not popart.CommGroupType.Consecutive
+    options = popxl.Ir()._pb_ir.getSessionOptions()
+    options.virtualGraphMode = popart.VirtualGraphMode.Manual
+    assert options.virtualGraphMode.name == "Manual"
 
 
 def test_other_imports_are_refused():
@@ -43,10 +60,12 @@ def test_other_imports_are_refused():
         importlib.import_module("popart.torch.torchwriter")
 
 
-def test_the_internal_ir_can_be_imported_but_not_used():
+def test_the_rest_of_the_internal_ir_is_refused():
     module = importlib.import_module("popart._internal.ir")
-    with pytest.raises(NotImplementedError, match="`popart._internal.ir.op` is not supported here"):
-        module.op  # noqa: B018
+    with pytest.raises(
+        NotImplementedError, match="`popart._internal.ir.Graph` is not supported here"
+    ):
+        module.Graph  # noqa: B018
     with pytest.raises(ImportError, match=f"`popart.Builder` {REFUSAL}"):
         from popart import Builder  # noqa: F401
     with pytest.raises(ModuleNotFoundError, match="^No module named"):

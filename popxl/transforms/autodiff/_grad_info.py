@@ -101,6 +101,8 @@ class GradGraphInfo:
         """What each input of `graph` takes: the provided gradients, then the saved tensors."""
         return self._inputs
 
+    _expected_inputs = expected_inputs
+
     @property
     def expected_outputs(self) -> tuple[ExpectedConnection, ...]:
         """Which gradient each output of `graph` is."""
