@@ -6,7 +6,9 @@ described by their bytecode and, in turn, by all that they refer to. What cannot
 represented by its address, which gives a cache miss and never a wrong hit.
 """
 
+import contextlib
 import dataclasses
+import dis
 import enum
 import functools
 import hashlib
@@ -133,13 +135,12 @@ def _function_parts(function: types.FunctionType, names: frozenset[str]) -> list
         except ValueError:  # The variable is not assigned yet.
             closure.append(None)
     if _is_library(function):
-        # A library's wrapper may hold one of the user's functions.
-        held = [item for item in closure if isinstance(item, types.FunctionType)]
-        return [function.__module__, function.__qualname__, _version_of(function), *held]
+        # A library's wrapper closes over the user's function and its settings.
+        return [function.__module__, function.__qualname__, _version_of(function), closure]
     used = {
         name: function.__globals__[name] for name in sorted(names & function.__globals__.keys())
     }
-    imported = [sys.modules[name] for name in sorted(names) if name in sys.modules]
+    imported = list(_imported_by(function.__code__, function.__globals__))
     defaults = function.__defaults__, function.__kwdefaults__
     return [function.__code__, *defaults, closure, used, imported]
 
@@ -167,6 +168,21 @@ def _numbers_in(item: Any) -> np.ndarray | None:
     except (TypeError, ValueError, RuntimeError):
         return None
     return None if array.dtype.hasobject else array
+
+
+def _imported_by(code: types.CodeType, scope: dict[str, Any]) -> Iterator[object]:
+    """Yield the modules that `code` imports when it runs, which it may not have done yet."""
+    operands: list[Any] = []
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "IMPORT_NAME":
+            level, names = operands[-2:]
+            with contextlib.suppress(ImportError):
+                yield __import__(instruction.argval, scope, {}, names, level)
+        elif instruction.opname != "EXTENDED_ARG":
+            operands.append(instruction.argval)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _imported_by(constant, scope)
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

@@ -43,10 +43,6 @@ class Temp:
         """The number of elements on one replica."""
         return math.prod(self.shape)
 
-    def fresh(self) -> Temp:
-        """Return another temporary of the same type."""
-        return Temp(self.shape, self.dtype, self.varying)
-
 
 @dataclass(frozen=True, eq=False)
 class FoldOp:
