@@ -95,6 +95,8 @@ class _Describer:
 
 def _parts(item: Any, names: frozenset[str]) -> list[Any]:
     """Return the objects that determine how `item` behaves."""
+    if type(item) is object:  # A sentinel, which has nothing but its identity.
+        return []
     if isinstance(item, Op):
         fields = [getattr(item, field.name) for field in dataclasses.fields(item)]
         return [*fields, OpTable.entries_of(item)]
