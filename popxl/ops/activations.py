@@ -42,11 +42,11 @@ __all__ = [
     grad=from_output(lambda grad, out: jnp.where(out > 0, grad, 0)),
 )
 def _relu(t: Array) -> Array:
-    return jnp.where(t > 0, t, 0)
+    return jnp.where(t <= 0, 0, t)
 
 
 def relu(t: Tensor) -> Tensor:
-    """Return `t` where it is above 0, and 0 elsewhere, also for NaN."""
+    """Return `max(t, 0)`. NaN stays NaN."""
     return emit(_relu, t)
 
 

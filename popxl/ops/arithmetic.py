@@ -22,6 +22,7 @@ from popxl.ops._shared.factors import (
     update_dtype,
 )
 from popxl.ops._shared.numbers import as_inexact
+from popxl.ops._shared.precision import widened
 from popxl.ops._shared.rules import (
     elementwise,
     require_combinable,
@@ -92,8 +93,8 @@ def sub(lhs: Tensor, rhs: Tensor) -> Tensor:
     infer=elementwise,
     check=require_no_float8,
     grad=(
-        _saving_all(lambda grad, lhs, rhs: grad * rhs),
-        _saving_all(lambda grad, lhs, rhs: grad * lhs),
+        _saving_all(lambda grad, lhs, rhs: widened(grad) * rhs),
+        _saving_all(lambda grad, lhs, rhs: widened(grad) * lhs),
     ),
 )
 def _mul(lhs: Array, rhs: Array) -> Array:

@@ -15,6 +15,7 @@ from popxl.lowering.functionalise.storage import patches_with
 from popxl.lowering.replicas.sum_hoisting import linear_in
 from popxl.ops._shared.indices import Selection, signed
 from popxl.ops._shared.numbers import as_ints
+from popxl.ops._shared.precision import repeats_elements
 from popxl.ops._shared.rules import require_ints, require_same_dtype, resolve_axis, same_as_input
 from popxl.tensor import Tensor
 
@@ -54,19 +55,26 @@ def _check_update(t: Value, index: Value, t_update: Value, *, axes: Shape, sizes
         raise PopartError(f"{t_update} must have the shape of the window in {t}, {window}.")
 
 
-def _window(shape: Shape, index: Array, axes: Shape, sizes: Shape) -> Selection:
-    """Select the window by coordinates. XLA's own dynamic slices would slide back, not wrap."""
+def _window(shape: Shape, index: Array, axes: Shape, sizes: Shape, once: bool = False) -> Selection:
+    """Select the window by coordinates. XLA's own dynamic slices would slide back, not wrap.
+
+    A window that is longer than its axis meets itself. With `once`, only its last lap counts.
+    """
     positions = {}
     for axis, size, start in zip(axes, sizes, index.ravel(), strict=True):
         axis, length = axis % len(shape), shape[axis]
         start = signed(start, length + size)
         along_axis = [size if other == axis else 1 for other in range(len(shape))]
-        wrapped = (start + lax.broadcasted_iota(start.dtype, along_axis, axis)) % max(length, 1)
-        positions[axis] = jnp.where((start >= 0) & (start < length), wrapped, length)
+        offsets = lax.broadcasted_iota(start.dtype, along_axis, axis)
+        counts = (start >= 0) & (start < length)
+        if once and size > length:
+            counts &= offsets >= size - length
+        positions[axis] = jnp.where(counts, (start + offsets) % max(length, 1), length)
     return Selection(_window_shape(shape, axes, sizes), positions)
 
 
 @linear_in((0,))
+@repeats_elements
 @define_op(infer=_window_type, check=_check_index, grad=(by_vjp(1), STOP))
 def _dynamic_slice(t: Array, index: Array, *, axes: Shape, sizes: Shape) -> Array:
     return _window(t.shape, index, axes, sizes).read(t)
@@ -87,8 +95,7 @@ def dynamic_slice(
 @patches_with(operand=2)
 @define_op(infer=same_as_input, check=_check_update, grad=(by_vjp(1), STOP, by_vjp(1)))
 def _dynamic_update(t: Array, index: Array, t_update: Array, *, axes: Shape, sizes: Shape) -> Array:
-    fits = all(size <= t.shape[axis] for axis, size in zip(axes, sizes, strict=True))
-    return _window(t.shape, index, axes, sizes).write(t, t_update, unique_indices=fits)
+    return _window(t.shape, index, axes, sizes, once=True).write(t, t_update, unique_indices=True)
 
 
 def dynamic_update(
@@ -102,7 +109,8 @@ def dynamic_update(
     """Return a copy of `t` with `t_update` in the window that `dynamic_slice` would read.
 
     `t_update` has the window's shape, or that shape without a leading 1. A window that overhangs
-    the end wraps around, and one that starts outside `t` writes nothing.
+    the end wraps around, with later elements written over earlier ones. One that starts outside `t`
+    writes nothing.
     """
     return emit(_dynamic_update, t, index, t_update, **_window_attrs(axes, sizes))
 

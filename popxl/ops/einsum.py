@@ -13,6 +13,7 @@ from popxl.core.ir import Node, Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
 from popxl.lowering.replicas.sum_hoisting import LINEAR
+from popxl.ops._shared.precision import widened
 from popxl.ops._shared.rules import broadcast_shapes, listed, require_numbers, require_same_dtype
 from popxl.tensor import Tensor
 
@@ -37,9 +38,9 @@ def _terms(equation: str) -> tuple[list[str], str]:
     return terms, result
 
 
-def _labelled_sizes(term: str, t: Value) -> dict[str, Shape]:
+def _labelled_sizes(term: str, t: Value | Array) -> dict[str, Shape]:
     """Return the axes that each label of `term` stands for: one, or several for the ellipsis."""
-    spare = t.rank - len(term.replace(".", ""))
+    spare = len(t.shape) - len(term.replace(".", ""))
     if spare < 0 or (spare and "." not in term):
         raise PopartError(f"{term.replace('.', '...')!r} does not label the axes of {t}.")
     sizes, start = dict[str, Shape](), 0
@@ -75,12 +76,23 @@ def _saving_the_others(node: Node, operand: int) -> GradRule:
     return by_vjp(*(other for other in range(len(node.inputs)) if other != operand))
 
 
+def _is_one_matmul(equation: str, ts: tuple[Array, ...]) -> bool:
+    """Whether there are two operands, and every axis that is summed pairs with one of the other."""
+    terms, result = _terms(equation)
+    summed = [
+        {label: axes for label, axes in _labelled_sizes(term, t).items() if label not in result}
+        for term, t in zip(terms, ts, strict=True)
+    ]
+    return len(ts) == 2 and summed[0] == summed[1]
+
+
 @LINEAR.declare(lambda operands, attrs: [(i,) for i in range(operands)])
 @define_op(infer=_infer, check=require_numbers, grad=Chosen(_saving_the_others))
 def _einsum(*ts: Array, equation: str) -> Array:
     dtype = ts[0].dtype
-    wide = jnp.promote_types(dtype, jnp.float32) if dtype.kind not in "iu" else dtype
-    return jnp.einsum(equation, *ts, preferred_element_type=wide).astype(dtype)
+    if not _is_one_matmul(equation, ts):
+        ts = tuple(map(widened, ts))  # Otherwise, each step would round to half precision.
+    return jnp.einsum(equation, *ts, preferred_element_type=ts[0].dtype).astype(dtype)
 
 
 def einsum(equation: str, *ts: Tensor) -> Tensor:

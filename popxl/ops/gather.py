@@ -14,7 +14,7 @@ from popxl.errors import PopartError
 from popxl.lowering.replicas.sum_hoisting import linear_in
 from popxl.ops._shared.indices import bounded, one_hot_mask
 from popxl.ops._shared.numbers import as_int
-from popxl.ops._shared.precision import widened
+from popxl.ops._shared.precision import repeats_elements, widened
 from popxl.ops._shared.rules import listed, require_ints, resolve_axis
 from popxl.tensor import Tensor
 
@@ -44,6 +44,7 @@ def _take(t: Array, indices: Array, axis: int) -> Array:
 
 
 @linear_in((0,))
+@repeats_elements
 @define_op(infer=_gathered, check=_check_gather, grad=(by_vjp(1), STOP))
 def _gather(t: Array, indices: Array, *, axis: int, groups: int) -> Array:
     axis %= t.ndim

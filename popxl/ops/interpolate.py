@@ -15,7 +15,7 @@ from popxl.errors import PopartError
 from popxl.lowering.replicas.sum_hoisting import linear_in
 from popxl.ops._shared.choices import require_one_of
 from popxl.ops._shared.numbers import as_items, as_number
-from popxl.ops._shared.precision import widened
+from popxl.ops._shared.precision import repeats_elements, widened
 from popxl.ops._shared.rules import require_floats
 from popxl.tensor import Tensor
 
@@ -104,6 +104,7 @@ def _check_interpolate(
 
 
 @linear_in((0,))
+@repeats_elements
 @define_op(infer=_resized, check=_check_interpolate, grad=by_vjp())
 def _interpolate(
     t: Array, *, scales: tuple[float, ...], mode: str, rounding: str, transformation: str

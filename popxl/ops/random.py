@@ -66,7 +66,10 @@ def _check_uniform(seed_tensor: Value, *, spec: Spec, low: float, high: float) -
 def _random_uniform(seed_tensor: Array, *, spec: Spec, low: float, high: float) -> Array:
     dtype = spec.dtype._native
     if not spec.dtype.is_int:
-        return (float(low) + float(high - low) * _fractions(seed_tensor, spec)).astype(dtype)
+        drawn = (float(low) + float(high - low) * _fractions(seed_tensor, spec)).astype(dtype)
+        # A draw that is close to `high` would round to it.
+        last = np.nextafter(scalar(high, dtype), scalar(low, dtype))
+        return jnp.minimum(drawn, last) if low <= high else jnp.maximum(drawn, last)
     bits, count = random_bits(seed_tensor, spec.shape), int(high) - int(low) + 1
     offsets = bits % np.uint64(count) if count < 2**64 else bits
     return offsets.astype(dtype) + scalar(low, dtype)
@@ -79,7 +82,7 @@ def random_uniform(
     high: float = 1.0,
     dtype: dtypes.dtype = dtypes.float32,
 ) -> Tensor:
-    """Return values drawn evenly from `low` to `high`. For integers, both ends are included.
+    """Return values drawn evenly from `low` to `high`. Only integers include `high`.
 
     Equal seeds give equal values, also on different replicas and in different runs.
     """

@@ -3,6 +3,7 @@
 `axis` is an int or a list, and None means every axis. An empty list reduces nothing.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -215,13 +216,37 @@ def _check_cumsum(t: Value, dim: Value, *, axis: int) -> None:
     resolve_axis(axis, t.rank, t)
 
 
+def _running_sums(x: Array, axis: int) -> Array:
+    """Sum within short blocks, and add to each block the running sum of those before it.
+
+    XLA does the same, but not with whole rows shifted against each other, which a CPU vectorises.
+    """
+    length, size = x.shape[axis], 8
+    if length <= 256 or not x.size:
+        return lax.cumsum(x, axis % x.ndim)
+    x = jnp.moveaxis(x, axis, -1)
+    # The barriers keep other work from being fused into the sums, which would make them scalar.
+    padded = lax.optimization_barrier(jnp.pad(x.reshape(-1, length), [(0, 0), (size, 0)]))
+    place = lax.iota(jnp.int32, length) & (size - 1)
+    terms = [
+        jnp.where(place >= size - shift, padded[:, shift : shift + length], 0)
+        for shift in range(1, size + 1)
+    ]
+    # The first block is the padding, so the running sums of these come one block late.
+    blocks = padded[:, : math.ceil(length / size) * size].reshape(len(padded), -1, size)
+    before = lax.optimization_barrier(_running_sums(blocks.sum(2, x.dtype), 1))
+    before = lax.optimization_barrier(jnp.repeat(before, size, 1))
+    sums = functools.reduce(jnp.add, terms) + before[:, :length]
+    return jnp.moveaxis(sums.reshape(x.shape), -1, axis)
+
+
 def _cumsum_grad(grad: Array, t: Array, dim: Any, *, axis: int) -> Array:
-    return lax.cumsum(widened(grad), axis % t.ndim, reverse=True)
+    return jnp.flip(_running_sums(jnp.flip(widened(grad), axis), axis), axis)
 
 
 @define_op(infer=same_as_input, check=_check_cumsum, grad=(by_hand(_cumsum_grad, 0), STOP))
 def _cumsum(t: Array, dim: Array, *, axis: int) -> Array:
-    return lax.cumsum(widened(t), axis % t.ndim).astype(t.dtype)
+    return _running_sums(widened(t), axis).astype(t.dtype)
 
 
 def cumsum(t: Tensor, dim: int = 0) -> Tensor:

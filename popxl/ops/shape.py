@@ -17,6 +17,7 @@ from popxl.errors import PopartError
 from popxl.lowering.replicas.sum_hoisting import LINEAR, linear_in
 from popxl.ops._shared.choices import require_one_of
 from popxl.ops._shared.numbers import as_int, as_ints, as_items, as_number, scalar
+from popxl.ops._shared.precision import repeats_elements
 from popxl.ops._shared.rules import listed, resized, resolve_axis
 from popxl.tensor import Tensor
 
@@ -226,6 +227,7 @@ def _padded(t: Value, *, widths: tuple[Shape, ...], mode: str, value: float) -> 
     return Spec(tuple([size + sum(pair) for size, pair in axes]), t.dtype)
 
 
+@repeats_elements
 @define_op(infer=_padded, grad=by_vjp())
 def _pad(t: Array, *, widths: tuple[Shape, ...], mode: str, value: float) -> Array:
     if mode == "constant":

@@ -1,12 +1,13 @@
-"""Ops that depend on the order of the elements' values."""
+"""Ops that depend on the order of the values. NaN ranks highest, and -0.0 equals 0.0."""
 
 import itertools
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from popxl import dtypes
 from popxl._build.emit import emit, emit_all
@@ -15,6 +16,7 @@ from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
 from popxl.ops._shared.numbers import as_int, as_number, scalar
+from popxl.ops._shared.ranking import at_positions, highest, key_of_rank, keys_of
 from popxl.ops._shared.reduced_axes import (
     Axes,
     emit_reduction,
@@ -32,23 +34,42 @@ def _position(t: Value, *, axes: Shape, keepdims: bool) -> Spec:
     return Spec(reduced(t, axes=axes, keepdims=keepdims).shape, dtypes.int32)
 
 
-@define_op(infer=_position, check=require_candidates, grad=STOP)
+def _require_int32_positions(t: Value, axes: Shape) -> None:
+    if (count := math.prod(t.shape[axis] for axis in axes)) > 2**31:
+        raise PopartError(
+            f"positions are int32, which cannot tell {count} elements of {t} apart. Reshape it "
+            "into rows of at most 2**31 elements, and work on those."
+        )
+
+
+def _check_selection(t: Value, *, axes: Shape, keepdims: bool) -> None:
+    require_candidates(t, axes=axes)
+    _require_int32_positions(t, axes)
+
+
+def _as_rows(t: Array, axes: Shape) -> Array:
+    """Return a matrix with a row for each set of elements that lie along `axes`."""
+    moved, kept = jnp.moveaxis(t, axes, range(-len(axes), 0)), t.ndim - len(axes)
+    return moved.reshape(math.prod(moved.shape[:kept]), math.prod(moved.shape[kept:]))
+
+
+@define_op(infer=_position, check=_check_selection, grad=STOP)
 def _argmax(t: Array, *, axes: Shape, keepdims: bool) -> Array:
-    return lax.argmax(t, axes[0], jnp.int32).reshape(reduced_shape(t.shape, axes, keepdims))
+    return highest(keys_of(_as_rows(t, axes)), 1).reshape(reduced_shape(t.shape, axes, keepdims))
 
 
 def argmax(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
-    """Return the int32 position of the largest value along `dim`. The first tie, or NaN, wins."""
+    """Return the int32 position of the first largest value along `dim`. NaN counts as largest."""
     return emit_reduction(_argmax, t, as_int("dim", dim), keepdim)
 
 
-@define_op(infer=_position, check=require_candidates, grad=STOP)
+@define_op(infer=_position, check=_check_selection, grad=STOP)
 def _argmin(t: Array, *, axes: Shape, keepdims: bool) -> Array:
-    return lax.argmin(t, axes[0], jnp.int32).reshape(reduced_shape(t.shape, axes, keepdims))
+    return highest(~keys_of(_as_rows(t, axes)), 1).reshape(reduced_shape(t.shape, axes, keepdims))
 
 
 def argmin(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
-    """Return the int32 position of the smallest value along `dim`. The first tie, or NaN, wins."""
+    """Return the int32 position of the first smallest value along `dim`. NaN counts as largest."""
     return emit_reduction(_argmin, t, as_int("dim", dim), keepdim)
 
 
@@ -66,19 +87,24 @@ def _median_grad(grad: Array, t: Array, index: Array, *, axes: Shape, keepdims: 
 
 @define_op(
     infer=lambda t, **attrs: [reduced(t, **attrs), _position(t, **attrs)],
-    check=require_candidates,
+    check=_check_selection,
     grad=by_hand(_median_grad, results=(1,)),
 )
 def _median(t: Array, *, axes: Shape, keepdims: bool) -> tuple[Array, Array]:
-    count = math.prod(t.shape[axis] for axis in axes)
-    rows = jnp.moveaxis(t, axes, range(-len(axes), 0)).reshape(-1, count)
-    values, positions = lax.sort_key_val(rows, lax.broadcasted_iota(jnp.int32, rows.shape, 1))
-    middle, shape = (count - 1) // 2, reduced_shape(t.shape, axes, keepdims)
-    return values[:, middle].reshape(shape), positions[:, middle].reshape(shape)
+    rows, shape = _as_rows(t, axes), reduced_shape(t.shape, axes, keepdims)
+    keys = keys_of(rows)
+    middle = key_of_rank(keys, (rows.shape[1] - 1) // 2)[:, None]
+    # The first NaN is preferred to the first element with the middle key.
+    preference = jnp.where(jnp.isnan(rows), np.uint8(2), keys == middle)
+    positions = highest(preference, 1)
+    return at_positions(rows, positions).reshape(shape), positions.reshape(shape)
 
 
 def median(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Return the middle value over `axis`. Of two it is the lower one, never their average."""
+    """Return the middle value over `axis`. Of two it is the lower one, never their average.
+
+    Any NaN makes it NaN. Of equal elements, the first gets the gradient.
+    """
     return emit_reduction(_median, t, axis, keepdims)
 
 
@@ -94,14 +120,20 @@ def _topk_grad(grad: Array, t: Array, indices: Array, *, k: int, axis: int, larg
     return jnp.put_along_axis(jnp.zeros(t.shape, t.dtype), indices, grad, axis, inplace=False)
 
 
-@define_op(infer=_top_types, check=require_reals, grad=by_hand(_topk_grad, results=(1,)))
-def _topk(t: Array, *, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
-    def keyed(x: Array) -> Array:
-        # Negation would leave the least integer where it is.
-        return x if largest else ~x if x.dtype.kind in "iu" else -x
+def _check_topk(t: Value, *, axis: int, **attrs: Any) -> None:
+    require_reals(t)
+    _require_int32_positions(t, (axis,))
 
-    keys, indices = lax.top_k(keyed(jnp.moveaxis(t, axis, -1)), k)
-    return jnp.moveaxis(keyed(keys), -1, axis), jnp.moveaxis(indices, -1, axis)
+
+@define_op(infer=_top_types, check=_check_topk, grad=by_hand(_topk_grad, results=(1,)))
+def _topk(t: Array, *, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
+    rows, others = _as_rows(t, (axis,)), reduced_shape(t.shape, (axis % t.ndim,), keepdims=False)
+    positions = highest(keys_of(rows) if largest else ~keys_of(rows), k)
+
+    def along_axis(found: Array) -> Array:
+        return jnp.moveaxis(found.reshape(*others, k), -1, axis)
+
+    return along_axis(at_positions(rows, positions)), along_axis(positions)
 
 
 def topk(
@@ -114,7 +146,8 @@ def topk(
 ) -> tuple[Tensor, Tensor]:
     """Return the `k` largest or smallest values along `axis`, and their int32 positions.
 
-    They are always sorted, the most extreme first. Of equal values, the earlier comes first.
+    They are always sorted, the most extreme first. Of equal values, the earlier comes first. NaN
+    counts as largest.
     """
     k, axis = as_int("k", k), as_int("axis", axis)
     values, indices = emit_all(_topk, t, k=k, axis=axis, largest=bool(largest))

@@ -8,20 +8,11 @@ from popxl import ops
 from popxl.errors import ApplicationRuntimeError
 from popxl.ops import var_updates
 from tests.programs import run
+from tests.values import helpers
 
 
 def gradients(function, *arrays):
-    """Return the gradients of the sum of the result of `function`."""
-
-    def build(*tensors):
-        graph = popxl.gir().create_graph(function, *tensors)
-        (result,) = graph.outputs
-        info = popxl.transforms.autodiff(graph)
-        site = ops.call_with_info(graph, *tensors)
-        ones = popxl.constant(np.ones(result.shape), result.dtype)
-        return ops.call(info.graph, ones, inputs_dict=info.inputs_dict(site))
-
-    return [grad.tolist() for grad in run(build, *arrays)]
+    return [grad.tolist() for grad in helpers.gradients(function, *arrays)]
 
 
 def test_clip_keeps_float16_finite_but_not_bfloat16():

@@ -28,6 +28,8 @@ def check_float8_operands(log2_scale: Tensor, **operands: Tensor) -> None:
 
 def pow2scaled(x: Array, log2_scale: Array) -> Array:
     """Return `x * 2**log2_scale` in float32, exactly, so that the caller's cast rounds once."""
+    # A scale that was not checked is limited, so that no float8 value leaves the normal range.
+    exponent = jnp.clip(log2_scale, -96, 96)
     # `exp2` is only approximate, so the factor is assembled from its bits.
-    factor = lax.bitcast_convert_type((log2_scale + 127) << 23, jnp.float32)
+    factor = lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
     return x.astype(jnp.float32) * factor

@@ -5,6 +5,13 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from popxl.core.op import OpTable
+
+REPEATING = OpTable[bool]("ops that repeat elements")
+# Declares that an op may copy one element to several places. It needs no more precision for that,
+# but its gradient is a sum, so `jax.vjp` is given the operand in float32.
+repeats_elements = REPEATING.declare(True)
+
 
 def widened(x: Array) -> Array:
     """Return `x` as float32 if it is a narrower float, so that a formula rounds only once."""

@@ -27,6 +27,7 @@ from popxl.ops._shared.factors import (
 )
 from popxl.ops._shared.indices import bounded
 from popxl.ops._shared.numbers import as_int, as_number
+from popxl.ops._shared.precision import widened
 from popxl.ops._shared.rules import (
     broadcast_shapes,
     listed,
@@ -36,6 +37,7 @@ from popxl.ops._shared.rules import (
     require_numbers,
     require_reals,
     require_same_dtype,
+    resized,
     resolve_axis,
     same_as_input,
 )
@@ -202,11 +204,20 @@ def _check_sparse(
 def _sparse_accumulate_(
     t: Array, X: Array, indices: Array, *factors: Array, f: Factor, axis: int
 ) -> Array:
-    if not t.size:
+    if not t.size or not X.size:
         return t
     _, x, scale = _terms(t, X, factors, f)
-    slices = (slice(None),) * (axis % t.ndim) + (bounded(indices, t.shape[axis]),)
-    return t.at[slices].add((scale * x).astype(t.dtype), mode="drop")
+    length, before = t.shape[axis], (slice(None),) * (axis % t.ndim)
+    indices = bounded(indices, length).ravel()
+    terms = (scale * x).reshape(resized(t.shape, len(before), len(indices)))
+    if terms.dtype == t.dtype or t.dtype.kind in "iu":
+        return t.at[*before, indices].add(terms.astype(t.dtype), mode="drop")
+    # Only the slices that change are widened. Each is summed in the place of its first term.
+    places = jnp.arange(len(indices), dtype=indices.dtype)
+    first = jnp.full(length + 1, len(indices), places.dtype).at[indices].min(places)[indices]
+    sums = widened(jnp.take(t, indices, axis, mode="clip")).at[*before, first].add(terms)
+    targets = jnp.where(first == places, indices, length)
+    return t.at[*before, targets].set(sums.astype(t.dtype), mode="drop")
 
 
 def sparse_accumulate_(

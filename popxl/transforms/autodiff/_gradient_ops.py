@@ -13,6 +13,7 @@ from popxl.core.gradient import STOP, Chosen, Computed, GradRule, by_hand, by_vj
 from popxl.core.ir import Node
 from popxl.core.op import Forward, Spec, define_op
 from popxl.lowering.replicas.sum_hoisting import LINEAR, SUMMED, OperandSets, linear_in
+from popxl.ops._shared.precision import REPEATING, widened
 from popxl.ops._shared.rules import same_as_input
 
 
@@ -105,6 +106,8 @@ class _Gradient:
             for i, spec in enumerate(types):
                 if spec.dtype is dtype and not self._stops(i):
                     operands[i] = operands[i].astype(jnp.float64)
+        if self.forward.op in REPEATING:
+            operands[self.operand] = widened(operands[self.operand])
 
         def results_with_gradients(x: Array) -> list[Array]:
             results = compute(*operands[: self.operand], x, *operands[self.operand + 1 :])
@@ -154,5 +157,5 @@ def _unbroadcast(grad: Array, spec: Spec) -> Array:
     axes = tuple(axis for axis, size in enumerate(padded) if size != shape[axis])
     grad = jnp.broadcast_to(grad, shape)
     if axes:
-        grad = grad.sum(axes)
+        grad = widened(grad).sum(axes)
     return grad.reshape(spec.shape).astype(spec.dtype._native)

@@ -48,7 +48,9 @@ def extremum_row(op, function):
 def position_row(op, function):
     return Row(
         op,
-        lambda t, dim=0, keepdim=False: function(t, dim, keepdims=keepdim),
+        lambda t, dim=0, keepdim=False: function(
+            np.where(np.isnan(t), np.inf, t), dim, keepdims=keepdim
+        ),
         [
             Case(sample((4, 3))),
             Case(sample((2, 3, 4), np.float16), -2, True),

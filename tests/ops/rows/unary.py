@@ -60,7 +60,7 @@ WITH_IN_PLACE_FORM = {
     ops.exp_: Row(ops.exp, np.exp, unary_cases(FLOATS + COMPLEX), saves=["result"]),
     ops.relu_: Row(
         ops.relu,
-        lambda t: np.where(t > 0, t, 0),
+        lambda t: np.maximum(t, 0),
         [*unary_cases(FLOATS + INTS), AT_EDGES, AT_ZERO],
         gradient=lambda g, t: g * (t > 0),
         saves=["result"],

@@ -1,0 +1,191 @@
+"""What each op promises about its own result, at sizes at which XLA changes its methods."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import popxl
+from popxl import ops
+from popxl.ops import var_updates
+from tests.ops.table import BFLOAT16
+from tests.programs import run
+from tests.values.helpers import gradients, gradients_of, long
+
+# More ones than either half type can count one by one, and a number that both can hold.
+MANY = 8192
+
+halves = pytest.mark.parametrize("dtype", [long(np.float16), BFLOAT16])
+
+
+def assert_all(results, expected):
+    for name, result in results.items():
+        assert_array_equal(result.astype(float), np.broadcast_to(expected, result.shape), name)
+
+
+def run_named(functions, *arrays):
+    results = run(lambda *ts: [function(*ts) for function in functions.values()], *arrays)
+    return dict(zip(functions, results, strict=True))
+
+
+def ones(shape, like):
+    return popxl.constant(np.ones(shape), like.dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, *(long(d) for d in (np.float16, BFLOAT16))])
+def test_elementwise_ops_and_scatters_keep_nan(dtype):
+    def scattered(x, reduction, **start):
+        return ops.scatter_reduce(x, popxl.constant(np.zeros(MANY, int)), reduction, **start)
+
+    functions = {
+        "relu": lambda x: ops.relu(x)[3],
+        "relu_": lambda x: ops.relu_(-x)[3],
+        "gelu": lambda x: ops.gelu(x)[3],
+        "geluerf": lambda x: ops.geluerf(x)[3],
+        "swish": lambda x: ops.swish(x)[3],
+        "clip": lambda x: ops.clip(x, 0, 6)[3],
+        "maximum": lambda x: ops.maximum(ones((), x), x, ones((), x))[3],
+        "minimum": lambda x: ops.minimum(x, ones((), x))[3],
+        "median": ops.median,
+        "average_pool": lambda x: ops.average_pool(x.reshape((1, 1, -1)), [4], [4])[0, 0, 0],
+        "scatter max": lambda x: scattered(x, "max", axis_size=1),
+        "scatter min": lambda x: scattered(x, "min", axis_size=1),
+        "scatter onto NaN": lambda x: scattered(ones(MANY, x), "max", initial_values=x[3:4]),
+    }
+    x = np.ones(MANY, dtype)
+    x[3] = np.nan
+    assert_all(run_named(functions, x), np.nan)
+
+
+@halves
+def test_sums_of_half_precision_are_taken_in_float32(dtype):
+    def image(x):
+        return x.reshape((1, MANY // 16, 4, 4))
+
+    def sparse(x, zeros):
+        return var_updates.sparse_accumulate_(x * 0, x, zeros)[0]
+
+    functions = {
+        "sum": lambda x, zeros: ops.sum(x),
+        "mean": lambda x, zeros: ops.mean(x * MANY),
+        "l1": lambda x, zeros: ops.l1(x),
+        "sumsquare": lambda x, zeros: ops.sumsquare(x),
+        "cumsum": lambda x, zeros: ops.cumsum(x)[-1],
+        "matmul": lambda x, zeros: x @ x,
+        "einsum": lambda x, zeros: ops.einsum("i,i", x, x),
+        "einsum of one": lambda x, zeros: ops.einsum("i->", x),
+        "einsum of three": lambda x, zeros: ops.einsum("i,i,j->j", x * 256, x, x[:1] / 256),
+        "einsum that broadcasts": lambda x, zeros: ops.einsum("i,i", x, x[:1]),
+        "conv": lambda x, zeros: ops.conv(image(x), image(x)),
+        "average_pool": lambda x, zeros: ops.average_pool(x.reshape((1, 1, -1)) * MANY, [MANY]),
+        "scatter_reduce": lambda x, zeros: ops.scatter_reduce(x, zeros, "sum", axis_size=1),
+        "sparse_accumulate_": sparse,
+    }
+    assert_all(run_named(functions, np.ones(MANY, dtype), np.zeros(MANY, np.int32)), MANY)
+
+
+@halves
+def test_gradients_of_half_precision_are_summed_in_float32(dtype):
+    def zeros(*shape):
+        return popxl.constant(np.zeros(shape, int))
+
+    def boxes(x):
+        corners = popxl.constant(np.zeros((MANY, 4)), x.dtype)
+        return ops.roi_align(x.reshape((1, 1, 1, 1)), corners, zeros(MANY), (1, 1), 1, 1)
+
+    # Each of these uses its one element MANY times.
+    functions = {
+        "gather": lambda x: ops.gather(x, zeros(MANY)),
+        "subscript": lambda x: x[zeros(MANY)],
+        "add": lambda x: x + ones(MANY, x),
+        "mul": lambda x: x * ones(MANY, x),
+        "where": lambda x: ops.where(zeros(MANY), ones(1, x), x),
+        "matmul": lambda x: x.reshape((1, 1, 1)) @ ones((MANY, 1, 1), x),
+        "einsum": lambda x: ops.einsum("i,i->i", x, ones(MANY, x)),
+        "pad": lambda x: ops.pad(x, (0, MANY - 1), "edge"),
+        "dynamic_slice": lambda x: ops.dynamic_slice(x, zeros(), [0], [MANY], False),
+        "nearest": lambda x: ops.interpolate(x, [MANY]),
+        "linear": lambda x: ops.interpolate(x, [MANY], "linear"),
+        "roi_align": boxes,
+        "conv": lambda x: ops.conv(ones((4, 1, 32, 64), x), x.reshape((1, 1, 1, 1))),
+        "cumsum": lambda x: ops.cumsum(ops.pad(x, (0, MANY - 1))),
+    }
+    backward = {name: lambda x, f=f: gradients_of(f, x)[0] for name, f in functions.items()}
+    assert_all(run_named(backward, np.ones(1, dtype)), MANY)
+
+
+def test_the_terms_of_a_broadcast_gradient_may_exceed_float16():
+    terms = np.float16([60000, -60000, 1])
+    assert gradients(lambda x, y: x * y * 2, np.float16(1), terms)[0] == 2
+
+
+@halves
+def test_sparse_accumulate_rounds_each_slice_once(dtype):
+    generator = np.random.default_rng(0)
+    table = generator.integers(-99, 99, (3, 50, 2)).astype(dtype)
+    indices = generator.integers(-2, 52, (40, 60), np.int32)
+    indices[indices % 7 == 0] = -1
+    x = generator.integers(0, 200, (3, 40, 60, 2)).astype(dtype)
+    expected, in_range = table.astype(float), (indices >= 0) & (indices < 50)
+    np.add.at(expected, (slice(None), indices[in_range]), x[:, in_range].astype(float) / 4)
+    actual = run(lambda *ts: var_updates.sparse_accumulate_(*ts, axis=1, f=0.25), table, x, indices)
+    assert_array_equal(actual, expected.astype(dtype))
+
+
+def test_cumsum_along_a_long_axis():
+    x = np.random.default_rng(0).integers(-9, 9, (2, 5003, 3)).astype(np.float32)
+    weights = x[::-1].copy()
+    x[0, 4001, 1], x[1, 77, 2] = np.nan, np.inf
+
+    def build(t, w):
+        return ops.cumsum(t, 1), gradients_of(lambda t, w: ops.cumsum(t, -2) * w, t, w)[0]
+
+    sums, gradient = run(build, x, weights)
+    assert_array_equal(sums, x.cumsum(1))
+    assert_array_equal(gradient, weights[:, ::-1].cumsum(1)[:, ::-1])
+
+
+def test_random_uniform_stays_below_high():
+    ranges = [(0, 1), (-1, 0), (1000, 1008), (-0.3, 0.1)]
+    cases = [(*r, d) for r in ranges for d in (popxl.float32, popxl.float16, popxl.bfloat16)]
+    draws = run(
+        lambda seed: [ops.random_uniform(seed, (10**5,), *c) for c in cases], np.uint32([1, 2])
+    )
+    for (low, high, _), drawn in zip(cases, draws, strict=True):
+        assert float(drawn.min()) == pytest.approx(low, abs=1e-3)
+        assert drawn.max() < np.array(high, drawn.dtype)
+        assert (low + high) / 2 <= float(drawn.max()) < high
+
+
+@pytest.mark.parametrize("replicas", [1, long(2)])
+def test_bfloat16_products_with_many_batch_axes_run(replicas):
+    generator, leading = np.random.default_rng(0), (replicas,) * (replicas > 1)
+    q, k = (generator.integers(0, 2, leading + s) for s in [(3, 3, 3, 1, 128), (3, 3, 128, 64)])
+
+    def products(q, k):
+        stacked = k.reshape((3, 3, 1, 128, 64))
+        return (
+            ops.einsum("bkgts,bksd->btkgd", q, k).transpose((0, 2, 3, 1, 4)),
+            q @ stacked,
+            ops.matmul(q, stacked, output_type=popxl.float32),
+        )
+
+    def build(q, k):
+        return *products(q, k), gradients_of(products, q, k)[0]
+
+    placement = "folded" if leading else None
+    arrays = q.astype(BFLOAT16), k.astype(BFLOAT16)
+    *results, gradient = run(build, *arrays, replicas=replicas, placement=placement)
+    assert_all(dict(zip("abc", results, strict=True)), q @ k[..., None, :, :])
+    assert_all({"gradient": gradient}, 3 * k.sum(-1)[..., None, None, :])
+
+
+def test_the_last_lap_of_a_window_longer_than_its_axis_wins():
+    update = np.arange(MANY + 2, dtype=np.float32)
+    expected = np.empty(7, np.float32)
+    for i, value in enumerate(update):
+        expected[(3 + i) % 7] = value
+
+    def build(t, start, update):
+        return ops.dynamic_update(t, start, update, [0], update.shape, False)
+
+    assert_array_equal(run(build, np.zeros(7, np.float32), np.int32(3), update), expected)
