@@ -6,9 +6,11 @@ callees. Code that does more than append to a body goes through this module, whi
 """
 
 from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from popxl.core.aliasing import Aliases
 from popxl.core.builtins import CALL, CONDITIONAL, REPEAT
+from popxl.core.call_graph import callees_first
 from popxl.core.ir import Body, Kind, Node, Origin, Value
 from popxl.core.op import Op
 
@@ -97,10 +99,8 @@ def add_operand(site: Node, value: Value, by_ref: bool = False, callee: int = 0)
         )
     if by_ref and site.op is CONDITIONAL:
         raise ValueError(f"{value} cannot be passed by reference to {site}, which is a branch.")
-    nodes = value.body.nodes
-    if value.producer is not None and nodes.index(value.producer) >= nodes.index(site):
-        raise ValueError(f"{value} is made after {site}, so it cannot be passed to it.")
-    position = len(site.inputs)
+    _require_made_before(value, site)
+    nodes, position = value.body.nodes, len(site.inputs)
     if site.op is CONDITIONAL and callee == 0:
         position = 1 + bound
         site.attrs = {**site.attrs, "then_inputs": bound + 1}
@@ -109,6 +109,84 @@ def add_operand(site: Node, value: Value, by_ref: bool = False, callee: int = 0)
         site.by_ref |= {position}
     if value.first_consumer is None or nodes.index(value.first_consumer) > nodes.index(site):
         value.first_consumer = site
+
+
+def pass_down(value: Value, body: Body, by_ref: bool = False) -> Value:
+    """Pass `value` along every chain of sites from its own graph to `body`.
+
+    Each graph on the way gains an input, unless all those sites already pass the value to one.
+
+    Returns:
+        What stands for `value` in `body`.
+
+    Raises:
+        ValueError: If a site comes before `value`, or has left an input of its callee unbound.
+        RuntimeError: If `by_ref` is asked of a branch. After either error, nothing has changed.
+    """
+    on_the_way = {body}
+    below = callees_first(value.body)
+    for each in below:
+        if not on_the_way.isdisjoint(each.callees):
+            on_the_way.add(each)
+    entrances = {
+        callee: [
+            _Entrance(parent, site, k)
+            for parent, site in dict.fromkeys(callee.sites)
+            for k in range(len(site.callees))
+            if parent in on_the_way and site.callees[k] is callee
+        ]
+        for callee in reversed(below[:-1])
+        if callee in on_the_way
+    }
+    for each_entrances in entrances.values():
+        for entrance in each_entrances:
+            entrance.check(value, by_ref)
+
+    stands = {value.body: value}
+    for callee, ways_in in entrances.items():
+        common = set.intersection(*(way.positions_of(stands[way.parent]) for way in ways_in))
+        position = min(common, default=len(callee.inputs))
+        if not common:
+            callee.add_input(value.name, value)
+        stands[callee] = callee.inputs[position]
+        for parent, site, k in ways_in:
+            if not common:
+                add_operand(site, stands[parent], callee=k)
+            if by_ref:
+                site.by_ref |= {position}
+    return stands[body]
+
+
+class _Entrance(NamedTuple):
+    """One way into a graph: a site of `parent`, and which of that site's callees the graph is."""
+
+    parent: Body
+    site: Node
+    callee: int
+
+    def positions_of(self, value: Value) -> set[int]:
+        """Return the callee's inputs that hold `value` every time it runs."""
+        carried = len(self.site.outputs) if self.site.op is REPEAT else 0
+        arguments = self.site.arguments(self.callee)
+        return {i for i in range(carried, len(arguments)) if arguments[i] is value}
+
+    def check(self, value: Value, by_ref: bool) -> None:
+        site, callee = self.site, self.site.callees[self.callee]
+        if by_ref and site.op is CONDITIONAL:
+            raise RuntimeError(
+                f"{value} cannot be passed by reference through {site}, which is a branch. Return "
+                "the new value from the branch instead."
+            )
+        if unbound := callee.inputs[len(site.arguments(self.callee)) :]:
+            raise ValueError(f"{site} must bind {unbound} before it can pass {value} too.")
+        if value.body is self.parent:
+            _require_made_before(value, site)
+
+
+def _require_made_before(value: Value, site: Node) -> None:
+    nodes = value.body.nodes
+    if value.producer is not None and nodes.index(value.producer) >= nodes.index(site):
+        raise ValueError(f"{value} is made after {site}, so it cannot be passed to it.")
 
 
 def copy_node(
@@ -135,8 +213,8 @@ def erase_body(body: Body) -> None:
         callee.sites = [site for site in callee.sites if site[0] is not body]
 
 
-def move_into_loop(body: Body, start: int, loop_body: Body, count: int, origin: Origin) -> Node:
-    """Move the nodes of `body` from position `start` on into `loop_body`, which is empty.
+def move_into_loop(body: Body, start: int, name: str, count: int, origin: Origin) -> Node:
+    """Move the nodes of `body` from position `start` on into a new graph called `name`.
 
     One loop that runs them `count` times takes their position, also in `in_sequence`, and is
     returned. It is passed the storage that they use by reference, so their writes add up.
@@ -151,8 +229,15 @@ def move_into_loop(body: Body, start: int, loop_body: Body, count: int, origin: 
             f"{stranded[0]} is an output of {body}, so the op that makes it cannot move into a "
             "loop. Write it to a variable or a stream instead."
         )
+    loop_body = body.program.add_body(f"{name}_subgraph({next(body.program.subgraph_numbers)})")
     closure = _Closure(body, loop_body, is_moved)
-    earlier = dict.fromkeys(n for node in moved for n in node.after if n not in is_moved)
+    # The loop is passed storage, not the results of writes to it, so it needs those edges too.
+    earlier = dict.fromkeys(
+        before
+        for node in moved
+        for before in (*node.after, *(value.producer for value in node.inputs))
+        if before is not None and before not in is_moved
+    )
     del body.nodes[start:]
     for node in moved:
         _move_results(node, loop_body)
