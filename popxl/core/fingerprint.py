@@ -19,7 +19,7 @@ def fingerprint(program: Program) -> bytes:
         digest.update(repr(facts).encode(errors="backslashreplace"))
 
     add(program.replicas, program.transfers, options.throwIfLog2ScaleTensorNotInRange)
-    add(options.groupNormStridedChannelGrouping)
+    add(options.groupNormStridedChannelGrouping, options.enableStochasticRounding)
     add(sorted(options.engineOptions.items()))
     for weight in program.weights.values():
         home = weight.home

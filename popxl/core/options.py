@@ -69,11 +69,6 @@ _TUNING: dict[str, Any] = {
 
 # What would change results on an IPU, with its default and what happens here instead.
 _NOT_HONOURED: dict[str, tuple[Any, str]] = {
-    "enableStochasticRounding": (
-        False,
-        "results are rounded to nearest, so small updates to float16 weights are lost. "
-        "Keep such weights in float32",
-    ),
     "enableFloatingPointChecks": (False, "an overflow gives infinity or NaN, and raises nothing"),
     "enableGradientAccumulation": (False, "a run executes the main graph once. Use `ops.repeat`"),
     "accumulationFactor": (1, "a run executes the main graph once. Use `ops.repeat`"),
@@ -99,6 +94,7 @@ class SessionOptions:
     enableInplaceAmbiguityChecking: bool = True
     throwIfLog2ScaleTensorNotInRange: bool = True
     groupNormStridedChannelGrouping: bool = False
+    enableStochasticRounding: bool = False
     partialsTypeMatMuls: str = ""
     enableReplicatedGraphs: bool = False
     replicatedGraphCount: int = 1

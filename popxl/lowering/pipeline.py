@@ -34,11 +34,11 @@ from popxl.ssa.inline import inline_single_calls
 from popxl.ssa.ir import Function, Pass, Temp, varying_in
 from popxl.ssa.prune import prune
 
-Home = Value | Buffer
+Home = Value | Buffer | Register
 
 
 class State(NamedTuple):
-    """An array that stays on the devices between runs: a variable, a shard or a remote buffer."""
+    """An array that stays on the devices between runs: a variable, shard, buffer or counter."""
 
     home: Home
     temp: Temp
@@ -164,7 +164,9 @@ def _homes(keys: Sequence[Key]) -> list[Home]:
     return [
         key
         for key in keys
-        if isinstance(key, Buffer) or (isinstance(key, Value) and key.kind is not Kind.STREAM)
+        if key is Register.ROUNDINGS
+        or isinstance(key, Buffer)
+        or (isinstance(key, Value) and key.kind is not Kind.STREAM)
     ]
 
 

@@ -23,6 +23,7 @@ from popxl.ops._shared.factors import (
 )
 from popxl.ops._shared.numbers import as_inexact
 from popxl.ops._shared.precision import widened
+from popxl.ops._shared.rounding import rounds_stochastically
 from popxl.ops._shared.rules import (
     elementwise,
     require_combinable,
@@ -243,6 +244,7 @@ def _saving_factors(term: int) -> Chosen:
 
 
 @linear_in((0, 1))
+@rounds_stochastically
 @define_op(
     infer=same_as_input,
     check=_check_scaled_add,

@@ -21,7 +21,7 @@ def test_tuning_is_stored_silently_and_per_ir(capfd):
     options.partialsTypeMatMuls = "half"
     options.engineOptions["target.extendedMemory"] = "true"
     options.convolutionOptions["partialsType"] = "half"
-    options.enableStochasticRounding = False
+    options.enableFloatingPointChecks = False
     assert ir._pb_ir.getSessionOptions() is options
     assert (options.numIOTiles, options.convolutionOptions) == (64, {"partialsType": "half"})
     other = new_options()
@@ -32,7 +32,7 @@ def test_tuning_is_stored_silently_and_per_ir(capfd):
 @pytest.mark.parametrize(
     ("name", "warning"),
     [
-        ("enableStochasticRounding", "rounded to nearest"),
+        ("enableFloatingPointChecks", "raises nothing"),
         ("enableEngineCashing", "Did you mean `enableEngineCaching`"),
         ("turbo", "unknown"),
     ],

@@ -13,7 +13,7 @@ from popxl.core.checks.validation import blame, unwritable
 from popxl.core.ir import Body, Mode, Node, Program, Value
 from popxl.core.op import Forward, Op, OpTable
 from popxl.core.options import Option, SessionOptions
-from popxl.lowering.functionalise import faults, sites, tables
+from popxl.lowering.functionalise import faults, rounding, sites, tables
 from popxl.lowering.functionalise.printing import PRINTING_OPS, SHOW
 from popxl.lowering.functionalise.scope import COUNTER, FLAG, Cursor, Register, Scope, full
 from popxl.lowering.functionalise.storage import Storage
@@ -83,6 +83,8 @@ class _BodyPass:
         if receives := COLLECTIVES.get(op):
             group = self._group(node, communicates=receives is not Receives.RANK)
             operands = group.exchange(receives, operands[0], node.attrs.get("reduction"))
+        if stochastic := rounding.stochastic_form(node, self._whole.program.options):
+            op, operands = stochastic, (*operands, rounding.take_count(self._scope))
         attrs = _with_options(node.attrs, self._whole.program.options)
         updated = () if op.updates is None else node.written
         results = self._scope.emit_all(op, operands, node.outputs + updated, attrs)

@@ -22,6 +22,12 @@ class Register(enum.Enum):
     ACTIVE = "whether this replica really takes the branch that is being run"
     FAULT = "the fault record"
     PRINTS = "the token that orders prints"
+    ROUNDINGS = "the counter of stochastic roundings, which lasts from run to run"
+
+    @property
+    def id(self) -> str:
+        """What names the register among the variables and buffers of a program's state."""
+        return str(self)
 
 
 class Cursor(NamedTuple):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from popxl.core.ir import Body, Buffer, Value
+from popxl.lowering.functionalise import rounding
 from popxl.lowering.functionalise.scope import FLAG, Key, Register, Scope
 from popxl.lowering.predication import predicate_sides
 from popxl.ssa.ir import BRANCH, CALL, LOOP, Function, Temp, Typed
@@ -100,6 +101,8 @@ def conditional(
     outputs: Sequence[Value],
 ) -> SiteResult:
     """Run the first of `callees` if `condition` holds, and otherwise the second."""
+    rounds = any(Register.ROUNDINGS in callee.writes for callee in callees)
+    count = rounding.take_count(scope) if rounds else None
     branches = [_inside(scope) for _ in callees]
     results = []
     for branch, callee, bound in zip(branches, callees, arguments, strict=True):
@@ -109,7 +112,8 @@ def conditional(
 
     # Both functions get one signature: each passes on the state that only the other writes.
     types: dict[Key, Typed] = {Register.ACTIVE: FLAG, **branches[0].params, **branches[1].params}
-    threaded = list(dict.fromkeys(key for branch in branches for key in branch.changed()))
+    changed = dict.fromkeys(key for branch in branches for key in branch.changed())
+    threaded = [key for key in changed if key is not Register.ROUNDINGS]
     keys = list(dict.fromkeys([Register.ACTIVE, *threaded, *types]))
     functions = []
     for branch, name, extra in zip(branches, ("then", "else"), results, strict=True):
@@ -140,6 +144,8 @@ def conditional(
         after = either(condition, functions, inputs)
     for key, result in zip(threaded, after, strict=False):
         scope.write(key, result)
+    if count:
+        rounding.leap_from(scope, count)
     return SiteResult(after[len(threaded) :], {})
 
 

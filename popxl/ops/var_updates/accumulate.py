@@ -3,6 +3,7 @@
 `X` has the shape of `t` and any numeric dtype. Half precision is computed in float32.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from popxl.core.ir import Value
 from popxl.core.op import Op, define_op
 from popxl.errors import PopartError
 from popxl.lowering.functionalise.bodies import ignores_target
+from popxl.lowering.functionalise.rounding import STOCHASTIC_FORMS
 from popxl.lowering.functionalise.storage import patches_with
 from popxl.lowering.replicas.sum_hoisting import linear_in
 from popxl.ops._shared.factors import (
@@ -28,6 +30,7 @@ from popxl.ops._shared.factors import (
 from popxl.ops._shared.indices import bounded
 from popxl.ops._shared.numbers import as_int, as_number
 from popxl.ops._shared.precision import widened
+from popxl.ops._shared.rounding import rounds_stochastically, stochastically_rounded
 from popxl.ops._shared.rules import (
     broadcast_shapes,
     listed,
@@ -82,6 +85,7 @@ def _terms(t: Array, X: Array, factors: tuple[Array, ...], f: Factor) -> list[Ar
 
 
 @linear_in((0, 1))
+@rounds_stochastically
 @_define_update(_check_update)
 def _accumulate_(t: Array, X: Array, *factors: Array, f: Factor) -> Array:
     old, x, scale = _terms(t, X, factors, f)
@@ -96,6 +100,7 @@ def accumulate_(t: Tensor, X: Tensor, f: float | Tensor | None = None) -> Tensor
     return _emit_update(_accumulate_, t, X, f=1 if f is None else f)
 
 
+@rounds_stochastically
 @_define_update(_check_float_update)
 def _accumulate_square_(t: Array, X: Array, *factors: Array, f: Factor) -> Array:
     old, x, scale = _terms(t, X, factors, f)
@@ -108,6 +113,7 @@ def accumulate_square_(t: Tensor, X: Tensor, f: float | Tensor = 1.0) -> Tensor:
 
 
 @linear_in((0, 1))
+@rounds_stochastically
 @_define_update(_check_float_update)
 def _accumulate_mean_(t: Array, X: Array, step: Array) -> Array:
     dtype = update_dtype(t)
@@ -127,6 +133,7 @@ def accumulate_mean_(t: Tensor, X: Tensor, step: float | Tensor) -> Tensor:
 
 
 @linear_in((0, 1))
+@rounds_stochastically
 @_define_update(_check_float_update)
 def _accumulate_moving_average_(t: Array, X: Array, *factors: Array, f: Factor) -> Array:
     old, x, decay = _terms(t, X, factors, f)
@@ -138,6 +145,7 @@ def accumulate_moving_average_(t: Tensor, X: Tensor, f: float | Tensor) -> Tenso
     return _emit_update(_accumulate_moving_average_, t, X, f=f)
 
 
+@rounds_stochastically
 @_define_update(_check_float_update)
 def _accumulate_moving_average_square_(t: Array, X: Array, *factors: Array, f: Factor) -> Array:
     old, x, decay = _terms(t, X, factors, f)
@@ -158,6 +166,7 @@ def _check_scale(t: Value, *factors: Value, f: Factor) -> None:
 
 
 @linear_in((0,))
+@rounds_stochastically
 @_define_update(_check_scale)
 def _accumulator_scale_(t: Array, *factors: Array, f: Factor) -> Array:
     dtype = update_dtype(t, factors, f)
@@ -199,10 +208,14 @@ def _check_sparse(
         raise PopartError(f"{X} must have the shape {shape}, to fit {listed(t, indices)}.")
 
 
-@patches_with(operand=1)
-@_define_update(_check_sparse)
-def _sparse_accumulate_(
-    t: Array, X: Array, indices: Array, *factors: Array, f: Factor, axis: int
+def _add_to_slices(
+    t: Array,
+    X: Array,
+    indices: Array,
+    *factors: Array,
+    f: Factor,
+    axis: int,
+    narrow: Callable[..., Array],
 ) -> Array:
     if not t.size or not X.size:
         return t
@@ -217,7 +230,21 @@ def _sparse_accumulate_(
     first = jnp.full(length + 1, len(indices), places.dtype).at[indices].min(places)[indices]
     sums = widened(jnp.take(t, indices, axis, mode="clip")).at[*before, first].add(terms)
     targets = jnp.where(first == places, indices, length)
-    return t.at[*before, targets].set(sums.astype(t.dtype), mode="drop")
+    return t.at[*before, targets].set(narrow(sums, t.dtype), mode="drop")
+
+
+@patches_with(operand=1)
+@_define_update(_check_sparse)
+def _stochastic_sparse_accumulate_(*operands: Array, **attrs: Any) -> Array:
+    narrow = functools.partial(stochastically_rounded, counter=operands[-1])
+    return _add_to_slices(*operands[:-1], **attrs, narrow=narrow)
+
+
+@STOCHASTIC_FORMS.declare(_stochastic_sparse_accumulate_)
+@patches_with(operand=1)
+@_define_update(_check_sparse)
+def _sparse_accumulate_(t: Array, X: Array, indices: Array, *factors: Array, **attrs: Any) -> Array:
+    return _add_to_slices(t, X, indices, *factors, **attrs, narrow=jnp.astype)
 
 
 def sparse_accumulate_(

@@ -21,6 +21,7 @@ from popxl.ops._shared.factors import (
     split_factors,
     update_dtype,
 )
+from popxl.ops._shared.rounding import rounds_stochastically
 from popxl.ops._shared.rules import require_combinable, require_floats, same_as_input
 from popxl.tensor import Tensor
 
@@ -165,6 +166,7 @@ def _check_var_update(t: Value, x: Value, *factors: Value, **attrs: Factor) -> N
 
 
 @on_any_ipu()
+@rounds_stochastically
 @define_op(infer=same_as_input, check=_check_var_update, grad=STOP, is_var_update=True)
 def _adam_var_update(
     t: Array,

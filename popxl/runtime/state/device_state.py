@@ -12,6 +12,7 @@ from jax.sharding import Sharding, make_single_device_sharding
 
 from popxl.core.ir import Buffer, Slot, Weight
 from popxl.lowering.entry import Entry
+from popxl.lowering.functionalise.scope import Register
 from popxl.lowering.pipeline import Home, State
 from popxl.lowering.target import HOST_MEMORY
 from popxl.runtime.distributed import job
@@ -36,10 +37,14 @@ class DeviceState:
         self._positions = {state.home: i for i, state in enumerate(self._states)}
         self.written: list[Any] = []
         self.read: list[Any] = []
+        self._roundings = np.zeros((), np.uint64)
         self.release()
 
     def release(self) -> None:
-        """Free the arrays."""
+        """Free the arrays. The counter of roundings is kept, so that no bits are used twice."""
+        position = self._positions.get(Register.ROUNDINGS)
+        if position is not None and self.written and _holds_data(self.written[position]):
+            self._roundings = np.array(self.written[position].addressable_data(0)).reshape(())
         self.written = [None] * len(self._entry.lowered.written)
         self.read = [None] * len(self._entry.lowered.read)
 
@@ -57,6 +62,9 @@ class DeviceState:
                 arrays, index = self._locate(state)
                 if isinstance(state.home, Buffer):
                     self._fill_buffer(state, residents.get(state.home, ()))
+                elif state.home is Register.ROUNDINGS:
+                    if not _holds_data(arrays[index]):
+                        arrays[index] = self._put(state, lambda replica: self._roundings)
                 elif state.home in residents:
                     arrays[index] = None  # Freed first, so that there is never a third copy.
                     content = functools.partial(content_for, residents[state.home][0])
@@ -133,6 +141,14 @@ class DeviceState:
 
 def _home_of(weight: Weight) -> Home:
     return weight.home.buffer if isinstance(weight.home, Slot) else weight.home
+
+
+def _holds_data(array: Array | None) -> bool:
+    """Whether `array` exists, was not donated, and is not the result of a run that failed."""
+    try:
+        return array is not None and not array.is_deleted() and array.block_until_ready().is_ready()
+    except jax.errors.JaxRuntimeError:
+        return False
 
 
 def _copy_to(device: Any, memory: str, data: np.ndarray) -> Array:
