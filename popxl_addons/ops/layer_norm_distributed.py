@@ -20,8 +20,9 @@ def layer_norm_distributed(
     """
     check_operands(t=t, w=w, b=b)
     values = t._value, w._value, b._value
-    if not t.shape[1:] == w.shape == b.shape or t.rank != 2:
-        error = PopartError if (t.rank, w.rank, b.rank) == (2, 1, 1) else AssertionError
+    ranks_fit = (t.rank, w.rank, b.rank) == (2, 1, 1)
+    if not (ranks_fit and t.shape[1:] == w.shape == b.shape):
+        error = PopartError if ranks_fit else AssertionError
         raise error(f"{listed(*values)} must have the shapes (N, H), (H,) and (H,).")
     require_floats(*values)
 

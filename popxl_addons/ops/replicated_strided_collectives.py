@@ -3,8 +3,11 @@
 `op` is "add" or "mean". A `group` of None is all replicas.
 """
 
+import popxl
 from popxl import ReplicaGrouping, Tensor, ops
 from popxl.ops.collectives.collectives import CollectiveOps
+from popxl_addons.graph import GraphWithNamedArgs
+from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.ops._all_reduce import (
     all_reduce_identical_grad_inputs,
     all_reduce_identical_inputs,
@@ -15,6 +18,7 @@ from popxl_addons.ops._all_reduce import (
 __all__ = [
     "replicated_all_gather_strided",
     "replicated_all_reduce_strided",
+    "replicated_all_reduce_strided_graph",
     "replicated_all_reduce_strided_identical_grad_inputs",
     "replicated_all_reduce_strided_identical_inputs",
     "replicated_reduce_scatter_strided",
@@ -42,6 +46,24 @@ def replicated_all_reduce_strided_identical_grad_inputs(
 ) -> Tensor:
     """Return the reduction of `t` over each `group`. Each replica's gradient passes through."""
     return emit_all_reduce(all_reduce_identical_grad_inputs, t, one_of(op, *_REDUCTIONS), group)
+
+
+def replicated_all_reduce_strided_graph(
+    tensors: NamedTensors,
+    op: CollectiveOps = "add",
+    group: ReplicaGrouping | None = None,
+    use_io_tiles: bool = False,
+) -> tuple[GraphWithNamedArgs, list[str]]:
+    """Return a graph that all-reduces tensors like `tensors`, and the sorted keys of its outputs.
+
+    Its inputs are named arguments with the same keys. `use_io_tiles` has no effect.
+    """
+    keys, examples = tensors.unpack()
+    with popxl.gir().create_empty_graph("replica_reduce") as graph:
+        for t in examples:
+            term = popxl.graph_input(t.shape, t.dtype, t.name, meta_shape=t.meta_shape)
+            popxl.graph_output(replicated_all_reduce_strided(term, op, group))
+    return GraphWithNamedArgs(graph, NamedTensors.pack(keys, graph.inputs)), list(keys)
 
 
 def replicated_reduce_scatter_strided(

@@ -6,13 +6,14 @@ import pytest
 import popxl
 from popxl import ops
 from popxl.errors import PopartError
+from popxl_addons import NamedTensors
 from popxl_addons.ops import replicated_all_reduce_TP as tp
 from popxl_addons.ops import replicated_strided_collectives as strided
 from popxl_addons.ops.cross_entropy_sharded_loss import cross_entropy_sharded_loss
 from popxl_addons.ops.layer_norm_distributed import layer_norm_distributed
 from tests.addons.against_torch import Row, check, normal, torch, with_gradients
 from tests.ops.table import BFLOAT16
-from tests.programs import run
+from tests.programs import PLACEMENTS, run
 
 F = torch.nn.functional
 REPLICAS, ROWS, COLUMNS, IGNORED = 4, 96, 257, 5
@@ -156,11 +157,24 @@ def test_values_and_gradients():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("placement", ["spread", "folded", "mixed"])
+@pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize("groups", GROUPINGS)
 def test_every_grouping_in_every_placement(groups, placement):
     half = BFLOAT16 if groups == "neighbours" else np.float16
     check(all_rows(GROUPINGS[groups]), [np.float32, half], REPLICAS, placement)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_members_get_the_same_bits(placement):
+    def build(logits, labels):
+        losses = [cross_entropy_sharded_loss(logits, labels, reduction=r) for r in ("none", "mean")]
+        return *losses, tp.replicated_all_reduce_identical_grad_inputs(logits)
+
+    labels = np.arange(5003) % 28 - 7 * np.arange(REPLICAS)[:, None]
+    arrays = np.float32(normal(REPLICAS, 5003, 7)), np.int32(labels)
+    for result in run(build, *arrays, replicas=REPLICAS, placement=placement):
+        assert len({member.tobytes() for member in result}) == 1
 
 
 def test_gradient_of_an_all_reduce_can_be_differentiated_again():
@@ -171,6 +185,18 @@ def test_gradient_of_an_all_reduce_can_be_differentiated_again():
     g = np.array([[1], [2]], np.float32)
     first, second = run(lambda g: with_gradients(backward, [0], g, g), g, replicas=2)
     assert (first.tolist(), second.tolist()) == ([[3], [3]], [[1], [2]])
+
+
+def test_graph_that_reduces_a_tree():
+    def build(b, a):
+        tree = NamedTensors.from_dict({"b": b, "a.w": ops.collectives.replica_sharded_slice(a)})
+        graph, keys = strided.replicated_all_reduce_strided_graph(tree, "mean")
+        assert keys == ["a.w", "b"]
+        assert (graph.args.b.name, graph.args.a.w.meta_shape) == (b.name, (2,))
+        return graph.bind(tree).call()
+
+    a, b = run(build, np.float32([1, 3]), np.float32([[1, 0], [0, 7]]), replicas=2)
+    assert (a.tolist(), b.tolist()) == ([[4], [4]], [2, 2])
 
 
 def test_edges_of_the_sharded_loss():

@@ -1,0 +1,100 @@
+"""Adam with decoupled weight decay."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+import popxl
+from popxl import ReplicaGrouping, Tensor, TensorByRef, ops
+from popxl.ops import var_updates
+from popxl_addons.module import Module
+from popxl_addons.ops._float32 import converted, float32_scalar
+
+__all__ = ["AdamOptimizerStep"]
+
+
+class AdamOptimizerStep(Module):
+    """One step of AdamW on one tensor, in place.
+
+    Its variables are the moments `first_order` and `second_order`, which are sharded if the tensor
+    is, and with bias correction the counter `step`.
+    """
+
+    def build(
+        self,
+        var: TensorByRef,
+        grad: Tensor,
+        replica_grouping: ReplicaGrouping | None = None,
+        *,
+        lr: float | Tensor,
+        beta1: float | Tensor = 0.9,
+        beta2: float | Tensor = 0.999,
+        eps: float | Tensor = 1e-5,
+        weight_decay: float | Tensor = 0.01,
+        first_order_dtype: popxl.dtype = popxl.float16,
+        bias_correction: bool = True,
+        loss_scaling: float | Tensor = 1,
+        global_norm: Tensor | None = None,
+        global_norm_max: float | Tensor | None = None,
+    ) -> None:
+        """Subtract `lr * (m / (sqrt(v) + eps) + weight_decay * var)` from `var`.
+
+        The step is computed in float32. Only what is stored is rounded.
+
+        Args:
+            var: The tensor to update.
+            grad: Its gradient, times `loss_scaling`, in any floating-point dtype.
+            replica_grouping: The replicas that share a value of `var`, and so of the moments.
+            lr: The learning rate. It and the other factors are numbers or scalar tensors.
+            beta1: The decay of the first moment, `m`.
+            beta2: The decay of the second moment, `v`.
+            eps: Added outside the root.
+            weight_decay: Decoupled from the gradient, as in `torch.optim.AdamW`.
+            first_order_dtype: What `m` is stored as. `v` is float32.
+            bias_correction: Whether to correct the moments for having started as zeros.
+            loss_scaling: What the gradient is divided by.
+            global_norm: The norm of all the **unscaled** gradients, to clip by.
+            global_norm_max: The norm to clip to. Needed with `global_norm`.
+        """
+        if global_norm is not None and global_norm_max is None:
+            raise AssertionError("Clipping by `global_norm` needs `global_norm_max` too.")
+        if grad.shape != var.shape:
+            raise ValueError(f"The gradient {grad._value} must have the shape of {var._value}.")
+        first_order = self._add_moment("first_order", var, first_order_dtype, replica_grouping)
+        second_order = self._add_moment("second_order", var, popxl.float32, replica_grouping)
+        step = None
+        if bias_correction:
+            zero = partial(np.zeros, (), np.float32)
+            step = self.add_variable_input("step", zero, popxl.float32, by_ref=True)
+
+        with popxl.in_sequence():
+            factor = 1 / float32_scalar("loss_scaling", loss_scaling)
+            if global_norm is not None and global_norm_max is not None:
+                limit = float32_scalar("global_norm_max", global_norm_max)
+                norm = float32_scalar("global_norm", global_norm)
+                factor = factor * (limit / ops.maximum(norm, limit))
+            grad = converted(grad, popxl.float32) * factor
+
+            m = _update_first_order(first_order, grad, beta1)
+            v = var_updates.accumulate_moving_average_square_(second_order, grad, beta2)
+            weight = converted(var, popxl.float32)
+            update = var_updates.adam_updater(m, v, weight, step, weight_decay, beta1, beta2, eps)
+            ops.scaled_add_(var, update, b=-float32_scalar("lr", lr))
+
+    def _add_moment(
+        self, name: str, var: Tensor, dtype: popxl.dtype, grouping: ReplicaGrouping | None
+    ) -> Tensor:
+        shards = math.prod(var.meta_shape) // var.nelms if var.meta_shape else 1
+        zeros = partial(np.zeros, var.meta_shape if shards > 1 else var.shape, dtype.as_numpy())
+        return self.add_replica_sharded_variable_input(
+            name, zeros, dtype, by_ref=True, replica_grouping=grouping, shard_over=shards
+        )
+
+
+def _update_first_order(stored: Tensor, grad: Tensor, beta1: float | Tensor) -> Tensor:
+    """Update the moment, and return its new value in float32, before it was rounded for storage."""
+    moment = var_updates.accumulate_moving_average_(converted(stored, popxl.float32), grad, beta1)
+    if stored.dtype is not popxl.float32:
+        var_updates.accumulate_moving_average_(stored, grad, beta1)
+    return moment
