@@ -34,3 +34,7 @@ class UnsupportedError(NotImplementedError, AttributeError):
 
     It is an `AttributeError` too, so that `hasattr` answers instead of raising.
     """
+
+
+class SurprisingValueWarning(UserWarning):
+    """A line is valid PopXL, but hardly computes what it seems to, as with `int_tensor * 0.5`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -12,6 +13,7 @@ import popxl
 from popxl import dtypes
 from popxl._base.host_data import is_torch_tensor
 from popxl._base.refusals import Refused
+from popxl._build import surprises
 from popxl._build.tensor_spec import TensorSpec, as_spec
 from popxl.context import get_current_context
 from popxl.core.ipu_tags import ipu_tag_of
@@ -72,6 +74,24 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Tensor, Any], Tenso
         other = self._ensure_tensor(other)
         function = getattr(popxl.ops, op)
         return function(other, self) if reflected else function(self, other)
+
+    return method
+
+
+def _rebinding(op: str, symbol: str) -> Callable[[Tensor, Any], Tensor]:
+    def method(self: Tensor, other: Any) -> Tensor:
+        result = _operator(op)(self, other)
+        surprises.warn_if_not_updated(self._value, symbol)
+        return result
+
+    return method
+
+
+def _comparison(wants_same: bool) -> Callable[[Tensor, object], bool]:
+    def method(self: Tensor, other: object) -> bool:
+        result = (isinstance(other, Tensor) and self._value is other._value) == wants_same
+        surprises.note_comparison(self._value, other, result, sys._getframe().f_back)
+        return result
 
     return method
 
@@ -264,6 +284,10 @@ class Tensor:
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
     __and__, __rand__ = _operator("logical_and"), _operator("logical_and", reflected=True)
     __or__, __ror__ = _operator("logical_or"), _operator("logical_or", reflected=True)
+    __isub__, __imul__ = _rebinding("sub", "-"), _rebinding("mul", "*")
+    __itruediv__, __imod__ = _rebinding("div", "/"), _rebinding("fmod", "%")
+    __ipow__, __imatmul__ = _rebinding("pow", "**"), _rebinding("matmul", "@")
+    __iand__, __ior__ = _rebinding("logical_and", "&"), _rebinding("logical_or", "|")
 
     def __iadd__(self, other: Any) -> Tensor:
         popxl.ops.add_(self, self._ensure_tensor(other))
@@ -287,8 +311,7 @@ class Tensor:
     # Without these, Python would iterate through `__getitem__`.
     __iter__ = __contains__ = None
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Tensor) and self._value is other._value
+    __eq__, __ne__ = _comparison(wants_same=True), _comparison(wants_same=False)
 
     def __hash__(self) -> int:
         return hash(self._value)
@@ -376,9 +399,12 @@ def value_in(body: Body, name: str, t: object) -> Value:
 
 def add_operand_constant(data: Any, dtype: dtypes.dtype) -> Value:
     """Add the constant for host data that was given where a Tensor of `dtype` was expected."""
-    array = to_numpy(data, dtype)
+    with np.errstate(over="ignore", invalid="ignore"):  # The warning below says it better.
+        array = to_numpy(data, dtype)
     if array.size == 0:
         raise ValueError(f"{data!r} has no elements, so it cannot be an operand.")
+    surprises.warn_unless_held(data, dtype)
+    surprises.warn_if_comparison(data)
     context = get_current_context()
     return context.graph._body.add_constant(context._scoped(None), array)
 
@@ -400,6 +426,7 @@ def constant(
     array = to_numpy(data, dtype, downcast, True, log2_scale, nan_on_overflow)
     if dtype is None and dtypes.dtype.as_dtype(array.dtype)._is_float8:
         raise TypeError("A float8 constant needs `dtype=popxl.float8_143` or `popxl.float8_152`.")
+    surprises.warn_if_comparison(data)
     return Tensor._of(body.add_constant(context._scoped(name), array))
 
 

@@ -114,7 +114,8 @@ def test_operators_take_host_data_on_either_side():
 
 
 def test_host_data_is_cast_to_the_tensors_dtype():
-    halved, divided = run(lambda t: (t * 0.5, t / 2), np.int32([7, 8]))
+    with pytest.warns(popxl.errors.SurprisingValueWarning, match="0.5 becomes 0"):
+        halved, divided = run(lambda t: (t * 0.5, t / 2), np.int32([7, 8]))
     np.testing.assert_array_equal(halved, np.int32([0, 0]), strict=True)
     np.testing.assert_array_equal(divided, np.int32([3, 4]), strict=True)
 

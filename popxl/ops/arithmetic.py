@@ -262,11 +262,11 @@ def scaled_add(X: Tensor, Y: Tensor, a: float | Tensor = 1.0, b: float | Tensor 
     `X` and `Y` have one shape, but may differ in dtype. `a` and `b` are numbers or one-element
     tensors.
     """
-    factors, attrs = split_factors(a=a, b=b)
+    factors, attrs = split_factors(X, a=a, b=b)
     return emit(_scaled_add, X, Y, *factors, **attrs)
 
 
 def scaled_add_(X: Tensor, Y: Tensor, a: float | Tensor = 1.0, b: float | Tensor = 1.0) -> Tensor:
     """Overwrite `X` with `scaled_add(X, Y, a, b)` and return an alias of it."""
-    factors, attrs = split_factors(a=a, b=b)
+    factors, attrs = split_factors(X, a=a, b=b)
     return emit_inplace(_scaled_add, X, Y, *factors, **attrs)

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from popxl import dtypes
 from popxl._build.emit import check_operands, emit
+from popxl._build.surprises import warn_unless_held
 from popxl._build.tensor_spec import as_shape, as_spec
 from popxl.core.gradient import STOP, by_vjp
 from popxl.core.ir import Value
@@ -87,7 +88,10 @@ def random_uniform(
     Equal seeds give equal values, also on different replicas and in different runs.
     """
     low, high = as_number("low", low), as_number("high", high)
-    return emit(_random_uniform, seed_tensor, spec=as_spec(shape, dtype), low=low, high=high)
+    result = emit(_random_uniform, seed_tensor, spec=as_spec(shape, dtype), low=low, high=high)
+    warn_unless_held(low, result.dtype, "`low` =")
+    warn_unless_held(high, result.dtype, "`high` =")
+    return result
 
 
 @define_op(infer=_requested, check=_check_floats, grad=STOP)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from popxl._build.emit import check_operands, emit, emit_all, emit_view
+from popxl._build.surprises import warn_unless_held
 from popxl.core.gradient import by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
@@ -256,4 +257,8 @@ def pad(
     if items and not isinstance(items[0], Iterable):
         items = (items * 2 if len(items) == 1 else items,) * t.rank
     widths = tuple(as_ints("pad_width", pair) for pair in items)
-    return emit(_pad, t, widths=widths, mode=mode, value=as_number("value", value))
+    value = as_number("value", value)
+    result = emit(_pad, t, widths=widths, mode=mode, value=value)
+    if mode == "constant":
+        warn_unless_held(value, t.dtype, "`value` =")
+    return result

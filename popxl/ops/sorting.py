@@ -11,6 +11,7 @@ from jax import Array
 
 from popxl import dtypes
 from popxl._build.emit import emit, emit_all
+from popxl._build.surprises import warn_unless_held
 from popxl.core.gradient import STOP, by_hand
 from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
@@ -176,4 +177,7 @@ def histogram(t: Tensor, levels: Iterable[float], absolute_of_input: bool) -> Te
     levels = tuple(as_number("levels", level) for level in levels)
     if not all(low < high for low, high in itertools.pairwise(levels)):
         raise ValueError(f"`levels` must be strictly increasing, but is {list(levels)}.")
-    return emit(_histogram, t, levels=levels, absolute=bool(absolute_of_input))
+    counts = emit(_histogram, t, levels=levels, absolute=bool(absolute_of_input))
+    for level in levels:
+        warn_unless_held(level, t.dtype, "The level")
+    return counts

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from popxl._build.emit import emit, emit_inplace
+from popxl import dtypes
+from popxl._build.emit import check_operands, emit, emit_inplace
+from popxl._build.surprises import warn_unless_held
 from popxl.core.gradient import STOP, by_hand, by_vjp, from_output
 from popxl.core.ir import Value
 from popxl.core.op import define_op
@@ -176,12 +178,16 @@ def cos(t: Tensor) -> Tensor:
     return emit(_cos, t)
 
 
-def _bound(number: float, dtype: np.dtype) -> np.ndarray:
-    """Return a bound of `clip` in `dtype`. An integer type and float16 limit it to their range."""
+def _limited(number: float, dtype: np.dtype) -> float:
+    """Return a bound of `clip`, which an integer type and float16 limit to their range."""
     if dtype.kind in "iu" or dtype == np.float16:
         info: Any = np.finfo(dtype) if dtype == np.float16 else np.iinfo(dtype)
         number = min(max(number, int(info.min)), int(info.max))
-    return scalar(number, dtype)
+    return number
+
+
+def _bound(number: float, dtype: np.dtype) -> np.ndarray:
+    return scalar(_limited(number, dtype), dtype)
 
 
 def _check_clip(t: Value, *, low: float, high: float) -> None:
@@ -208,7 +214,12 @@ def clip(t: Tensor, min: float = -math.inf, max: float = math.inf) -> Tensor:
     `max` wins if they cross. A float16 result is never infinite, even with no bounds. The
     gradient is 0 wherever the result equals a bound.
     """
-    return emit(_clip, t, low=as_number("min", min), high=as_number("max", max))
+    low, high = as_number("min", min), as_number("max", max)
+    result = emit(_clip, t, low=low, high=high)
+    if t.dtype is not dtypes.bool:  # A Session refuses that, with an error that says more.
+        warn_unless_held(_limited(low, t.dtype._native), t.dtype, "`min` =")
+        warn_unless_held(_limited(high, t.dtype._native), t.dtype, "`max` =")
+    return result
 
 
 clamp = clip
@@ -229,13 +240,21 @@ def _increment_mod(t: Array, *, increment: float, modulus: float) -> Array:
     return jnp.fmod(t + scalar(increment, t.dtype), scalar(modulus, t.dtype))
 
 
+def _increment_attrs(t: Tensor, **numbers: float) -> dict[str, Any]:
+    check_operands(t=t)
+    attrs = {name: as_number(name, number) for name, number in numbers.items()}
+    for name, number in attrs.items():
+        warn_unless_held(number, t.dtype, f"`{name}` =")
+    return attrs
+
+
 def increment_mod(t: Tensor, increment: float, modulus: float) -> Tensor:
     """Return `fmod(t + increment, modulus)`, with both numbers converted to the dtype of `t`."""
-    increment, modulus = as_number("increment", increment), as_number("modulus", modulus)
-    return emit(_increment_mod, t, increment=increment, modulus=modulus)
+    return emit(_increment_mod, t, **_increment_attrs(t, increment=increment, modulus=modulus))
 
 
 def increment_mod_(t: Tensor, increment: float, modulus: float) -> Tensor:
     """Overwrite `t` with `increment_mod(t, increment, modulus)` and return an alias of it."""
-    increment, modulus = as_number("increment", increment), as_number("modulus", modulus)
-    return emit_inplace(_increment_mod, t, increment=increment, modulus=modulus)
+    return emit_inplace(
+        _increment_mod, t, **_increment_attrs(t, increment=increment, modulus=modulus)
+    )

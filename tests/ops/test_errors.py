@@ -217,6 +217,7 @@ def test_raised_when_the_op_is_added(error, build, fragment):
 
 
 @pytest.mark.parametrize(("build", "fragment"), SESSION_ERRORS)
+@pytest.mark.filterwarnings("ignore::popxl.errors.SurprisingValueWarning")
 def test_raised_only_by_the_session(build, fragment):
     ir = popxl.Ir()
     with ir.main_graph:

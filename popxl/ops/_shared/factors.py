@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from popxl import dtypes
 from popxl._build.emit import check_operands
+from popxl._build.surprises import warn_if_comparison, warn_unless_held
 from popxl.core.ir import Value
 from popxl.errors import PopartError
 from popxl.ops._shared.numbers import as_number, scalar
@@ -22,13 +24,17 @@ OPERAND = "operand"
 Factor = int | float | str
 
 
-def split_factors(**factors: Any) -> tuple[list[Tensor], dict[str, Any]]:
-    """Return the operands and the attributes that stand for `factors`."""
+def split_factors(t: Tensor, /, **factors: Any) -> tuple[list[Tensor], dict[str, Any]]:
+    """Return the operands and the attributes that stand for the `factors` of an op on `t`."""
     tensors = {name: f for name, f in factors.items() if isinstance(f, Tensor)}
     check_operands(**tensors)
     attrs = {
         name: OPERAND if name in tensors else as_number(name, f) for name, f in factors.items()
     }
+    if isinstance(t, Tensor) and t.dtype in (dtypes.float16, dtypes.bfloat16, dtypes.float32):
+        for name in [name for name in factors if name not in tensors]:
+            warn_unless_held(attrs[name], dtypes.float32, f"`{name}` =")
+            warn_if_comparison(factors[name])
     return list(tensors.values()), attrs
 
 

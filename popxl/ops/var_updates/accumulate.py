@@ -64,7 +64,7 @@ def _define_update(check: Callable[..., None]) -> Callable[..., Op]:
 
 
 def _emit_update(op: Op, *operands: Tensor, f: float | Tensor | None, **attrs: Any) -> Tensor:
-    factors, factor_attrs = split_factors(f=f)
+    factors, factor_attrs = split_factors(operands[0], f=f)
     return emit_inplace(op, *operands, *factors, **factor_attrs, **attrs)
 
 

@@ -97,7 +97,7 @@ def _emit_updater(
         used |= betas
     elif adamax:
         raise ValueError("AdaMax requires time_step to not be None.")
-    others, attrs = split_factors(**{key: used[key] for key in _FACTORS if key in used})
+    others, attrs = split_factors(m, **{key: used[key] for key in _FACTORS if key in used})
     return emit(_updater(name, time_step is not None), m, v, *others, adamax=adamax, **attrs)
 
 
@@ -200,5 +200,5 @@ def adam_var_update(
     `learning_rate`; `max_weight_norm=None` means no cap.
     """
     optional = {"learning_rate": learning_rate, "max_weight_norm": max_weight_norm}
-    factors, attrs = split_factors(**{name: f for name, f in optional.items() if f is not None})
+    factors, attrs = split_factors(t, **{name: f for name, f in optional.items() if f is not None})
     return emit_inplace(_adam_var_update, t, x, r1, r2, *factors, **attrs)
