@@ -1,6 +1,7 @@
 """What graphs, modules and transforms need of popxl beyond its public API, all in one place."""
 
 import contextlib
+import operator
 import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any
@@ -102,6 +103,12 @@ def beside(t: Tensor) -> contextlib.AbstractContextManager[None]:
     return context._setting("_ipu_tag", ipu_tag_of(t._value) or current_ipu_tag())
 
 
+def brought_here(t: Tensor) -> Tensor:
+    """Return `t`, or a copy on the current IPU if it is on another."""
+    here, there = current_ipu_tag().ipu, (ipu_tag_of(t._value) or IpuTag(None)).ipu
+    return t if here is None or there in (None, here) else popxl.ops.ipu_copy(t, here)
+
+
 @contextlib.contextmanager
 def editing(graph: Graph) -> Iterator[Graph]:
     """Add to `graph` in sequence, and outside the caller's name scopes."""
@@ -113,6 +120,11 @@ def editing(graph: Graph) -> Iterator[Graph]:
 def add_input(graph: Graph, name: str, spec: TensorSpec, by_ref: bool = False) -> Tensor:
     """Append an input to `graph`, whichever graph and name scope are current."""
     return Tensor._of(graph._body.add_input(name, as_spec(**spec), by_ref))
+
+
+def input_like(t: Tensor, by_ref: bool = False) -> Tensor:
+    """Append an input with the name and spec of `t` to the current graph."""
+    return add_input(popxl.gcg(), t.name, t.spec, by_ref)
 
 
 def append_outputs(graph: Graph, tensors: Iterable[Tensor]) -> None:
@@ -132,7 +144,7 @@ def pass_down(t: Tensor, graph: Graph, by_ref: bool) -> Tensor:
 
 def move_into_loop(graph: Graph, start: int, count: int, name: str) -> Graph:
     """Move the ops of `graph` from position `start` on into a new graph, which a loop runs."""
-    origin = context.get_current_context()._origin()
+    origin, count = context.get_current_context()._origin(), operator.index(count)
     return Graph._of(edit.move_into_loop(graph._body, start, name, count, origin).callees[0])
 
 

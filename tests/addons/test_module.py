@@ -15,13 +15,6 @@ X = np.arange(6, dtype=np.float32).reshape(2, 3)
 SPEC = popxl.TensorSpec(X.shape, popxl.float32)
 
 
-@pytest.fixture
-def ir():
-    ir = popxl.Ir()
-    with ir.main_graph:
-        yield ir
-
-
 class Scale(Module):
     def __init__(self, by=2.0, **kwargs):
         super().__init__(**kwargs)
