@@ -4,7 +4,7 @@ As in Graphcore's package, `seed_variable` and `transforms.autodiff` are functio
 of those names can be imported from.
 """
 
-from popxl_addons import patterns, rts
+from popxl_addons import layers, optimizers, patterns, rts
 from popxl_addons.array_munging import (
     handle_negative_axis,
     pad_axis,
