@@ -37,10 +37,32 @@ def test_each_change_of_the_level_variable_is_honoured(capfd, monkeypatch):
         assert shown(capfd) == LEVELS[position:]
 
 
-@pytest.mark.parametrize("level", ["OFF", "debug", "WARNING", ""])
-def test_any_other_level_is_off(capfd, monkeypatch, level):
+@pytest.mark.parametrize(
+    ("level", "first"), [("OFF", 6), ("off", 6), (" debug\n", 1), ("Error", 4), ("", 3)]
+)
+def test_case_and_spaces_do_not_matter_in_a_level(capfd, monkeypatch, level, first):
     monkeypatch.setenv("POPART_LOG_LEVEL", level)
-    assert shown(capfd) == []
+    assert shown(capfd) == LEVELS[first:]
+
+
+def test_an_unknown_level_warns_once_and_changes_nothing(capfd, monkeypatch):
+    monkeypatch.setenv("POPART_LOG_LEVEL", "LOUD")
+    popart.getLogger().info("hidden")
+    assert "Ignoring the log level 'LOUD'" in capfd.readouterr().err
+    assert shown(capfd) == LEVELS[3:]
+    popart.getLogger().setLevel("info ")
+    popart.getLogger().setLevel("quiet")
+    assert "Ignoring the log level 'quiet'" in capfd.readouterr().err
+    assert shown(capfd) == LEVELS[2:]
+
+
+def test_the_files_may_be_under_a_tilde(monkeypatch, tmp_path):
+    (tmp_path / "log.json").write_text('{"python": "info"}')
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("POPART_LOG_CONFIG", "~/log.json")
+    monkeypatch.setenv("POPART_LOG_DEST", "~/log.txt")
+    popart.getLogger().info("at home")
+    assert (tmp_path / "log.txt").read_text().endswith("I: at home\n")
 
 
 def test_set_level_reaches_every_module_or_one(capfd):

@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, cast
 
 
 class _Level(NamedTuple):
@@ -29,7 +29,10 @@ _LEVELS = {
     "WARN": _WARN,
     "ERR": _ERR,
     "CRITICAL": _CRITICAL,
+    "OFF": _OFF,
 }
+# The default format spells these two levels out, and so does Python's `logging`.
+_SYNONYMS = {"WARNING": "WARN", "ERROR": "ERR"}
 _ALL = "all"
 _PREFIX = "popart:"
 _DEFAULT_PATTERN = "%Y-%m-%dT%H:%M:%S.%fZ %n %P.%t %L: %v"
@@ -57,8 +60,9 @@ class _Thresholds:
 
     def set(self, module: str, name: str) -> None:
         self._follow_variables()
-        kept = {} if module == _ALL else self._from_calls
-        self._from_calls = {**kept, module: _LEVELS.get(name, _OFF)}
+        if level := _level_called(name):
+            kept = {} if module == _ALL else self._from_calls
+            self._from_calls = {**kept, module: level}
 
     def _follow_variables(self) -> None:
         variables = (os.environ.get("POPART_LOG_LEVEL"), os.environ.get("POPART_LOG_CONFIG"))
@@ -67,13 +71,24 @@ class _Thresholds:
         if any(new not in (None, old) for new, old in zip(variables, self._variables, strict=True)):
             self._from_calls = {}
         self._variables = name, config = variables
-        names = ({} if name is None else {_ALL: name}) | (_read_config(config) if config else {})
-        self._from_variables = {module: _LEVELS.get(name, _OFF) for module, name in names.items()}
+        names = ({_ALL: name} if name else {}) | (_read_config(config) if config else {})
+        self._from_variables = {
+            module: level for module, name in names.items() if (level := _level_called(name))
+        }
+
+
+def _level_called(name: str) -> _Level | None:
+    """Return the level, however its name is cased or padded. Warn about an unknown name."""
+    key = name.strip().upper()
+    level = _LEVELS.get(_SYNONYMS.get(key, key))
+    if level is None:
+        _write("popart", _WARN, f"Ignoring the log level {name!r}. Use {', '.join(_LEVELS)}.")
+    return level
 
 
 def _read_config(path: str) -> dict[str, str]:
     try:
-        with open(path, encoding="utf-8") as file:
+        with open(os.path.expanduser(path), encoding="utf-8") as file:
             pairs = json.load(file)
         if not isinstance(pairs, dict):
             raise ValueError('it must hold an object like {"session": "DEBUG"}')
@@ -110,8 +125,9 @@ class _Destination:
             self._file.close()
         self._name, self._file = name, None
         if name not in ("stdout", "stderr"):
+            mode = "ab" if name in self._truncated else "wb"
             try:
-                self._file = open(name, "ab" if name in self._truncated else "wb")  # noqa: SIM115
+                self._file = cast(BinaryIO, open(os.path.expanduser(name), mode))  # noqa: SIM115
                 self._truncated.add(name)
             except OSError as error:
                 _write("popart", _WARN, f"Ignoring POPART_LOG_DEST ({name}): {error}")
@@ -166,12 +182,12 @@ class Logger:
         self._module = "python" if self.name == _ALL else self.name
 
     def setLevel(self, level: str) -> None:
-        """Show lines from `level` up, in the whole process. Any name that is not a level is OFF.
+        """Show lines from `level` up, in the whole process. An unknown level only warns.
 
-        The levels are TRACE, DEBUG, INFO, WARN, ERR and CRITICAL.
+        The levels are TRACE, DEBUG, INFO, WARN, ERR, CRITICAL and OFF, in upper or lower case.
         """
         if not isinstance(level, str):
-            raise TypeError(f"A log level is one of {', '.join(_LEVELS)} or OFF, not {level!r}.")
+            raise TypeError(f"A log level is one of {', '.join(_LEVELS)}, not {level!r}.")
         _thresholds.set(self.name, level)
 
     def _log(self, level: _Level, message: str) -> None:
