@@ -165,6 +165,15 @@ def test_what_cannot_be_read_or_written_is_refused_clearly(path, tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    session = popxl.Session(summer().ir)
+    session.save_variables("~/model.safetensors")
+    session.load_variables("~/model.safetensors")
+    assert (os.listdir(), os.listdir("home")) == (["home"], ["model.safetensors"])
+
+
 def test_a_save_makes_its_folder_and_gives_the_usual_permissions(tmp_path):
     (session, _), path, plain = holding({}), tmp_path / "new" / "weights", tmp_path / "plain"
     plain.touch()
@@ -237,6 +246,7 @@ with popxl.Session(model.ir) as session:
     assert loaded(path, {"total": np.ones(10_000, "f"), "count": np.int32(5)})["count"] == 0
 
 
+@pytest.mark.long
 def test_of_several_instances_one_writes_and_all_learn_the_outcome(path, tmp_path):
     script = tmp_path / "train.py"
     script.write_text("""

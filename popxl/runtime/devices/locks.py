@@ -50,13 +50,13 @@ class LockFile:
 
 def try_lock(names: Iterable[str]) -> list[LockFile] | None:
     """Lock all the devices called `names`, or none of them and return None."""
-    folder = Path(os.environ[LOCK_DIR])
+    folder = Path(os.path.expanduser(os.environ[LOCK_DIR]))
     owner = os.fsencode(this_instance().job or f"{os.getpid()} {_process}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # One process at a time makes its claims, so that each sees who the owners are.
-        with contextlib.closing(LockFile(folder / "claims.lock")) as turn:
-            fcntl.flock(turn.descriptor, fcntl.LOCK_EX)
+        with contextlib.closing(LockFile(folder / "claims.lock")) as mutex:
+            fcntl.flock(mutex.descriptor, fcntl.LOCK_EX)
             files = [LockFile(folder / f"{name}.lock") for name in names]
             if all(file.claim(owner) for file in files):
                 return files

@@ -35,8 +35,8 @@ Read = Callable[[Weight], np.ndarray]
 
 def save(path: Path, weights: Iterable[Weight], read: Read) -> None:
     """Write what `read` gives for each of `weights`. Only one new array is in memory at a time."""
-    with replacing(path) as draft:
-        arrays = _all_at_once(weights, read, draft.parent)
+    with replacing(Path(os.path.expanduser(path))) as draft:
+        arrays = _read_all(weights, read, draft.parent)
         if any(weight.value.name == "__metadata__" for weight in arrays):
             raise ValueError("safetensors reserves the name '__metadata__'. Rename that variable.")
         facts = {
@@ -60,14 +60,17 @@ def save_from_all_instances(path: Path, weights: Iterable[Weight], read: Read) -
         succeeded = True
     finally:
         for weight in unread:
-            read(weight)  # Reading from the devices takes every instance.
+            read(weight)  # A read from the devices is collective, so every instance makes it.
         all_succeeded = all(job.exchange("save the variables", succeeded))
     if not all_succeeded:
         raise OSError(f"The first instance could not write {path}, which is unchanged.")
 
 
-def _all_at_once(weights: Iterable[Weight], read: Read, folder: Path) -> dict[Weight, np.ndarray]:
-    """Return every array, as the library wants them. All but host copies are parked in a file."""
+def _read_all(weights: Iterable[Weight], read: Read, folder: Path) -> dict[Weight, np.ndarray]:
+    """Return the data of every weight, because safetensors needs all of it at once.
+
+    An array that is not a host copy is spilled to a file in `folder` and mapped, to save memory.
+    """
     arrays, offsets = {}, {}
     with tempfile.TemporaryFile(dir=folder) as file:
         for weight in weights:
@@ -89,7 +92,7 @@ def _bytes_of(array: np.ndarray) -> Any:
 
 def _spec(dtype: dtypes.dtype, data: np.ndarray) -> safetensors.TensorSpec:
     shape = data.shape
-    if dtype is dtypes.complex128:  # The format lacks it.
+    if dtype is dtypes.complex128:  # safetensors lacks this type, so pairs of floats stand in.
         dtype, shape = dtypes.float64, (*shape, 2)
     return safetensors.TensorSpec(
         dtype=dtype._native.name, shape=shape, data_ptr=data.ctypes.data, data_len=data.nbytes
@@ -112,6 +115,7 @@ class _Stored(NamedTuple):
 @contextlib.contextmanager
 def opened(path: Path, weights: Collection[Weight]) -> Iterator[dict[Weight, Fill]]:
     """Check that `path` is whole and fits `weights`. Yield what fills each host copy from it."""
+    path = Path(os.path.expanduser(path))
     while True:
         with path.open("rb") as file:
             stored = _read_header(path)
