@@ -1,5 +1,6 @@
 """What is left of a Session after a fault, a signal or a failure."""
 
+import faulthandler
 import os
 import signal
 import sys
@@ -121,6 +122,21 @@ def test_a_handler_of_sigterm_sees_the_finished_run(handle):
     assert seen == [1]
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_handler_installed_from_c_stays_during_and_after_a_run(handle, number, tmp_path):
+    model, seen = calling(lambda: os.kill(os.getpid(), number)), []
+    handle(number, lambda *_: seen.append(number))
+    with (tmp_path / "dump").open("w") as dump:
+        faulthandler.register(number, dump, all_threads=True, chain=True)
+        try:
+            with popxl.Session(model.ir) as session:
+                model.step(session)
+            signal.raise_signal(number)
+        finally:
+            faulthandler.unregister(number)
+    assert len(seen) == (tmp_path / "dump").read_text().count(" in pytest_pyfunc_call") == 2
+
+
 def test_a_second_ctrl_c_stops_waiting_and_the_next_call_waits_instead(handle, capfd):
     def interrupt_twice(array):
         signal.raise_signal(signal.SIGINT)
@@ -172,6 +188,7 @@ def test_lost_state_is_reported_until_it_is_restored(tmp_path, capfd):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It limits the address space.")
+@pytest.mark.long
 def test_a_run_that_memory_does_not_suffice_for_changes_nothing():
     script = """
 import resource, jax.numpy as jnp, popxl, pytest
