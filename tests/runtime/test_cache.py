@@ -111,8 +111,9 @@ def test_every_kind_of_change_misses(folder):
         mock.patch.object(cache_key, "_processor", lambda: "flags: another"),
         mock.patch.object(cache_key, "_own_source", lambda: b"another popxl"),
         mock.patch.dict(os.environ, XLA_FLAGS="--xla_cpu_enable_fast_min_max=false"),
+        jax._src.config.optimization_level("O1"),
     ],
-    ids=["jax", "cpu", "popxl", "flags"],
+    ids=["jax", "cpu", "popxl", "flags", "effort"],
 )
 def test_a_file_from_another_setup_is_never_loaded(attempt, folder, elsewhere):
     attempt()
@@ -123,6 +124,21 @@ def test_a_file_from_another_setup_is_never_loaded(attempt, folder, elsewhere):
     theirs.replace(ours)
     hit, (warning,) = attempt()
     assert not hit and "Cache file hash did not match the IR hash" in warning
+
+
+def test_the_order_of_flags_and_those_for_dumps_do_not_count(attempt, monkeypatch, tmp_path):
+    attempt()  # XLA reads its flags now, so those below reach only the key.
+    on, off = (f"--xla_cpu_enable_fast_min_max={value}" for value in ("true", "false"))
+    other = "--xla_cpu_enable_fast_math=false"
+    (tmp_path / "flags").write_text(f"{other}\n{on}\n{off}\n")
+    for flags, hit in [
+        (f"{on} {off} {other}", False),
+        (f" {other}  {on} --xla_dump_to='a b' {off} --xla_dump_hlo_as_text", True),
+        (str(tmp_path / "flags"), True),
+        (f"{off} {on} {other}", False),
+    ]:
+        monkeypatch.setenv("XLA_FLAGS", flags)
+        assert attempt() == (hit, [])
 
 
 def test_a_damaged_file_is_not_unpickled_and_is_replaced(attempt, folder):
@@ -220,6 +236,7 @@ def session():
 TRAINED = "[9.0, 6.0]\n"
 
 
+@pytest.mark.long
 def test_processes_fill_one_folder_at_once_and_the_next_neither_traces_nor_compiles(folder):
     # JAX's own cache is warm by the time that ours is filled.
     write = f"""{TRAIN}

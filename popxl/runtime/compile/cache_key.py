@@ -4,7 +4,9 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import sys
+from pathlib import Path
 
 import jax
 import jaxlib
@@ -15,6 +17,19 @@ from popxl._base.version import PACKAGE_FOLDER, __version__
 from popxl.core.fingerprint import fingerprint
 from popxl.core.ir import Program
 from popxl.lowering.entry import Entry
+
+# The settings that JAX passes on to XLA's compiler. No version of JAX has all of them.
+_JAX_COMPILE_OPTIONS = (
+    "jax_compiler_enable_remat_pass",
+    "jax_cpu_flush_subnormals",
+    "jax_disable_most_optimizations",
+    "jax_exec_time_optimization_effort",
+    "jax_memory_fitting_effort",
+    "jax_memory_fitting_level",
+    "jax_optimization_level",
+    "jax_use_shardy_partitioner",
+    "jax_xla_profile_version",
+)
 
 
 def cache_key(program: Program, entry: Entry) -> bytes:
@@ -28,8 +43,8 @@ def cache_key(program: Program, entry: Entry) -> bytes:
         devices[0].client.platform_version,
         [module.__version__ for module in (jax, jaxlib, ml_dtypes, np)],
         sys.version_info[:2],
-        os.environ.get("XLA_FLAGS"),
-        jax.config.read("jax_disable_most_optimizations"),
+        _xla_flags(),
+        list(map(jax.config.values.get, _JAX_COMPILE_OPTIONS)),
         _processor(),
     )
     return hashlib.sha256(fingerprint(program) + _own_source() + repr(facts).encode()).digest()
@@ -40,6 +55,17 @@ def _signature(entry: Entry) -> list[object]:
     lowered = entry.lowered
     homes = [state.home.id for state in (*lowered.written, *lowered.read)]
     return [homes, [stream.id for stream in (*lowered.inputs, *lowered.outputs)]]
+
+
+def _xla_flags() -> list[str]:
+    """Return the flags in a canonical order, without those that only write debugging files."""
+    text = os.environ.get("XLA_FLAGS", "").strip()
+    if os.path.isfile(text):  # XLA takes the name of a file of flags too.
+        text = Path(text).read_text()
+    words = re.findall(r"""(?:"[^"]*"|'[^']*'|\S)+""", text)
+    flags = [word for word in words if not word.startswith("--xla_dump_")]
+    # Repeats of one flag keep their order, because the last one wins.
+    return sorted(flags, key=lambda flag: flag.partition("=")[0])
 
 
 @functools.cache
