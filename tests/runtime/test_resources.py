@@ -13,6 +13,7 @@ import pytest
 
 import popxl
 from popxl import ops
+from tests.programs import load, store
 from tests.runtime.models import KINDS, device_arrays, growing, summer
 
 
@@ -78,6 +79,7 @@ def test_many_runs_allocate_nothing_that_lasts():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+@pytest.mark.long
 def test_many_sessions_leave_no_executables_threads_or_files(tmp_path, monkeypatch):
     monkeypatch.setenv("POPXL_CACHE_DIR", str(tmp_path))
 
@@ -111,6 +113,21 @@ def test_transfers_and_checkpoints_make_no_third_copy(tmp_path):
     finally:
         tracemalloc.stop()
     assert peak < 1.5 * data.nbytes
+
+
+def test_an_irregular_grouping_needs_no_copy_for_each_member():
+    rng, replicas = np.random.default_rng(0), 256
+    labels = np.concatenate([range(4), rng.permutation(np.arange(replicas - 4) % 4)])
+    data = rng.integers(-9, 9, (replicas, 1024)).astype(np.float32)
+    ir = popxl.Ir(replicas)
+    with ir.main_graph:
+        stream, x = load(data[0])
+        group = ir.replica_grouping_from_assignments(labels.tolist())
+        output = store(ops.collectives.replicated_all_reduce(x, group=group))
+    with popxl.Session(ir, placement="mixed") as session:
+        totals = session.run({stream: data})[output]
+    np.testing.assert_array_equal(totals, [data[labels == label].sum(0) for label in labels])
+    assert session.report().temporary_bytes < 8 * data.nbytes
 
 
 def test_threads_compile_and_run_at_once(tmp_path, monkeypatch):

@@ -104,9 +104,7 @@ class Group:
         if self._factors is None:
             members = members_of(self.assignment)
             own = self._own_row(tuple(members[group] for group in self.assignment), (self.size,))
-            return emit(
-                _pick, Group.of(self.builder, self.placement, None).gather(x), own, out=stack
-            )
+            return emit(_pick, self._gather_all(x), own, out=stack)
         across, within = self._factors
         x = emit(primitives.GATHER_IN_FOLD, x, groups=within, out=_stack(x, within))
         if across.count(0) > 1:
@@ -128,7 +126,7 @@ class Group:
     def _combine(self, x: Temp, kind: str) -> Temp:
         emit = self.builder.emit
         if self._factors is None:
-            return emit(primitives.REDUCE_STACK, self.gather(x), kind=kind, out=x)
+            return self._combine_irregular(x, kind)
         across, within = self._factors
         if within.count(0) > 1:
             x = emit(primitives.REDUCE_IN_FOLD, x, groups=within, kind=kind, out=x)
@@ -139,6 +137,22 @@ class Group:
         # XLA has no product across devices, and its maximum drops NaN.
         stack = emit(primitives.GATHER_ACROSS, x, groups=across, out=_stack(x, across))
         return emit(primitives.REDUCE_STACK, stack, kind=kind, out=x)
+
+    def _combine_irregular(self, x: Temp, kind: str) -> Temp:
+        """Reduce each group once on every device, and not once for each of its members."""
+        emit, members = self.builder.emit, members_of(self.assignment)
+        totals = Spec((len(members), *x.shape), x.dtype)
+        by_rank = emit(
+            primitives.TAKE_ROWS,
+            self._gather_all(x),
+            table=tuple(zip(*members, strict=True)),
+            out=Spec((self.size, *totals.shape), x.dtype),
+        )
+        by_group = emit(primitives.REDUCE_STACK, by_rank, kind=kind, out=totals)
+        return emit(_pick, by_group, self._own_row(self.assignment, ()), out=x)
+
+    def _gather_all(self, x: Temp) -> Temp:
+        return Group.of(self.builder, self.placement, None).gather(x)
 
     def _combine_and_scatter(self, x: Temp, kind: str) -> Temp:
         emit = self.builder.emit

@@ -44,6 +44,9 @@ def _rows(x: Array, table: Any) -> Array:
     return x.at[np.asarray(table, np.int32)].get(mode="promise_in_bounds")
 
 
+TAKE_ROWS = primitive(_rows)
+
+
 def _size(groups: Assignment) -> int:
     return groups.count(0)
 
