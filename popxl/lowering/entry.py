@@ -126,10 +126,13 @@ class Entry:
                 check_vma=False,
             )
         function.__name__ = name
-        out_shardings = (
-            [self.state_type(state.temp).sharding for state in lowered.written],
-            [self._sharding(axes) for axes in results],
-        )
+        result_shardings = [self._sharding(axes) for axes in results]
+        for i, stream in enumerate(lowered.outputs):
+            # jax 0.10.2 can leave an empty result whole on each device, even if told to split it.
+            if 0 in stream.shape:
+                result_shardings[i] = self._sharding(PartitionSpec())
+        state_shardings = [self.state_type(state.temp).sharding for state in lowered.written]
+        out_shardings = (state_shardings, result_shardings)
         return jax.jit(function, donate_argnums=0, keep_unused=True, out_shardings=out_shardings)
 
     def _on_one_device(

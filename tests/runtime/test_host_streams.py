@@ -168,3 +168,28 @@ def test_bad_arguments_run_nothing():
                 session.run_with_outputs(inputs, outputs)
         assert model.count.in_sync_with_ipu
         assert model.step(session).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("placement", "others"),
+    [
+        ("spread", "nothing"),
+        ("mixed", "an input"),
+        ("mixed", "an output"),
+        ("spread", "an empty variable"),
+    ],
+)
+def test_streams_may_be_empty(placement, others):
+    ir, empty = popxl.Ir(4), np.zeros((4, 0, 3), np.float32)
+    with ir.main_graph, popxl.in_sequence():
+        stream, x = load(empty[0])
+        inputs, output = {stream: empty}, store(x + 1)
+        if others == "an input":
+            inputs[load(np.int32(0))[0]] = np.int32([1, 2, 3, 4])
+        elif others == "an output":
+            store(popxl.constant(1))
+        elif others == "an empty variable":
+            variable = popxl.variable(empty[0])
+            variable += x
+    with popxl.Session(ir, placement=placement) as session:
+        assert [session.run(inputs)[output].shape for _ in range(2)] == [empty.shape] * 2
