@@ -7,17 +7,20 @@ import pytest
 import popdist
 import popxl
 from popxl import ops
+from popxl._base.instance import this_instance
+from popxl.runtime.distributed.gpus import own_gpus
 
 OWN = {"POPXL_NUM_INSTANCES": "2", "POPXL_INSTANCE_INDEX": "1", "POPXL_COORDINATOR": "localhost:1"}
 BATCH = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "3"}
 SLURM = BATCH | {"SLURM_STEP_NODELIST": "localhost"}
-MPI = {"OMPI_COMM_WORLD_SIZE": "3", "OMPI_COMM_WORLD_RANK": "2", "POPXL_COORDINATOR": "localhost:1"}
+BARE_MPI = {"OMPI_COMM_WORLD_SIZE": "3", "OMPI_COMM_WORLD_RANK": "2"}
+MPI = BARE_MPI | {"POPXL_COORDINATOR": "localhost:1"}
 
 
 @pytest.fixture
 def launch(monkeypatch):
     for name in list(os.environ):
-        if name.startswith(("SLURM_", "OMPI_")):
+        if name.startswith(("SLURM_", "OMPI_", "CUDA_")):
             monkeypatch.delenv(name)
 
     def launch(variables):
@@ -32,6 +35,8 @@ def launch(monkeypatch):
     [
         ({}, (False, 0, 1, 1, 1, 0)),
         (BATCH, (False, 0, 1, 1, 1, 0)),
+        (SLURM | {"SLURM_STEP_NUM_TASKS": "1", "SLURM_PROCID": "0"}, (False, 0, 1, 1, 1, 0)),
+        (SLURM | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}, (True, 1, 2, 2, 1, 1)),
         (SLURM | {"SLURM_NTASKS": "1", "SLURM_PROCID": "0"}, (False, 0, 1, 1, 1, 0)),
         ({"POPXL_NUM_REPLICAS": "4"}, (True, 0, 1, 4, 4, 0)),
         (OWN | {"POPXL_NUM_REPLICAS": "6"}, (True, 1, 2, 6, 3, 3)),
@@ -64,13 +69,58 @@ def test_the_settings_follow_the_innermost_launcher(variables, expected, launch)
         (OWN | {"POPXL_NUM_INSTANCES": "0"}, "POPXL_NUM_INSTANCES must be a whole number"),
         (OWN | {"POPXL_INSTANCE_INDEX": "2"}, "POPXL_INSTANCE_INDEX is 2"),
         (OWN | {"POPXL_COORDINATOR": "localhost"}, "POPXL_COORDINATOR is 'localhost'"),
-        (MPI | {"POPXL_COORDINATOR": ""}, "Set POPXL_COORDINATOR"),
+        (BARE_MPI, "Set POPXL_COORDINATOR"),
     ],
 )
 def test_bad_settings_are_named(variables, message, launch):
     launch(variables)
     with pytest.raises(ValueError, match=message):
         popxl.Ir("popdist")
+
+
+@pytest.mark.parametrize(
+    ("variables", "address"),
+    [
+        (SLURM | {"SLURM_STEP_NODELIST": "rack[2-3]n[07,09],login"}, "rack2n07:99"),
+        (SLURM | {"SLURM_STEP_NODELIST": "a,b[1-2]"}, "a:99"),
+        (SLURM | {"JAX_COORDINATOR_ADDRESS": "head:5"}, "head:5"),
+        (
+            SLURM | {"JAX_COORDINATOR_PORT": "", "JAX_COORDINATOR_BIND_ADDRESS": "a:7"},
+            "127.0.0.1:7",
+        ),
+        (BARE_MPI | {"OMPI_MCA_orte_hnp_uri": "4096.0;tcp://head,other:1"}, "head:99"),
+        (BARE_MPI | {"OMPI_MCA_orte_hnp_uri": "4096.0;tcp6://[::1,::2]:1"}, "[::1]:99"),
+        (BARE_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "3"}, "127.0.0.1:99"),
+    ],
+)
+def test_the_launcher_says_where_to_meet(variables, address, launch):
+    launch({"JAX_COORDINATOR_PORT": "99"} | variables)
+    assert this_instance().coordinator == address
+
+
+def test_the_tasks_of_a_step_agree_on_a_port_and_two_steps_differ(launch):
+    def address(step, rank):
+        launch(SLURM | {"SLURM_STEP_ID": step, "SLURM_PROCID": rank})
+        return this_instance().coordinator
+
+    assert address("0", "0") == address("0", "1") != address("1", "0")
+
+
+@pytest.mark.parametrize(
+    ("variables", "gpus"),
+    [
+        (SLURM | {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}, "3"),
+        (SLURM | {"CUDA_VISIBLE_DEVICES": "7"}, "0"),
+        (SLURM | {"CUDA_VISIBLE_DEVICES": "6,7", "SLURM_GPUS_PER_TASK": "2"}, None),
+        (SLURM | {"CUDA_VISIBLE_DEVICES": "4,5,6,7", "JAX_LOCAL_DEVICE_IDS": "0, 2"}, "0,2"),
+        (MPI | {"CUDA_VISIBLE_DEVICES": "0,1", "OMPI_COMM_WORLD_LOCAL_RANK": "1"}, "1"),
+        (OWN | {"JAX_LOCAL_DEVICE_IDS": "1"}, "1"),
+        (SLURM | OWN, None),
+    ],
+)
+def test_each_instance_takes_gpus_that_it_can_see(variables, gpus, launch):
+    launch(variables)
+    assert own_gpus(this_instance()) == gpus
 
 
 def test_a_new_replication_factor_is_shared_among_the_instances(launch):

@@ -1,6 +1,9 @@
 """This process's part in a job of several, as its launcher describes it in the environment."""
 
 import os
+import re
+import zlib
+from collections.abc import Callable
 from typing import NamedTuple
 
 COUNT = "POPXL_NUM_INSTANCES"
@@ -8,34 +11,65 @@ INDEX = "POPXL_INSTANCE_INDEX"
 REPLICAS = "POPXL_NUM_REPLICAS"
 COORDINATOR = "POPXL_COORDINATOR"
 POPRUN_JOB = "POPXL_POPRUN_JOB"
+BIND_ADDRESS = "JAX_COORDINATOR_BIND_ADDRESS"
+LOOPBACK = "127.0.0.1"
+
+
+def _first_slurm_host() -> str | None:
+    """Return the first name in a list such as `rack[2-3]n[07,09],login`, which is `rack2n07`."""
+    hosts = re.sub(r"\[(\d+)[^]]*]", r"\1", os.environ["SLURM_STEP_NODELIST"])
+    return hosts.split(",")[0]
+
+
+def _mpirun_host() -> str | None:
+    """Return the host of `mpirun`. Open MPI 5 does not tell, so it must be the only host."""
+    uri = os.environ.get("OMPI_MCA_orte_hnp_uri", "")  # noqa: SIM112
+    if found := re.search(r"tcp://([^,:]+)", uri):
+        return found[1]
+    if found := re.search(r"tcp6://\[([^],]+)", uri):
+        return f"[{found[1]}]"
+    is_one_host = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == os.environ["OMPI_COMM_WORLD_SIZE"]
+    return LOOPBACK if is_one_host else None
 
 
 class _Launcher(NamedTuple):
-    """The variables that one launcher sets. Those in `job` say where the instances meet."""
+    """The names of the variables that one launcher sets.
 
-    cluster: str | None
-    sign: str
-    instances: str
+    Attributes:
+        marker: Is set only in a process that this launcher started.
+        instances: The first of these that is set holds the number of processes.
+        local_rank: Holds the process's position among those on its host.
+        job: Together these tell the job from others.
+        first_host: Returns the host of instance 0, if the variables show it.
+    """
+
+    marker: str
+    instances: tuple[str, ...]
     rank: str
-    job: tuple[str, ...]
+    local_rank: str = ""
+    job: tuple[str, ...] = ()
+    first_host: Callable[[], str | None] = lambda: None
 
 
 # Innermost first: `poprun` may run under `mpirun`, and either in a Slurm allocation.
 _LAUNCHERS = (
-    _Launcher(None, sign=COUNT, instances=COUNT, rank=INDEX, job=(COORDINATOR,)),
+    _Launcher(marker=COUNT, instances=(COUNT,), rank=INDEX, job=(POPRUN_JOB,)),
     _Launcher(
-        "ompi",
-        sign="OMPI_COMM_WORLD_SIZE",
-        instances="OMPI_COMM_WORLD_SIZE",
+        marker="OMPI_COMM_WORLD_SIZE",
+        instances=("OMPI_COMM_WORLD_SIZE",),
         rank="OMPI_COMM_WORLD_RANK",
-        job=("OMPI_MCA_orte_hnp_uri",),
+        local_rank="OMPI_COMM_WORLD_LOCAL_RANK",
+        job=("OMPI_MCA_orte_hnp_uri", "PMIX_NAMESPACE"),
+        first_host=_mpirun_host,
     ),
     _Launcher(
-        "slurm",
-        sign="SLURM_STEP_NODELIST",  # The others are set for a whole batch script too.
-        instances="SLURM_NTASKS",
+        marker="SLURM_STEP_NODELIST",  # The others are set for a whole batch script too.
+        # The shell of `salloc -n 4` is a step of one task, in an allocation of four.
+        instances=("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
         rank="SLURM_PROCID",
-        job=("SLURM_JOB_ID", "SLURM_STEP_NODELIST"),
+        local_rank="SLURM_LOCALID",
+        job=("SLURM_JOB_ID", "SLURM_STEP_ID"),
+        first_host=_first_slurm_host,
     ),
 )
 
@@ -46,8 +80,8 @@ class Instance(NamedTuple):
     Attributes:
         replicas: The number over all instances.
         job: Text that is the same for the instances of one job, and only for them.
-        coordinator: The `host:port` at which the instances meet, unless `cluster` implies it.
-        cluster: JAX's name for the launcher, if it is not ours.
+        coordinator: The `host:port` at which the instances meet.
+        local_rank: The position among the instances on this host, under Slurm or Open MPI.
         under_poprun: Whether the launcher runs the coordinator. Otherwise instance 0 does.
     """
 
@@ -55,8 +89,8 @@ class Instance(NamedTuple):
     instances: int = 1
     replicas: int = 1
     job: str | None = None
-    coordinator: str | None = None
-    cluster: str | None = None
+    coordinator: str = ""
+    local_rank: int | None = None
     under_poprun: bool = False
 
     @property
@@ -81,9 +115,9 @@ class Instance(NamedTuple):
 
 def launched() -> Instance | None:
     """Return this process's settings, or None if it was not started as an instance."""
-    launcher = next((each for each in _LAUNCHERS if os.environ.get(each.sign)), None)
-    if launcher and _number(launcher.instances, 1) > 1:
-        instance = _one_of_several(launcher)
+    launcher = next((each for each in _LAUNCHERS if os.environ.get(each.marker)), None)
+    if launcher and (instances := _count(launcher)) > 1:
+        instance = _one_of_several(launcher, instances)
     elif os.environ.get(COUNT) or os.environ.get(REPLICAS):
         instance = Instance()
     else:
@@ -98,23 +132,51 @@ def this_instance() -> Instance:
     return launched() or Instance()
 
 
-def _one_of_several(launcher: _Launcher) -> Instance:
-    rank, instances = _number(launcher.rank, 0), _number(launcher.instances, 1)
+def split_address(variable: str, address: str) -> tuple[str, int]:
+    """Return the host and the port in `address`, which is the value of `variable`."""
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise ValueError(f"{variable} is {address!r}, but must be like 'node1:5000'.")
+    return host, int(port)
+
+
+def _count(launcher: _Launcher) -> int:
+    return _number(next(filter(os.environ.get, launcher.instances), launcher.instances[0]), 1)
+
+
+def _one_of_several(launcher: _Launcher, instances: int) -> Instance:
+    rank = _number(launcher.rank, 0)
     if rank >= instances:
         raise ValueError(f"{launcher.rank} is {rank}, but there are only {instances} instances.")
-    coordinator = os.environ.get(COORDINATOR) or None
-    if coordinator is None and not all(map(os.environ.get, launcher.job)):
+    job = " ".join(os.environ.get(name, "") for name in launcher.job)
+    address = _coordinator(launcher, job)
+    if address is None:
         raise ValueError(
             f"This is one of {instances} instances, but nothing says where they meet. Set "
             f"{COORDINATOR} to the host of instance 0 and a free port, as in 'node1:5000'."
         )
-    host, _, port = (coordinator or "").rpartition(":")
-    if coordinator and not (host and port.isdecimal() and 0 < int(port) < 2**16):
-        raise ValueError(f"{COORDINATOR} is {coordinator!r}, but must be like 'node1:5000'.")
-    job = " ".join(os.environ.get(name, "") for name in (POPRUN_JOB, COORDINATOR, *launcher.job))
+    host, port = address
+    coordinator = f"{LOOPBACK if host == 'localhost' else host}:{port}"
+    local_rank = _number(launcher.local_rank, 0) if launcher.local_rank in os.environ else None
+    under_poprun = POPRUN_JOB in os.environ
     return Instance(
-        rank, instances, instances, job, coordinator, launcher.cluster, POPRUN_JOB in os.environ
+        rank, instances, instances, f"{job} {coordinator}", coordinator, local_rank, under_poprun
     )
+
+
+def _coordinator(launcher: _Launcher, job: str) -> tuple[str, int] | None:
+    for variable in (COORDINATOR, "JAX_COORDINATOR_ADDRESS"):
+        if address := os.environ.get(variable):
+            return split_address(variable, address)
+    host = launcher.first_host()
+    if host is None:
+        return None
+    if os.environ.get("JAX_COORDINATOR_PORT"):
+        return host, _number("JAX_COORDINATOR_PORT", 1)
+    if address := os.environ.get(BIND_ADDRESS):
+        return host, split_address(BIND_ADDRESS, address)[1]
+    # Linux hands out none of the last 4096 ports by itself, so one of those is likely to be free.
+    return host, 2**16 - 1 - zlib.crc32(os.fsencode(job)) % 4096
 
 
 def _number(variable: str, lowest: int) -> int:

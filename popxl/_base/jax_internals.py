@@ -2,14 +2,29 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 from jax.extend.backend import register_backend_factory
 
-_HEARTBEAT_SECONDS = 20
+from popxl._base.log import Logger
+
+# XLA's timeouts cannot be turned off. Two weeks in milliseconds still fits 32 bits.
+NO_TIMEOUT_SECONDS = 14 * 24 * 3600
+
 _JOIN_SECONDS = 600
+_GPU_PLATFORMS = ("cuda", "rocm", "oneapi")
+_TLS_SETTINGS = ("mtls_cert_file", "mtls_key_file", "mtls_ca_file", "mtls_peer_uri_prefix")
+_REQUIRE_TLS = "jax_distributed_verify_secure_credentials"
+
+_log = Logger("devicex")
+_startup_lock = threading.RLock()
+_startup_errors: list[str] = []
+_forked_after_startup = False
 
 
 @contextlib.contextmanager
@@ -48,8 +63,128 @@ def lower_unpinned(traced: jax.stages.Traced) -> jax.stages.Lowered:
     return lowered
 
 
+# Starting JAX's backends.
+
+
+@contextlib.contextmanager
+def _environment(name: str, value: str) -> Iterator[None]:
+    """Set a variable for the block, for a C++ library that takes a setting in no other way."""
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
+
+
+def _bridge() -> Any:
+    with _needed("tell which backends have started", "Install jax 0.10.2 or 0.12.1, which do."):
+        from jax._src import xla_bridge
+
+        return xla_bridge
+
+
+@contextlib.contextmanager
+def backend_startup() -> Iterator[None]:
+    """If JAX starts its backends during the block, have it do so quietly and with our XLA flags."""
+    if _bridge().backends_are_initialized():
+        yield
+        return
+    logger = logging.getLogger(_bridge().__name__)
+    with _startup_lock, _environment("XLA_FLAGS", _flags_without_timeouts()):
+        logger.addFilter(_screen_startup_record)
+        try:
+            yield
+        finally:
+            logger.removeFilter(_screen_startup_record)
+            if _bridge().backends_are_initialized():
+                from jaxlib import xla_client
+
+                xla_client.CompileOptions()  # Its defaults are the flags, so XLA reads them now.
+
+
+def _screen_startup_record(record: logging.LogRecord) -> bool:
+    """Keep the error of a GPU plugin, and hide the news that there is no TPU."""
+    if record.exc_info and _bridge().hardware_utils.has_visible_nvidia_gpu():
+        _startup_errors.append(f"{record.getMessage()}: {record.exc_info[1]}")
+    return record.levelno != logging.INFO
+
+
+def _flags_without_timeouts() -> str:
+    """Return `XLA_FLAGS`, with defaults under which a CPU collective waits for a slow replica.
+
+    XLA would abort the process after a minute. It reads these flags once for the whole process,
+    and ignores them among the options of one compilation.
+    """
+    flags = os.environ.get("XLA_FLAGS", "").strip()
+    if flags and not flags.startswith("--"):
+        return flags  # This is the name of a file of flags.
+    timeouts = ("collective_call_terminate_timeout", "collective_timeout")
+    # If a flag comes twice the later one wins, so the user's come last.
+    return " ".join([*(f"--xla_cpu_{t}_seconds={NO_TIMEOUT_SECONDS}" for t in timeouts), flags])
+
+
+def start_backends() -> None:
+    """Start JAX, unless it is running. A GPU that fails is left for `local_gpus` to report."""
+    refuse_forked_child()
+    with backend_startup():
+        try:
+            jax.devices()
+        except RuntimeError as error:
+            if not _bridge().backends_are_initialized():
+                raise
+            # JAX raises this only once. From then on it acts as if the host had just a CPU.
+            _startup_errors.append(str(error))
+            _log.warn(str(error))
+
+
+def local_gpus() -> list[Any]:
+    """Return this process's GPUs. There are none only if JAX has no backend for them.
+
+    Raises:
+        RuntimeError: If there is a backend, but it failed to start.
+    """
+    start_backends()
+    try:
+        return jax.local_devices(backend="gpu")
+    except RuntimeError as error:
+        causes = [] if str(error).startswith("Unknown backend") else [str(error)]
+    quiet_errors = getattr(_bridge(), "_backend_errors", {})
+    causes += _startup_errors + [quiet_errors[p] for p in _GPU_PLATFORMS if p in quiet_errors]
+    hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if causes and not hidden_on_purpose:
+        raise RuntimeError(
+            'JAX\'s GPU backend failed to start. Mend the cause below, or use the device "cpu", or '
+            "set JAX_PLATFORMS=cpu.\n" + "\n".join(causes)
+        )
+    return []
+
+
+def refuse_forked_child() -> None:
+    """Raise in a process that has inherited JAX's backends, whose threads a fork leaves behind."""
+    if _forked_after_startup:
+        raise RuntimeError(
+            "This process was forked after JAX had started, so a Session would hang in it. Use the "
+            '"spawn" start method, as in `multiprocessing.get_context("spawn")`, and make the '
+            "Session in the new process."
+        )
+
+
+def _note_fork() -> None:
+    global _forked_after_startup
+    # `backends_are_initialized` takes a lock, which another thread may have held during the fork.
+    _forked_after_startup = bool(getattr(_bridge(), "_backends", None))
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
 def cpu_devices(count: int) -> list[Any]:
     """Return `count` CPU devices of this process, whatever flags it started with."""
+    start_backends()
     if count == 1:
         # Every run is awaited, so a thread of XLA's own would only add a hand-over, and take the
         # temporaries from a heap in which `Workspace` cannot keep them.
@@ -73,24 +208,48 @@ def _private_cpu_client(devices: int) -> Any:
         return xla_client.make_cpu_client(asynchronous=devices > 1, num_devices=devices)
 
 
-def detect_cluster(name: str, coordinator: str | None, instances: int, rank: int) -> str:
-    """Return the coordinator's address under the launcher `name`, and keep to this task's GPUs.
+# Jobs of several processes.
 
-    Naming the launcher matters: JAX would otherwise ask the network whether this is a cloud host.
+
+def use_only_gpus(numbers: str) -> None:
+    """Have JAX start on only some of the visible GPUs, unless the script has chosen its own."""
+    for setting in ("jax_cuda_visible_devices", "jax_rocm_visible_devices"):
+        if jax.config.values.get(setting) == "all":
+            jax.config.update(setting, numbers)
+
+
+def tls_credentials(variables: Mapping[str, str], settings: Mapping[str, Any]) -> dict[str, str]:
+    """Return the arguments for mutual TLS that JAX's `settings`, or else `variables`, ask for.
+
+    Raises:
+        RuntimeError: If they ask for security that the connection would not have.
     """
-    with _for_several_processes():
-        from jax._src.clusters import ClusterEnv
 
-        address, _, _, gpus = ClusterEnv.auto_detect_unset_distributed_params(
-            coordinator, instances, rank, None, name, _JOIN_SECONDS
+    def lookup(setting: str) -> Any:
+        return settings.get(setting) or variables.get(setting.upper())
+
+    credentials = {name: value for name in _TLS_SETTINGS if (value := lookup(f"jax_{name}"))}
+    is_required = str(lookup(_REQUIRE_TLS)).lower() in ("1", "y", "yes", "t", "true", "on")
+    if not credentials and not is_required:
+        return {}
+    if _REQUIRE_TLS not in jax.config.values:
+        raise RuntimeError(
+            f"JAX_MTLS_* or {_REQUIRE_TLS.upper()} asks for a secure coordinator, which jax "
+            f"{jax.__version__} cannot run. Upgrade jax, or unset them on a network that you trust."
         )
-        if gpus and jax.config.read("jax_cuda_visible_devices") == "all":
-            jax.config.update("jax_cuda_visible_devices", ",".join(map(str, gpus)))
-    assert address is not None
-    return address
+    for name in _TLS_SETTINGS[:3]:
+        path = credentials.get(name)
+        if not path or not os.access(path, os.R_OK):
+            raise RuntimeError(
+                f"JAX's settings ask for a secure coordinator, but JAX_{name.upper()} is "
+                f"{path!r}. Set the certificate, the key and the CA to files that can be read."
+            )
+    return credentials
 
 
-def start_coordinator(bind_address: str, instances: int) -> Any:
+def start_coordinator(
+    bind_address: str, instances: int, heartbeat_seconds: int, **credentials: Any
+) -> Any:
     """Start the service of `jax.distributed`. It runs for as long as the result is kept."""
     with _for_several_processes():
         from jax._src.lib import _jax
@@ -99,13 +258,16 @@ def start_coordinator(bind_address: str, instances: int) -> Any:
         return _jax.get_distributed_runtime_service(
             bind_address,
             instances,
-            heartbeat_timeout=_HEARTBEAT_SECONDS,
+            heartbeat_timeout=heartbeat_seconds,
             cluster_register_timeout=_JOIN_SECONDS,
             shutdown_timeout=0,
+            **credentials,
         )
 
 
-def connect(address: str, instances: int, rank: int) -> None:
+def connect(
+    address: str, instances: int, rank: int, heartbeat_seconds: int, **credentials: Any
+) -> None:
     """Do what `jax.distributed.initialize` does, once the coordinator has been started.
 
     That function insists on starting the coordinator in instance 0, refuses a process that has
@@ -115,9 +277,15 @@ def connect(address: str, instances: int, rank: int) -> None:
         from jax._src.distributed import global_state
         from jax._src.lib import _jax
 
-        client = _jax.get_distributed_runtime_client(
-            address, rank, init_timeout=_JOIN_SECONDS, heartbeat_timeout=_HEARTBEAT_SECONDS
-        )
+        # gRPC would send even a connection to this host through `https_proxy`.
+        with _environment("no_grpc_proxy", address.rpartition(":")[0].strip("[]")):
+            client = _jax.get_distributed_runtime_client(
+                address,
+                rank,
+                init_timeout=_JOIN_SECONDS,
+                heartbeat_timeout=heartbeat_seconds,
+                **credentials,
+            )
         client.connect()
         global_state.client, global_state.coordinator_address = client, address
         global_state.process_id, global_state.num_processes = rank, instances
@@ -137,8 +305,7 @@ def job_cpu_devices(per_instance: int, **listen_on: str | None) -> list[Any]:
     They become JAX's own, unless it has started already. Left to itself, JAX would make one device
     in each process, and listen on the host's public address.
     """
-    with _for_several_processes():
-        from jax._src import xla_bridge
+    with _for_several_processes(), backend_startup():
         from jax._src.distributed import global_state
         from jax._src.lib import _jax
         from jaxlib import xla_client
@@ -150,6 +317,6 @@ def job_cpu_devices(per_instance: int, **listen_on: str | None) -> list[Any]:
             collectives=_jax.make_gloo_tcp_collectives(coordinator_client(), **listen_on),
             num_devices=per_instance,
         )
-        if not xla_bridge.backends_are_initialized():
+        if not _bridge().backends_are_initialized():
             register_backend_factory("cpu", lambda: client, priority=0, fail_quietly=False)
     return client.devices()

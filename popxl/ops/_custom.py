@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -17,6 +18,7 @@ from jax import Array
 from jax.extend import core
 
 from popxl import dtypes
+from popxl._base.jax_internals import backend_startup
 from popxl._build.emit import emit_all
 from popxl.context import get_current_graph
 from popxl.core.gradient import STOP, Built
@@ -175,7 +177,6 @@ def _trace(
 ) -> tuple[core.ClosedJaxpr, bool]:
     """Return the jaxpr of `fn`, and whether it returns a sequence."""
 
-    # A new function each time: JAX would otherwise reuse a trace made with an older closure.
     def custom(*arrays: Array) -> Any:
         returned = fn(*arrays)
         if isinstance(returned, tuple | list) and returned:
@@ -184,7 +185,7 @@ def _trace(
 
     types = [jax.ShapeDtypeStruct(value.shape, value.dtype._native) for value in operands]
     try:
-        with jax.enable_x64(is_wide):
+        with jax.enable_x64(is_wide), _without_cached_traces(), backend_startup():
             closed, returned = jax.make_jaxpr(custom, return_shape=True)(*types)
     except Exception as error:
         what = f"The gradient of {forward}" if forward else f"The custom op `{name}`"
@@ -193,6 +194,20 @@ def _trace(
             f"{type(error).__name__}: {error}"
         ) from None
     return closed, isinstance(returned, list)
+
+
+def _without_cached_traces() -> contextlib.AbstractContextManager[None]:
+    """Make JAX trace every function again, so that each reads what it closes over now.
+
+    JAX caches the trace of a loop body, a branch or a jitted function by the function's identity
+    and the values of the user contexts. So a value that was never used misses all those caches.
+    """
+    return _user_context()(object())
+
+
+@functools.cache
+def _user_context() -> Any:
+    return jax.make_user_context()
 
 
 def _as_result(item: Any) -> Array:
@@ -277,12 +292,20 @@ def _detached(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
     return core.ClosedJaxpr(jaxpr, list(map(copied, closed.consts)))
 
 
-def _fingerprint(closed: core.ClosedJaxpr) -> Hashable:
+def _fingerprint(item: Any) -> Hashable:
     """Return a key that two jaxprs of this process share only if they compute the same.
 
-    Nested jaxprs and custom derivatives count by identity, as they do in JAX's own caches.
+    `item` may be any parameter of an equation too. Custom derivatives count by identity.
     """
-    jaxpr = closed.jaxpr
+    if type(item) is tuple:
+        return tuple(map(_fingerprint, item))
+    if isinstance(item, core.ClosedJaxpr):
+        return _structure(item.jaxpr), tuple(map(_content, item.consts))
+    return _structure(item) if isinstance(item, core.Jaxpr) else item
+
+
+def _structure(jaxpr: core.Jaxpr) -> Hashable:
+    """Return the equations, with the variables numbered in order of appearance."""
     numbers: dict[core.Var, int] = {}
 
     def atoms(items: Any) -> Hashable:
@@ -298,10 +321,10 @@ def _fingerprint(closed: core.ClosedJaxpr) -> Hashable:
 
     parameters = atoms([*jaxpr.constvars, *jaxpr.invars])
     body = tuple(
-        (eqn.primitive, tuple(eqn.params.items()), atoms(eqn.invars), atoms(eqn.outvars))
+        (eqn.primitive, _fingerprint((*eqn.params.items(),)), atoms(eqn.invars), atoms(eqn.outvars))
         for eqn in jaxpr.eqns
     )
-    return parameters, body, atoms(jaxpr.outvars), tuple(map(_content, closed.consts))
+    return parameters, body, atoms(jaxpr.outvars)
 
 
 def _constants(closed: core.ClosedJaxpr) -> Iterator[Any]:

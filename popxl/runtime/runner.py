@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from popxl._base.jax_internals import refuse_forked_child
 from popxl._base.log import Logger
 from popxl.errors import PopartRuntimeError
 from popxl.lowering.functionalise.faults import Bound
@@ -22,7 +23,8 @@ _PARTLY_RAN = (
     "The state on the device may be partly updated, so until a run succeeds it is downloaded only "
     f"by `Session.weights_to_host`, and not on leaving the `with` block. {_RESTORE}"
 )
-# Checking for less would cost a run more than a percent of its time.
+# A run first checks that its memory can be allocated. Below this size, the check would cost more
+# than a percent of the run.
 _SMALLEST_CHECKED_BYTES = 1 << 25
 
 _log = Logger("session")
@@ -54,7 +56,7 @@ class Runner:
         host_bytes: int,
     ) -> None:
         self._lowered, self._state = lowered, state
-        # Outside 64-bit mode JAX refuses such host arrays, but entering it takes time.
+        # JAX takes 64-bit host arrays only in 64-bit mode, which is slow to enter.
         is_wide = any(stream.dtype._native.itemsize >= 8 for stream in lowered.inputs)
         self._compiled = _in_64_bit_mode(compiled) if is_wide else compiled
         self._note_run, self._gate, self._host_bytes = note_run, SignalGate(), host_bytes
@@ -62,13 +64,14 @@ class Runner:
         reports = {key: len(lowered.outputs) + i for i, key in enumerate(lowered.reports)}
         self._fault_record = reports.get(Register.FAULT)
         self._rows_and_cursors = [(n, reports.get(Cursor(s))) for s, n in lowered.rows.items()]
-        # Several devices allocate in threads of their own.
+        # A workspace serves the calling thread, and several devices run in other threads.
         self._workspace = workspace_for(host_bytes) if lowered.placement.devices == 1 else None
         self._unread: Sequence[Any] = ()
         self.condition = ABSENT
 
     def run(self, inputs: list[Any], read: Callable[[Any], np.ndarray]) -> list[np.ndarray]:
         """Return what `read` makes of the outputs and then the reports, once the run has ended."""
+        refuse_forked_child()
         if self._may_fail_early:
             self._refuse_certain_failure()
         if self._workspace:

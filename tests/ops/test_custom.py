@@ -95,6 +95,31 @@ def test_a_closure_is_read_when_the_op_is_added():
     np.testing.assert_array_equal(run(build, X), [X, 2 * X, 6 * X, 6 * X + 1])
 
 
+def test_functions_that_jax_has_traced_before_read_their_closures_again():
+    settings = {"factor": 1.0}
+
+    def scale(x):
+        return x * np.full(3, settings["factor"], np.float32)
+
+    def step(x, _):
+        return scale(x), None
+
+    uses = [
+        lambda x: jax.lax.scan(step, x, length=1)[0],
+        lambda x: jax.lax.cond(x[0] == x[0], scale, jnp.negative, x),
+        jax.checkpoint(scale),
+        jax.jit(scale),
+    ]
+    custom_ops = list(map(popxl.custom_op, uses))
+
+    def build(x):
+        before = [op(x) for op in custom_ops]
+        settings["factor"] = 2.0
+        return before + [op(x) for op in custom_ops]
+
+    np.testing.assert_array_equal(run(build, X), [X] * 4 + [2 * X] * 4)
+
+
 def test_gradients_with_several_operands_and_results():
     def fn(np, x, indices, w):
         return np.argmax(x), np.sin(x[indices] * w), np.sqrt(x - x), x * w

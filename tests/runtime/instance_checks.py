@@ -60,6 +60,15 @@ def everything_is_global_but_the_streams(placement):
     assert_array_equal(session.get_tensor_data(remote), [10, 40])
 
 
+def streams_may_be_empty():
+    ir, empty = popxl.Ir("popdist"), np.zeros((2, 0, 3), np.float32)
+    with ir.main_graph:
+        stream, x = load(empty[0])
+        output = store(x + 1)
+    with popxl.Session(ir, placement="spread") as session:
+        assert session.run({stream: empty})[output].shape == empty.shape
+
+
 def lookup():
     ir = popxl.Ir("popdist")
     with ir.main_graph:
@@ -147,6 +156,7 @@ if __name__ == "__main__":
         everything_is_global_but_the_streams(each)
     for check in (
         plain_programs_stay_local,
+        streams_may_be_empty,
         a_fault_in_one_raises_in_all,
         the_cache_is_shared,
         calls_that_differ_are_reported,

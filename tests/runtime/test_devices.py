@@ -55,7 +55,7 @@ def become(monkeypatch):
 @pytest.fixture
 def four_gpus(monkeypatch):
     gpus = [SimpleNamespace(local_hardware_id=number) for number in range(4)]
-    monkeypatch.setattr(info, "_local_gpus", lambda: gpus)
+    monkeypatch.setattr(info, "local_gpus", lambda: gpus)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return gpus
 
@@ -88,7 +88,7 @@ def test_bad_devices_are_refused(monkeypatch):
         popxl.Session(counter()[0], "ipu2")
     with pytest.raises(ValueError, match="at least one IPU"):
         popart.DeviceManager().enumerateDevices(0)
-    monkeypatch.setattr(info, "_local_gpus", list)
+    monkeypatch.setattr(info, "local_gpus", list)
     with pytest.raises(RuntimeError, match="`cuda` extra"):
         popxl.Session(counter()[0], "gpu")
     monkeypatch.setenv("POPXL_DEVICE_TIMEOUT", "soon")
@@ -129,6 +129,7 @@ def test_entering_refuses_a_device_of_another_kind_or_count(kind, count, attache
         assert fitting.isAttached
 
 
+@pytest.mark.long
 def test_another_process_holds_the_device_until_it_is_killed(locks, monkeypatch, capsys):
     ir, count = counter()
     session = popxl.Session(ir, "ipu_hw")
@@ -192,6 +193,12 @@ def test_a_gpu_has_one_lock_however_it_is_numbered(locks, become, four_gpus, mon
     become("b")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,2,1,0")
     assert popart.DeviceManager().acquireAvailableDevice().id == 1
+
+
+def test_the_lock_folder_may_be_under_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("POPXL_DEVICE_LOCK_DIR", "~/locks")
+    assert _to_device_info("ipu_hw").attach() and os.listdir(tmp_path) == ["locks"]
 
 
 def test_an_unusable_lock_folder_is_reported(locks, tmp_path):

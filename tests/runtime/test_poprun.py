@@ -1,80 +1,37 @@
 """Jobs of real processes, which talk over loopback."""
 
-import contextlib
 import os
 import runpy
 import signal
-import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from popxl._base import jax_internals
 from popxl.runtime.distributed import poprun
-
-ROOT = Path(__file__).parents[2]
-POPRUN = [sys.executable, "-m", "popxl.runtime.distributed.poprun"]
-PATIENCE = 90
-
-SUMMING = """
-import os, sys, time
-import numpy as np
-import popdist, popxl
-from tests.programs import load, store
-
-rank, ir = popdist.getInstanceIndex(), popxl.Ir("popdist")
-with ir.main_graph:
-    stream, x = load(np.int32(0))
-    total = store(popxl.ops.collectives.replicated_all_reduce(x))
-with popxl.Session(ir) as session:
-    print("total", session.run({stream: np.int32(10**rank)})[total], os.getpid(), flush=True)
-    while sys.argv[1] == "forever":
-        session.run({stream: np.int32(0)})
-time.sleep(rank / 2)  # Instance 0 is done first, and the others must not notice.
-"""
+from tests.runtime.jobs import (
+    POPRUN,
+    ROOT,
+    SUMMING,
+    have_ended,
+    launch,
+    pids_printed,
+    reach_state,
+    started,
+)
 
 
-@contextlib.contextmanager
-def started(command, **variables):
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    with subprocess.Popen(
-        list(map(str, command)),
-        env=os.environ | {"PYTHONPATH": path, "JAX_PLATFORMS": "cpu"} | variables,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+def test_two_instances_add_up():
+    status, stdout, stderr = launch("--num-instances", 2, sys.executable, "-c", SUMMING, "once")
+    assert (status, stdout.count("total 11")) == (0, 2), stderr
 
 
-def launch(*arguments):
-    with started([*POPRUN, *arguments]) as process:
-        stdout, stderr = process.communicate(timeout=PATIENCE)
-    return process.returncode, stdout, stderr
-
-
-def pids_printed(process, count, marker):
-    """Return the number that ends each of the next `count` lines with `marker`, by instance."""
-    lines = (line for line in process.stdout if marker in line)
-    return [int(line.split()[-1]) for line in sorted(next(lines) for _ in range(count))]
-
-
-def have_ended(pids):
-    deadline = time.monotonic() + 10
-    while time.monotonic() < deadline:
-        listing = ["ps", "-o", "stat=", "-p", ",".join(map(str, pids))]
-        if all(s[0] == "Z" for s in subprocess.getoutput(" ".join(listing)).split()):
-            return True
-        time.sleep(0.05)
-    return False
-
-
+@pytest.mark.long
 def test_two_instances_run_one_program(tmp_path):
     script = Path(__file__).with_name("instance_checks.py")
     status, stdout, stderr = launch(
@@ -83,6 +40,7 @@ def test_two_instances_run_one_program(tmp_path):
     assert (status, stdout.count("every check has held")) == (0, 2), stderr
 
 
+@pytest.mark.long
 def test_two_instances_train_to_the_weights_of_one(tmp_path, monkeypatch):
     pytest.importorskip("sklearn")
     script, two, one = ROOT / "examples" / "digits.py", tmp_path / "two.npz", tmp_path / "one.npz"
@@ -99,6 +57,7 @@ def test_two_instances_train_to_the_weights_of_one(tmp_path, monkeypatch):
             np.testing.assert_allclose(found[name], expected[name], atol=1e-5)
 
 
+@pytest.mark.long
 def test_a_killed_instance_ends_the_job():
     with started([*POPRUN, "--num-instances", 2, sys.executable, "-c", SUMMING, "forever"]) as job:
         pids = pids_printed(job, 2, "total 11")
@@ -108,30 +67,33 @@ def test_a_killed_instance_ends_the_job():
     assert have_ended(pids)
 
 
+@pytest.mark.long
 def test_a_failure_ends_the_others_and_all_output_is_prefixed(tmp_path):
     script = """
         if [ $POPXL_INSTANCE_INDEX = 0 ]; then
             trap '' TERM; sleep 600 & echo $!; printf unfinished >&2; touch "$0"; wait
         fi
         until [ -e "$0" ]; do sleep 0.05; done
-        echo "$POPXL_CACHE_DIR" >&2; echo hidden; exit 3
+        echo "$POPXL_CACHE_DIR $EXPORTED" >&2; echo hidden; exit 3
     """
     status, stdout, stderr = launch(
         *("--num-instances", 2, "--vipu-partition", "p", "--numa-aware=1", "--host", "localhost"),
         *("--executable-cache-path", "kept", "--only-output-from-instance", 0),
+        "--mpi-local-args=-x EXPORTED=too",
         *("--", "sh", "-c", script, tmp_path / "ready"),
     )
     prefix, grandchild = stdout.split()
     assert (status, prefix) == (3, "[0]") and have_ended([grandchild])
     assert stderr.splitlines() == [
-        "poprun: ignoring --numa-aware, --vipu-partition: only IPUs and MPI need that",
-        "[1] kept",
+        "poprun: ignoring --numa-aware, --vipu-partition: only IPUs need that",
+        "[1] kept too",
         "poprun: ending the job, because instance 1 exited with 3",
         "[0] unfinished",
     ]
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.long
 def test_no_instance_outlives_the_launcher(number, status):
     if number == signal.SIGKILL and sys.platform != "linux":
         pytest.skip("Only Linux tells a process that its parent has died.")
@@ -154,6 +116,8 @@ def test_no_instance_outlives_the_launcher(number, status):
         ("--num-instances 2 --num-replicas 3 true", "3 replicas cannot be shared equally"),
         ("--num-instance 2 true", "unrecognized arguments: --num-instance"),
         ("--only-output-from-instance 1 true", "there is no instance 1"),
+        ("--mpi-local-args=-x true", "-x in --mpi-local-args needs a variable"),
+        ("--instance-mpi-local-args=1:-q true", "does not start with an instance"),
         ("--host localhost,elsewhere true", "use srun or mpirun"),
     ],
 )
@@ -190,29 +154,54 @@ def test_the_instances_are_given_their_own_gpus(monkeypatch, capsys):
     assert "run on the CPU" in capsys.readouterr().err
 
 
-def test_slurm_and_open_mpi_and_plain_variables_all_lead_to_the_job():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
-    launchers = [
-        "SLURM_JOB_ID=5 SLURM_STEP_NODELIST=localhost"
-        " SLURM_NTASKS=3 SLURM_PROCID=0 SLURM_LOCALID=0",
-        "OMPI_MCA_orte_hnp_uri=4096.0;tcp://127.0.0.1:1 OMPI_COMM_WORLD_SIZE=3"
-        " OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_LOCAL_RANK=1",
-        f"POPXL_NUM_INSTANCES=3 POPXL_INSTANCE_INDEX=2 POPXL_COORDINATOR=localhost:{port}",
-    ]
-    with contextlib.ExitStack() as stack:
-        instances = [
-            stack.enter_context(
-                started(
-                    [sys.executable, "-c", SUMMING, "once"],
-                    **dict(pair.split("=") for pair in variables.split()),
-                    JAX_COORDINATOR_PORT=port,
-                    no_grpc_proxy="127.0.0.1",
-                )
-            )
-            for variables in launchers
+@pytest.mark.long
+def test_ctrl_z_suspends_the_whole_job_for_longer_than_a_heartbeat():
+    hasty = "from popxl.runtime.distributed import job; job._HEARTBEAT_SECONDS = 2"
+    instances = ["--num-instances", 2, sys.executable, "-c", hasty + SUMMING, "forever"]
+    with started([*POPRUN, *instances]) as job:
+        pids = pids_printed(job, 2, "total 11")
+        job.send_signal(signal.SIGTSTP)
+        assert reach_state([job.pid, *pids], "T")
+        time.sleep(3)
+        job.send_signal(signal.SIGCONT)
+        assert reach_state(pids, "RS")
+        with pytest.raises(subprocess.TimeoutExpired):
+            job.wait(1.5)
+
+
+def test_the_coordinator_of_poprun_needs_no_heartbeats_and_binds_where_it_is_told(monkeypatch):
+    start = mock.Mock()
+    monkeypatch.setattr(jax_internals, "start_coordinator", start)
+    monkeypatch.setattr(poprun, "Supervisor", supervisor := mock.MagicMock())
+    monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", "127.0.0.2:5000")
+    poprun.main(["--num-instances", "2", "true"])
+    address, _, heartbeat_seconds = start.call_args.args
+    assert address == "127.0.0.2:5000" and heartbeat_seconds > 24 * 3600
+    assert supervisor().__enter__().start.call_args.args[1]["POPXL_COORDINATOR"] == address
+
+
+@pytest.mark.long
+def test_an_instance_that_exits_without_a_word_is_noticed():
+    script = """
+import os, popdist
+from popxl.runtime.distributed import job
+popdist.init()
+job.exchange("meet") if popdist.getInstanceIndex() else os._exit(0)
+"""
+    status, _, stderr = launch("--num-instances", 2, sys.executable, "-c", script)
+    assert status == 1 and "but instance 0 to exit" in stderr
+
+
+def test_arguments_for_mpirun_set_variables(capsys):
+    args = poprun._parse(
+        [
+            *("--num-instances=2", "--mpi-global-args", "--tag-output -x A=1 -x HOME"),
+            *("""--mpi-local-args=-x B='{"c": "d=e"}'""", "--mpi-local-args", "-x EMPTY="),
+            *("--instance-mpi-local-args", "1:-x A=2 --allow-run-as-root", "true"),
         ]
-        for instance in instances:
-            stdout, stderr = instance.communicate(timeout=PATIENCE)
-            assert (instance.returncode, stderr) == (0, "") and "total 111" in stdout
+    )
+    first, second = poprun._settings(args, "127.0.0.1:1", "folder")
+    assert (first["A"], second["A"]) == ("1", "2") and "HOME" not in first
+    assert (second["B"], second["EMPTY"]) == ('{"c": "d=e"}', "")
+    assert ["OMPI_ALLOW_RUN_AS_ROOT" in each for each in (first, second)] == [False, True]
+    assert capsys.readouterr().err == "poprun: ignoring --tag-output in --mpi-global-args\n"

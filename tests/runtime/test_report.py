@@ -13,7 +13,7 @@ import pytest
 
 import popxl
 from popxl import ops
-from popxl.runtime.compile import stopwatch
+from popxl.runtime import stopwatch
 from tests.programs import PLACEMENTS, load, store
 from tests.runtime.models import summer
 

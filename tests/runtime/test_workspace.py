@@ -37,5 +37,6 @@ assert resident() < attached - pages // 2
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="concerns glibc's allocator")
+@pytest.mark.long
 def test_temporaries_stay_mapped_until_the_session_detaches():
     finish(start_python(SCRIPT))

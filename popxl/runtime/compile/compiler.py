@@ -16,7 +16,7 @@ from popxl.lowering.entry import Entry, tracing_settings
 from popxl.lowering.pipeline import optimise
 from popxl.runtime.compile.cache import CacheEntry
 from popxl.runtime.compile.cache_key import cache_key
-from popxl.runtime.compile.stopwatch import shown_if_slow
+from popxl.runtime.stopwatch import shown_if_slow
 
 _log = Logger("session")
 

@@ -16,9 +16,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
-import jax
 from jax.sharding import Mesh
 
+from popxl._base.jax_internals import local_gpus, refuse_forked_child
 from popxl._base.log import Logger
 from popxl.runtime.devices.locks import LOCK_DIR, LockFile, try_lock, unlock
 from popxl.runtime.distributed import job
@@ -102,7 +102,7 @@ class DeviceManager:
     def enumerateDevices(self, numIpus: int = 1) -> list[DeviceInfo]:
         """Return the host's hardware as detached devices: runs of `numIpus` GPUs, or the CPU."""
         first = DeviceInfo("ipu_hw", numIpus)
-        others = range(1, len(_local_gpus()) // numIpus)
+        others = range(1, len(local_gpus()) // numIpus)
         return [first, *(DeviceInfo("ipu_hw", numIpus, index) for index in others)]
 
     def acquireAvailableDevice(self, numIpus: int = 1) -> DeviceInfo:
@@ -141,7 +141,7 @@ def accelerators(device: DeviceInfo) -> list[Any]:
     """Return this process's GPUs that `device` stands for. With none, it is the CPU."""
     if device._kind not in _HARDWARE:
         return []
-    gpus = _local_gpus()
+    gpus = local_gpus()
     if not gpus and device._kind == "gpu":
         raise RuntimeError(
             'The device is "gpu", but JAX finds none. Install this package with its `cuda` extra '
@@ -152,6 +152,7 @@ def accelerators(device: DeviceInfo) -> list[Any]:
 
 def acquire(device: DeviceInfo, compiled_for: DeviceInfo, mesh: Mesh) -> None:
     """Attach `device` for an executable that runs on `mesh`, or raise RuntimeError."""
+    refuse_forked_child()
     require_compatible(device, compiled_for)
     if device._offline:
         raise RuntimeError(
@@ -164,7 +165,8 @@ def acquire(device: DeviceInfo, compiled_for: DeviceInfo, mesh: Mesh) -> None:
     def attempt(late: bool) -> tuple[bool, bool]:
         attached = device._try_attach(names)
         if len(own) < mesh.size:
-            # All instances or none: two jobs that each kept a part would wait for each other.
+            # The instances attach together or not at all. Otherwise two jobs could each hold some
+            # of the devices, and wait for each other for ever.
             votes = job.exchange("enter a Session", [attached, late])
             attached, late = all(vote[0] for vote in votes), any(vote[1] for vote in votes)
             if not attached:
@@ -188,15 +190,8 @@ def require_compatible(device: DeviceInfo, compiled_for: DeviceInfo) -> None:
         )
 
 
-def _local_gpus() -> list[Any]:
-    try:
-        return jax.local_devices(backend="gpu")
-    except RuntimeError:
-        return []
-
-
 def _host_wide_name(gpu: Any) -> str:
-    """Name a GPU alike in processes that see different ones."""
+    """Return a name for `gpu` that is the same whatever `CUDA_VISIBLE_DEVICES` hides."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     number = visible.split(",")[gpu.local_hardware_id] if visible else str(gpu.local_hardware_id)
     return f"gpu-{quote(number.strip(), safe='')}"
@@ -214,7 +209,11 @@ def _timeout() -> float:
 
 
 def _wait(names: Sequence[str], attempt: Callable[[bool], tuple[bool, bool]]) -> bool:
-    """Repeat `attempt`, which maps whether time is up to its success and whether to give up."""
+    """Poll until a device is attached or time is up, and return whether it is attached.
+
+    `attempt` is told whether this process's time is up. It returns whether it attached the device,
+    and whether to give up, which the instances of a job must agree on.
+    """
     start, timeout, shown = time.monotonic(), _timeout(), -1
     for polls in itertools.count():
         waited = time.monotonic() - start

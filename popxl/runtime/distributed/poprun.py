@@ -1,29 +1,34 @@
 """The `poprun` command, which runs a script as several instances on this host."""
 
 import argparse
+import contextlib
+import importlib.util
 import os
 import re
+import shlex
 import socket
 import sys
-import uuid
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from popxl._base import instance
-from popxl._base.jax_internals import start_coordinator
+from popxl._base import instance, jax_internals
+from popxl._base.instance import BIND_ADDRESS, LOOPBACK
 from popxl.core.options import MAX_REPLICAS
-from popxl.runtime.distributed.job import LOOPBACK
+from popxl.runtime.distributed.gpus import visible_gpus
+from popxl.runtime.distributed.job import exit_marker
+from popxl.runtime.distributed.mpi_hook import mpi4py as mpi_hook
 from popxl.runtime.distributed.supervisor import Supervisor, note
 
-# Options of Graphcore's launcher that concern IPUs, their management service or MPI.
+# Options of Graphcore's launcher that concern IPUs, their management service or other hosts.
 _IGNORED_SWITCHES = """
     distribute-ssh-keys numa-aware offline-mode print-topology remove-partition reset-partition
     synchronise-python-venv synchronise-sdk update-partition
 """.split()  # noqa: SIM905
 _IGNORED_SETTINGS = """
-    autoreport-dir host-subnet instance-mpi-local-args ipus-per-replica mpi-global-args
-    mpi-local-args num-ilds process-placement sync-type vipu-allocation vipu-cluster
-    vipu-partition vipu-server-host vipu-server-port vipu-server-timeout
+    autoreport-dir host-subnet ipus-per-replica num-ilds process-placement sync-type
+    vipu-allocation vipu-cluster vipu-partition vipu-server-host vipu-server-port
+    vipu-server-timeout
 """.split()  # noqa: SIM905
 _IGNORED = [f"--{name}" for name in sorted(_IGNORED_SWITCHES + _IGNORED_SETTINGS)]
 _SWITCH_VALUES = ("yes", "no", "true", "false", "on", "off", "1", "0")
@@ -39,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "poprun",
         description="Run a command as several instances of one PopXL job, on this host.",
-        epilog="Options that concern only IPUs or MPI are accepted and ignored.",
+        epilog="Options that concern only IPUs are accepted and ignored.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -47,6 +52,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--num-replicas", type=_count, metavar="N", help="in all (default: one per instance)")
     add("--executable-cache-path", metavar="DIR", help="sets POPXL_CACHE_DIR")
     add("--only-output-from-instance", type=int, metavar="I", help="hide the others' stdout")
+    for option in ("--mpi-global-args", "--mpi-local-args"):
+        add(option, action="append", default=[], metavar="ARGS", help="-x NAME=value sets NAME")
+    add("--instance-mpi-local-args", action="append", default=[], metavar="I:ARGS", help="for one")
     add("-v", "--verbose", action="count", help="print the settings of each instance")
     add("-H", "--host", help=argparse.SUPPRESS)
     for option in _IGNORED:
@@ -88,24 +96,61 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if args.host and not this_host.issuperset(args.host.split(",")):
         parser.error(f"cannot start instances on {args.host}. For other hosts, use srun or mpirun")
     if ignored := [option for option in _IGNORED if getattr(args, option) is not None]:
-        note(f"ignoring {', '.join(ignored)}: only IPUs and MPI need that")
+        note(f"ignoring {', '.join(ignored)}: only IPUs need that")
+    try:
+        args.exports = _exports(args)
+    except ValueError as error:
+        parser.error(str(error))
     return args
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return probe.getsockname()[1]
+def _exports(args: argparse.Namespace) -> list[dict[str, str]]:
+    """Return, for each instance, the variables that the arguments meant for `mpirun` set."""
+    common = _variables_in("--mpi-global-args", " ".join(args.mpi_global_args))
+    common |= _variables_in("--mpi-local-args", " ".join(args.mpi_local_args))
+    exports = [dict(common) for _ in range(args.num_instances)]
+    for text in args.instance_mpi_local_args:
+        rank, _, arguments = text.partition(":")
+        if not rank.isdecimal() or int(rank) >= args.num_instances:
+            raise ValueError(f"{text!r} does not start with an instance, as in '0:-x NAME=value'")
+        exports[int(rank)] |= _variables_in("--instance-mpi-local-args", arguments)
+    return exports
+
+
+def _variables_in(option: str, arguments: str) -> dict[str, str]:
+    """Return the variables that have the effect of `mpirun`'s `arguments`, and note the others."""
+    variables, ignored = {}, []
+    words = iter(shlex.split(arguments))
+    for word in words:
+        if word == "-x":
+            name, has_value, value = next(words, "").partition("=")
+            if not name:
+                raise ValueError(f"-x in {option} needs a variable, as in '-x NAME=value'")
+            if has_value:  # A bare name passes a variable on, and instances inherit them all.
+                variables[name] = value
+        elif word == "--allow-run-as-root":
+            variables |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+        else:
+            ignored.append(word)
+    if ignored:
+        note(f"ignoring {shlex.join(ignored)} in {option}")
+    return variables
+
+
+def _coordinator_addresses() -> tuple[str, str]:
+    """Return the address that the coordinator listens on, and the one that instances connect to."""
+    if address := os.environ.get(BIND_ADDRESS):
+        host, port = instance.split_address(BIND_ADDRESS, address)
+    else:
+        with socket.socket() as probe:
+            probe.bind((LOOPBACK, 0))
+            host, port = probe.getsockname()
+    return f"{host}:{port}", f"{LOOPBACK if host in ('0.0.0.0', '[::]') else host}:{port}"
 
 
 def _gpu_shares(instances: int) -> list[dict[str, str]]:
-    """Return the variables that give each instance its own GPUs. NCCL cannot share one."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        present = [path for path in Path("/dev").glob("nvidia*") if path.name[6:].isdecimal()]
-        gpus = [str(number) for number in range(len(present))]
-    else:
-        gpus = re.findall(r"[^,\s]+", visible)
+    """Return the variables that give each instance its own GPUs."""
+    gpus = visible_gpus()
     if share := len(gpus) // instances:
         runs = (gpus[rank * share :][:share] for rank in range(instances))
         return [{"CUDA_VISIBLE_DEVICES": ",".join(run)} for run in runs]
@@ -114,30 +159,51 @@ def _gpu_shares(instances: int) -> list[dict[str, str]]:
     return [{"JAX_PLATFORMS": "cpu"} if gpus else {}] * instances
 
 
-def _settings(args: argparse.Namespace, coordinator: str) -> list[dict[str, str]]:
+def _settings(args: argparse.Namespace, coordinator: str, folder: str) -> list[dict[str, str]]:
     """Return the variables to set for each instance."""
-    unproxied = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
     common = {
         instance.COUNT: str(args.num_instances),
         instance.REPLICAS: str(args.num_replicas),
         instance.COORDINATOR: coordinator,
-        instance.POPRUN_JOB: uuid.uuid4().hex,
+        instance.POPRUN_JOB: folder,
         "NCCL_SOCKET_IFNAME": "lo",
-        "no_grpc_proxy": ",".join(filter(None, [LOOPBACK, unproxied])),
         "PYTHONUNBUFFERED": "1",
     }
     if args.executable_cache_path:
         common["POPXL_CACHE_DIR"] = args.executable_cache_path
-    shares = _gpu_shares(args.num_instances)
-    return [{**common, **gpus, instance.INDEX: str(rank)} for rank, gpus in enumerate(shares)]
+    settings = [
+        common | gpus | args.exports[rank] | {instance.INDEX: str(rank)}
+        for rank, gpus in enumerate(_gpu_shares(args.num_instances))
+    ]
+    if args.num_instances > 1 and importlib.util.find_spec("mpi4py"):
+        for variables in settings:
+            path = [mpi_hook.FOLDER, (os.environ | variables).get("PYTHONPATH")]
+            variables["PYTHONPATH"] = os.pathsep.join(filter(None, path))
+    return settings
+
+
+@contextlib.contextmanager
+def _job_folder() -> Iterator[str]:
+    """Yield a private folder that lasts as long as the job. Its name identifies the job too."""
+    prefix = f"poprun-{os.getpid()}-"
+    with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as folder:
+        keep_alive = Path(folder, mpi_hook.KEEP_ALIVE)
+        os.mkfifo(keep_alive)
+        with keep_alive.open("r+b", buffering=0):
+            yield folder
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the job, and return 0 only if every instance does."""
     args = _parse(argv)
-    address = f"{LOOPBACK}:{_free_port()}"
-    with Supervisor() as supervisor:
-        for rank, variables in enumerate(_settings(args, address)):
+    try:
+        bind_address, address = _coordinator_addresses()
+        credentials = jax_internals.tls_credentials(os.environ | args.exports[0], settings={})
+    except (RuntimeError, ValueError) as error:
+        note(str(error))
+        return 2
+    with _job_folder() as folder, Supervisor() as supervisor:
+        for rank, variables in enumerate(_settings(args, address, folder)):
             if args.verbose:
                 note(f"instance {rank}: {' '.join(map('='.join, variables.items()))}")
             quiet = args.only_output_from_instance not in (None, rank)
@@ -146,9 +212,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             except OSError as error:
                 note(f"cannot run {args.command[0]!r}: {error.strerror}")
                 return 127
-        # After the instances, because forking is safe only while there are no threads.
-        coordinator = start_coordinator(address, args.num_instances)
-        status = supervisor.wait()
+        # The coordinator starts last, because forking is safe only while there are no threads.
+        # It needs no heartbeats, which would take a job that Ctrl-Z has suspended for a dead one.
+        coordinator = jax_internals.start_coordinator(
+            bind_address, args.num_instances, jax_internals.NO_TIMEOUT_SECONDS, **credentials
+        )
+        status = supervisor.wait(on_success=lambda rank: exit_marker(folder, rank).touch())
     coordinator.shutdown()
     return status
 

@@ -33,7 +33,7 @@ class _Relay:
         self._prefix, self._stream, self._partial = prefix, stream, b""
 
     def feed(self, data: bytes) -> None:
-        """Take the next bytes. None at all means that the pipe has ended."""
+        """Take the next bytes. Empty `data` means that the pipe has closed."""
         text = self._partial + data
         end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
         lines, self._partial = _LINE.findall(text[:end]), text[end:]
@@ -54,15 +54,24 @@ class Supervisor:
         self._signal: int | None = None
 
     def __enter__(self) -> Self:
+        handlers = dict.fromkeys(_STOP_SIGNALS, self._remember) | {signal.SIGTSTP: self._suspend}
         self._handlers = {
-            number: signal.signal(number, self._remember)
-            for number in _STOP_SIGNALS
+            number: signal.signal(number, handler)
+            for number, handler in handlers.items()
             if signal.getsignal(number) is not signal.SIG_IGN  # As under `nohup`.
         }
         return self
 
     def _remember(self, number: int, frame: Any) -> None:
         self._signal = number
+
+    def _suspend(self, number: int, frame: Any) -> None:
+        """Pass Ctrl-Z on, because the terminal signals only this process's own group."""
+        self._send(signal.SIGSTOP)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)  # This returns when the shell's `fg` or `bg` resumes us.
+        signal.signal(number, self._suspend)
+        self._send(signal.SIGCONT)
 
     def start(self, command: Sequence[str], variables: Mapping[str, str], quiet: bool) -> None:
         """Start the next child, in a process group of its own. `quiet` drops its stdout."""
@@ -81,21 +90,28 @@ class Supervisor:
             if pipe:
                 self._pipes.register(pipe, selectors.EVENT_READ, _Relay(prefix, stream.buffer))
 
-    def wait(self) -> int:
-        """Return an exit status once all children have succeeded, one has failed, or on Ctrl-C."""
+    def wait(self, on_success: Callable[[int], object]) -> int:
+        """Return an exit status once all children have succeeded, one has failed, or on Ctrl-C.
+
+        `on_success` is given the number of each child that exits with 0.
+        """
+        running = dict(enumerate(self._children))
         while True:
             self._relay()
             if self._signal is not None:
                 note(f"ending the job on {signal.Signals(self._signal).name}")
                 return 128 + self._signal
-            statuses = [child.poll() for child in self._children]
-            for rank, status in enumerate(statuses):
-                if status:
+            for rank, child in list(running.items()):
+                status = child.poll()
+                if status == 0:
+                    del running[rank]
+                    on_success(rank)
+                elif status is not None:
                     self._relay_for(_POLL_SECONDS)
                     how = f"exited with {status}" if status > 0 else f"got signal {-status}"
                     note(f"ending the job, because instance {rank} {how}")
                     return status if status > 0 else 128 - status
-            if None not in statuses:
+            if not running:
                 return 0
 
     def __exit__(self, *exception: object) -> None:

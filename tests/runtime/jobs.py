@@ -1,0 +1,88 @@
+"""Helpers that start jobs of real processes, which talk over loopback."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+POPRUN = [sys.executable, "-m", "popxl.runtime.distributed.poprun"]
+PATIENCE = 90
+
+SUMMING = """
+import os, sys, time
+import numpy as np
+import popdist, popxl
+from tests.programs import load, store
+
+rank, ir = popdist.getInstanceIndex(), popxl.Ir("popdist")
+with ir.main_graph:
+    stream, x = load(np.int32(0))
+    total = store(popxl.ops.collectives.replicated_all_reduce(x))
+with popxl.Session(ir) as session:
+    print("total", session.run({stream: np.int32(10**rank)})[total], os.getpid(), flush=True)
+    while sys.argv[1] == "forever":
+        session.run({stream: np.int32(0)})
+time.sleep(rank / 2)  # Instance 0 is done first, and the others must not notice.
+"""
+
+
+@contextlib.contextmanager
+def started(command, **variables):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    # A launcher that is killed cannot remove its temporary files.
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        subprocess.Popen(
+            list(map(str, command)),
+            env=os.environ
+            | {"PYTHONPATH": path, "JAX_PLATFORMS": "cpu", "TMPDIR": folder}
+            | variables,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            process_group=0,
+        ) as process,
+    ):
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def launch(*arguments, launcher=POPRUN, **variables):
+    with started([*launcher, *arguments], **variables) as process:
+        stdout, stderr = process.communicate(timeout=PATIENCE)
+    return process.returncode, stdout, stderr
+
+
+def pids_printed(process, count, marker):
+    """Return the number that ends each of the next `count` lines with `marker`, by instance."""
+    lines = (line for line in process.stdout if marker in line)
+    return [int(line.split()[-1]) for line in sorted(next(lines) for _ in range(count))]
+
+
+def reach_state(pids, states):
+    """Return whether, within 10 s, `ps` shows one of `states` for each process that is left."""
+    deadline = time.monotonic() + 10
+    while time.monotonic() < deadline:
+        listing = ["ps", "-o", "stat=", "-p", ",".join(map(str, pids))]
+        if all(s[0] in states for s in subprocess.getoutput(" ".join(listing)).split()):
+            return True
+        time.sleep(0.05)
+    return False
+
+
+def have_ended(pids):
+    return reach_state(pids, "Z")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
