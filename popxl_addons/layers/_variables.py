@@ -63,3 +63,12 @@ def with_bias(
         fits = bias.size == variables.bias.nelms
         mapping[variables.bias] = bias.reshape(variables.bias.shape) if fits else bias
     return mapping
+
+
+def torch_mapping(
+    variables: NamedTensors, nn_layer: Any, dtype: popxl.dtype = popxl.float32
+) -> WeightsDict:
+    """Return the weight and the bias of a PyTorch layer, as `dtype`, for a layer's `variables`."""
+    return with_bias(
+        {variables.weight: to_numpy(nn_layer.weight, dtype)}, variables, nn_layer, dtype
+    )

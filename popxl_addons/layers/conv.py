@@ -1,19 +1,14 @@
 """The convolution of images."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-import popxl
 from popxl import ReplicaGrouping, Tensor, ops
 from popxl.ops._shared.numbers import as_ints
 from popxl.ops.conv import PadType
-from popxl.utils import to_numpy
-from popxl_addons.layers._variables import add_variable, truncated_normal, with_bias
+from popxl_addons.layers._variables import add_variable, torch_mapping, truncated_normal
 from popxl_addons.module import Module
-from popxl_addons.named_tensors import NamedTensors
-from popxl_addons.utils import WeightsDict
 
 __all__ = ["Conv2D"]
 
@@ -84,10 +79,4 @@ class Conv2D(Module):
         self.bias = add_variable(self, "bias", np.zeros, shape, x.dtype, self.replica_grouping)
         return y + self.bias
 
-    @staticmethod
-    def torch_mapping(
-        variables: NamedTensors, nn_layer: Any, dtype: popxl.dtype = popxl.float32
-    ) -> WeightsDict:
-        """Return the values of a `torch.nn.Conv2d`, as `dtype`, for this layer's `variables`."""
-        weight = to_numpy(nn_layer.weight, dtype)
-        return with_bias({variables.weight: weight}, variables, nn_layer, dtype)
+    torch_mapping = staticmethod(torch_mapping)

@@ -1,14 +1,8 @@
 """Group normalisation."""
 
-from typing import Any
-
-import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.utils import to_numpy
-from popxl_addons.layers._variables import add_norm_variables, with_bias
+from popxl_addons.layers._variables import add_norm_variables, torch_mapping
 from popxl_addons.module import Module
-from popxl_addons.named_tensors import NamedTensors
-from popxl_addons.utils import WeightsDict
 
 __all__ = ["GroupNorm"]
 
@@ -37,10 +31,4 @@ class GroupNorm(Module):
         )
         return ops.group_norm(x, self.weight, self.bias, self.num_groups, self.eps)
 
-    @staticmethod
-    def torch_mapping(
-        variables: NamedTensors, nn_layer: Any, dtype: popxl.dtype = popxl.float32
-    ) -> WeightsDict:
-        """Return the values of a `torch.nn.GroupNorm`, as `dtype`, for this layer's `variables`."""
-        weight = to_numpy(nn_layer.weight, dtype)
-        return with_bias({variables.weight: weight}, variables, nn_layer, dtype)
+    torch_mapping = staticmethod(torch_mapping)

@@ -6,6 +6,7 @@
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
 from popxl.ops.collectives.collectives import CollectiveOps
+from popxl_addons import _core
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.ops._all_reduce import (
@@ -61,7 +62,7 @@ def replicated_all_reduce_strided_graph(
     keys, examples = tensors.unpack()
     with popxl.gir().create_empty_graph("replica_reduce") as graph:
         for t in examples:
-            term = popxl.graph_input(t.shape, t.dtype, t.name, meta_shape=t.meta_shape)
+            term = _core.add_input(graph, t.name, t.spec)
             popxl.graph_output(replicated_all_reduce_strided(term, op, group))
     return GraphWithNamedArgs(graph, NamedTensors.pack(keys, graph.inputs)), list(keys)
 

@@ -23,13 +23,15 @@ __all__ = ["rotary_pos_embed", "trig_table_constants", "trig_tables"]
 def trig_tables(
     seq_len: int, rotary_dim: int, base: float = 10000, np_dtype: DTypeLike = "float32"
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return `(sin, cos)` of `p * base ** (-2i / rotary_dim)`, for position `p` and pair `i`.
+    """Return `(sin, cos)` of `p / base ** (2i / rotary_dim)`, for position `p` and pair `i`.
 
-    Each step is taken in float32, as PyTorch models take it, unless `np_dtype` is wider.
+    Each step is rounded to float32, as in PyTorch's GPT-J, unless `np_dtype` is wider.
     """
-    working = np.float64 if np.dtype(np_dtype).itemsize > 4 else np.float32
-    exponents = -np.arange(0, rotary_dim, 2, dtype=working) / working(rotary_dim)
-    angles = np.outer(np.arange(seq_len, dtype=working), working(base) ** exponents)
+    working: Any = np.float64 if np.dtype(np_dtype).itemsize > 4 else np.float32
+    exponents = np.arange(0, rotary_dim, 2, dtype=working) / working(rotary_dim)
+    # The last bit of NumPy's float32 power depends on the processor, and late positions magnify it.
+    powers = np.power(base, exponents, dtype=np.float64).astype(working)
+    angles = np.outer(np.arange(seq_len, dtype=working), 1 / powers)
     return np.sin(angles).astype(np_dtype), np.cos(angles).astype(np_dtype)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +19,11 @@ class AdamOptimizerStep(Module):
     """One step of AdamW on one tensor, in place.
 
     Its variables are the moments `first_order` and `second_order`, which are sharded if the tensor
-    is, and with bias correction the counter `step`.
+    is, and with bias correction the counter `step`. It takes the arguments of `Module`.
     """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
 
     def build(
         self,
@@ -40,7 +44,8 @@ class AdamOptimizerStep(Module):
     ) -> None:
         """Subtract `lr * (m / (sqrt(v) + eps) + weight_decay * var)` from `var`.
 
-        The step is computed in float32. Only what is stored is rounded.
+        The step is computed in float32. Only what is stored is rounded: stochastically, with the
+        session option `enableStochasticRounding`.
 
         Args:
             var: The tensor to update.

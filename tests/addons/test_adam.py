@@ -85,6 +85,19 @@ def test_float16_weights_are_rounded_once_and_bias_correction_can_be_left_out():
     np.testing.assert_allclose(run(build, weight, grad), expected, rtol=2**-11, atol=2**-24)
 
 
+@pytest.mark.parametrize("stochastic", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_steps_too_small_for_float16_survive_only_stochastic_rounding(stochastic):
+    def build(var, g):
+        popxl.gir()._pb_ir.getSessionOptions().enableStochasticRounding = stochastic
+        add_steps(var, [g], lr=1e-4, weight_decay=0)
+        return var
+
+    ones = np.ones((2, *SHAPE), np.float16)
+    first, second = run(build, ones, ones, replicas=2)
+    np.testing.assert_array_equal(first, second)
+    assert 1 - first.mean(dtype=float) == pytest.approx(1e-4 * stochastic, rel=0.05)
+
+
 @pytest.mark.parametrize("shards", [2, pytest.param(1, marks=pytest.mark.long)])
 def test_moments_of_a_shard_are_shards(shards):
     grad = np.float32(normal(*SHAPE, seed=1))

@@ -136,14 +136,12 @@ def test_rotary_embedding_saves_only_the_tables():
 
 
 def test_trig_tables_follow_pytorch_in_float32_and_are_rounded_once_to_float16():
-    angles = torch.outer(torch.arange(2048.0), 10000 ** (-torch.arange(0, 64, 2) / 64))
+    angles = torch.outer(torch.arange(2048.0), 1 / 10000 ** (torch.arange(0, 64, 2) / 64))
     tables = trig_tables(2048, 64)
     halves = run(lambda: trig_table_constants(2048, 64, dtype=popxl.float16))
     for table, half, expected in zip(tables, halves, [angles.sin(), angles.cos()], strict=True):
         assert (table.dtype, half.dtype) == (np.float32, np.float16)
-        # The libraries may round a frequency differently, which moves a late angle by one place.
-        np.testing.assert_allclose(table, expected, rtol=0, atol=2**-12)
-        assert np.mean(np.abs(table - expected.numpy()) < 2e-7) > 0.75
+        np.testing.assert_allclose(table, expected, rtol=0, atol=2e-7)
         np.testing.assert_array_equal(half, table.astype(np.float16))
 
 

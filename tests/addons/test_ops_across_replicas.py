@@ -190,7 +190,8 @@ def test_gradient_of_an_all_reduce_can_be_differentiated_again():
 def test_graph_that_reduces_a_tree():
     def build(b, a):
         tree = NamedTensors.from_dict({"b": b, "a.w": ops.collectives.replica_sharded_slice(a)})
-        graph, keys = strided.replicated_all_reduce_strided_graph(tree, "mean")
+        with popxl.name_scope("outer"):
+            graph, keys = strided.replicated_all_reduce_strided_graph(tree, "mean")
         assert keys == ["a.w", "b"]
         assert (graph.args.b.name, graph.args.a.w.meta_shape) == (b.name, (2,))
         return graph.bind(tree).call()
