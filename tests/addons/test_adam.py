@@ -35,7 +35,7 @@ def add_steps(var, grads, **settings):
     return state
 
 
-@pytest.mark.parametrize("weight_decay", [0, 0.1])
+@pytest.mark.parametrize("weight_decay", [0, pytest.param(0.1, marks=pytest.mark.long)])
 def test_first_step_is_exact_although_the_moment_is_stored_as_float16(weight_decay):
     grad = (normal(*SHAPE, seed=1) * 0.01).astype(np.float16)
 

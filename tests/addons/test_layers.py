@@ -71,10 +71,13 @@ ROWS = {
         1,
     ),
 }
+QUICK = ("Linear", "LayerNorm")
 
 
 @pytest.mark.parametrize("dtype", [np.float16, pytest.param(np.float32, marks=pytest.mark.long)])
-@pytest.mark.parametrize("row", ROWS)
+@pytest.mark.parametrize(
+    "row", [pytest.param(row, marks=() if row in QUICK else pytest.mark.long) for row in ROWS]
+)
 def test_values_and_gradients(row, dtype):
     make, nn_layer, shape, roundings = ROWS[row]
     layer, nn_layer = make(), with_random_weights(nn_layer, dtype)
@@ -126,7 +129,7 @@ def test_shards_of_an_embedding_sum_to_the_whole():
     assert sizes == [16, 32, 12576]
 
 
-@pytest.mark.parametrize("stride", [None, 2])
+@pytest.mark.parametrize("stride", [pytest.param(None, marks=pytest.mark.long), 2])
 def test_distributed_norm_gives_each_member_weights_of_its_own(stride):
     x, members = np.float32(normal(4, 5, 6)), [0, 2] if stride else [0, 1, 2, 3]
 
@@ -143,7 +146,9 @@ def test_distributed_norm_gives_each_member_weights_of_its_own(stride):
     assert_rounds_to(np.concatenate(y[members], 1), expected, np.float32)
 
 
-@pytest.mark.parametrize(("dtype", "dim"), [(np.float16, -1), (np.float32, 0)])
+@pytest.mark.parametrize(
+    ("dtype", "dim"), [(np.float16, -1), pytest.param(np.float32, 0, marks=pytest.mark.long)]
+)
 def test_linear_with_weights_in_four_bits(dtype, dim):
     # Every group holds all sixteen levels, so compressing loses nothing.
     nn_layer = with_random_weights(nn.Linear(192, 128), dtype)

@@ -200,6 +200,7 @@ def test_graph_that_reduces_a_tree():
     assert (a.tolist(), b.tolist()) == ([[4], [4]], [2, 2])
 
 
+@pytest.mark.long
 def test_edges_of_the_sharded_loss():
     many = 70_000  # Neither their count nor the sum of their losses fits float16.
     logits = np.array([[[0, 0]] * 2, [[-np.inf, -np.inf]] * 2], np.float16)

@@ -31,7 +31,7 @@ def scales_of(function, samples):
     return dict(zip(LARGEST, map(np.ndarray.tolist, results), strict=True))
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float16, marks=pytest.mark.long)])
 def test_amax_scale_is_the_largest_that_fits(dtype):
     with np.errstate(over="ignore"):
         limits = np.outer([240, 57344], 2.0 ** np.arange(-45, 36)).ravel().astype(dtype)
