@@ -142,6 +142,7 @@ def check(row, cases, claims):
     return {op for op, *_ in labels}
 
 
+@pytest.mark.long
 def test_the_first_cases_reach_every_declared_op_and_it_is_linear():
     modules = [module for name, module in sys.modules.items() if name.startswith("popxl.")]
     defined = {op for module in modules for op in vars(module).values() if isinstance(op, Op)}
@@ -151,9 +152,10 @@ def test_the_first_cases_reach_every_declared_op_and_it_is_linear():
     assert declared - reached == set()
 
 
-def test_the_shortcut_of_matmul_gives_the_sum():
+def test_matmul_is_linear_and_its_shortcuts_give_the_sum():
     (row,) = [row for row in ROWS if row.op is ops.matmul]
-    assert {op.name for op in check(row, row.cases[:2], shortcut_claims)} == {"matmul", "gradient"}
+    for claims in (linearity_claims, shortcut_claims):
+        assert {op.name for op in check(row, row.cases[:2], claims)} == {"matmul", "gradient"}
 
 
 @pytest.mark.long

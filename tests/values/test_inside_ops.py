@@ -1,5 +1,7 @@
 """What each op promises about its own result, at sizes at which XLA changes its methods."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -8,7 +10,8 @@ import popxl
 from popxl import ops
 from popxl.ops import var_updates
 from tests.ops.table import BFLOAT16
-from tests.programs import run
+from tests.programs import load, run, store
+from tests.targets.test_gpu import for_cuda
 from tests.values.helpers import gradients, gradients_of, long
 
 # More ones than either half type can count one by one, and a number that both can hold.
@@ -131,6 +134,16 @@ def test_sparse_accumulate_rounds_each_slice_once(dtype):
     assert_array_equal(actual, expected.astype(dtype))
 
 
+@pytest.mark.long
+def test_sparse_accumulate_does_not_widen_the_table():
+    ir = popxl.Ir()
+    with ir.main_graph:
+        table = popxl.variable(np.zeros((MANY, 64), np.float16))
+        var_updates.sparse_accumulate_(table, ones((3, 64), table), popxl.variable([5, 5, 7]))
+    assert popxl.Session(ir, "cpu").report().temporary_bytes < table.nelms
+
+
+@pytest.mark.long
 def test_cumsum_along_a_long_axis():
     x = np.random.default_rng(0).integers(-9, 9, (2, 5003, 3)).astype(np.float32)
     weights = x[::-1].copy()
@@ -189,3 +202,26 @@ def test_the_last_lap_of_a_window_longer_than_its_axis_wins():
         return ops.dynamic_update(t, start, update, [0], update.shape, False)
 
     assert_array_equal(run(build, np.zeros(7, np.float32), np.int32(3), update), expected)
+
+
+@pytest.mark.parametrize("convolve", [ops.conv_pow2scaled, ops.conv_transpose_pow2scaled])
+def test_a_gpu_convolves_float8_only_after_it_has_been_widened(convolve):
+    ir = popxl.Ir()
+    with ir.main_graph:
+        _, x = load(np.zeros((2, 2, 3, 3), popxl.float8_143.as_numpy()))
+        store(convolve(x, x, popxl.constant(0)))
+    text = "\n".join(for_cuda(ir))
+    barrier = re.search(r"(%\w+):2 = stablehlo.optimization_barrier .*xf32>, .*xf32>", text)
+    assert f"stablehlo.convolution({barrier[1]}#0," in text
+
+
+def test_a_float8_scale_that_is_not_checked_saturates():
+    ir = popxl.Ir()
+    ir._pb_ir.getSessionOptions().throwIfLog2ScaleTensorNotInRange = False
+    with ir.main_graph:
+        scales, scale = load(np.int32(0))
+        y = ops.pow2scale_cast_to_fp8(popxl.constant([1.0, 0.0]), scale, popxl.float8_152)
+        out = store(ops.pow2scale_cast_from_fp8(y, popxl.constant(0), popxl.float32))
+    with popxl.Session(ir, "cpu") as session:
+        results = [session.run({scales: np.int32(s)})[out] for s in (-40, -256, 128, 512)]
+    assert_array_equal(results, [[0, 0], [0, 0], [np.nan, 0], [np.nan, 0]])

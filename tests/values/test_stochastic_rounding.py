@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 import popxl
 from popxl import ops
 from popxl.ops import var_updates
+from popxl_addons.optimizers import AdamOptimizerStep
 from tests.ops.table import BFLOAT16
 from tests.programs import PLACEMENTS, load, store
 from tests.values.helpers import long
@@ -18,7 +19,7 @@ NOISE = 5 * 0.5 / SIZE**0.5
 # Added to a float16 1, this is half way to the next value.
 HALF_STEP = 2.0**-11
 
-halves = pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])
+halves = pytest.mark.parametrize("dtype", [np.float16, long(BFLOAT16)])
 
 
 def new_ir(replicas=1, stochastic=True):
@@ -108,6 +109,17 @@ def test_small_steps_move_weights_only_with_the_option(dtype, stochastic):
 
     (weights,) = results_of(build, stochastic=stochastic)
     assert 0.75 - weights.mean() == pytest.approx(1e-3 if stochastic else 0, rel=0.07)
+
+
+def test_the_optimizer_of_the_addons_rounds_stochastically():
+    def build():
+        w, grad = filled(1.5, np.float16), filled(1, np.float16)
+        factories, graph = AdamOptimizerStep().create_graph(w, grad, lr=2e-4, weight_decay=0)
+        graph.bind(factories.init()).call(w, grad)
+        return [w]
+
+    (weights,) = results_of(build)
+    assert abs(1.5 - 2e-4 - weights.mean()) < NOISE * 2 * HALF_STEP
 
 
 def test_other_ops_round_to_nearest():

@@ -145,10 +145,13 @@ def _home_of(weight: Weight) -> Home:
 
 def _holds_data(array: Array | None) -> bool:
     """Whether `array` exists, was not donated, and is not the result of a run that failed."""
+    if array is None or array.is_deleted():
+        return False
     try:
-        return array is not None and not array.is_deleted() and array.block_until_ready().is_ready()
+        array.block_until_ready()
     except jax.errors.JaxRuntimeError:
         return False
+    return True
 
 
 def _copy_to(device: Any, memory: str, data: np.ndarray) -> Array:
