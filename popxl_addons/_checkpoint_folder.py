@@ -111,7 +111,9 @@ def _old_files(folder: Path, new: Iterable[Path], in_use: Collection[Path]) -> s
     paths = [
         *model_files(folder, ".npz").values(),
         *filter(_is_raw, raw),
-        *(folder / name for name in (SESSION_INFO, DATALOADER, *new)),
+        *(folder / name for name in new),
+        folder / SESSION_INFO,
+        folder / DATALOADER,
     ]
     return {path.relative_to(folder) for path in paths if path.is_file()}
 

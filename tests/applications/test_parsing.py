@@ -157,11 +157,12 @@ def test_a_bad_value_names_the_file_the_key_and_itself(tmp_path, path, text, sho
         ("a.yml", "release: {small: {}}", "no preset 'tiny'.*small"),
         ("a.yml", "a: 1\n\tb: 2", "(?s)not valid YAML.*line 2"),
         ("a.yml", "a: !!python/name:os.getcwd", "not valid YAML"),
+        ("a.yml", "a:\xa01\nb: 2", "no-break spaces"),
         ("a.json", "{", "not valid JSON"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, name, text, message):
-    (tmp_path / name).write_text(text)
+    (tmp_path / name).write_text(text, encoding="utf-8")
     with pytest.raises(ValueError, match=message) as caught:
         parse("", tmp_path / name)
     assert name in str(caught.value)

@@ -45,6 +45,7 @@ def read(path: FilePath) -> Any:
         try:
             return json.load(file) if is_json else yaml.load(file, _Loader)
         except (ValueError, yaml.YAMLError) as error:
-            raise ValueError(
-                f"{path} is not valid {'JSON' if is_json else 'YAML'}: {error}"
-            ) from None
+            problem = f"{path} is not valid {'JSON' if is_json else 'YAML'}: {error}"
+    if "\N{NO-BREAK SPACE}".encode() in path.read_bytes():
+        problem += "\nIt has no-break spaces, which look like ordinary ones. Replace them."
+    raise ValueError(problem)

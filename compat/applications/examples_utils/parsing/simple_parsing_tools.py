@@ -83,8 +83,8 @@ def _presets(path: FilePath, key: str) -> dict[str, Any]:
         raise ValueError(f"{path} must be a .yml, .yaml or .json file.")
     content = read(path)
     if not isinstance(content, Mapping) or key not in content:
-        found = f"the keys {list(content)}" if isinstance(content, Mapping) else repr(content)
-        raise ValueError(f"{path}: `{key}` is missing. The file has {found}.")
+        found = list(content) if isinstance(content, Mapping) else []
+        raise ValueError(f"{path}: `{key}` is missing. The file's keys are {found}.")
     if not isinstance(content[key], Mapping):
         raise ValueError(f"{path}: `{key}` is {content[key]!r}, but must map names to presets.")
     return {str(name): preset for name, preset in content[key].items()}
