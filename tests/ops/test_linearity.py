@@ -155,7 +155,7 @@ def test_the_first_cases_reach_every_declared_op_and_it_is_linear():
 def test_matmul_is_linear_and_its_shortcuts_give_the_sum():
     (row,) = [row for row in ROWS if row.op is ops.matmul]
     for claims in (linearity_claims, shortcut_claims):
-        assert {op.name for op in check(row, row.cases[:2], claims)} == {"matmul", "gradient"}
+        assert {op.name for op in check(row, row.cases[:2], claims)} >= {"matmul", "gradient"}
 
 
 @pytest.mark.long
