@@ -23,12 +23,14 @@ def shown_if_slow(activity: str, in_logs_too: bool = False) -> Iterator[None]:
         return
     done, show = threading.Event(), _count if is_terminal else _log_lines
     counter = threading.Thread(target=show, args=(activity, sys.stderr, done), daemon=True)
-    counter.start()
+    with contextlib.suppress(RuntimeError):  # Early Python 3.12 starts no thread in `atexit`.
+        counter.start()
     try:
         yield
     finally:
         done.set()
-        counter.join()
+        if counter.is_alive():
+            counter.join()
 
 
 def _is_terminal(stream: TextIO) -> bool:

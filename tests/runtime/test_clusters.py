@@ -80,9 +80,11 @@ wait_for_the_test()
         started(command, **job, POPXL_INSTANCE_INDEX="0") as first,
         started(command, **job, POPXL_INSTANCE_INDEX="1") as second,
     ):
-        for wait in ("instance 1 to have tea", "the other instances to end"):
-            assert any(line.startswith(f"popxl: Waiting for {wait}...") for line in first.stderr)
-            print(file=second.stdin, flush=True)
+        assert any("popxl: Waiting for instance 1 to have tea..." in line for line in first.stderr)
+        print(file=second.stdin, flush=True)
+        if not (3, 12) <= sys.version_info < (3, 12, 3):  # These start no thread in `atexit`.
+            assert any("Waiting for the other instances to end" in line for line in first.stderr)
+        print(file=second.stdin, flush=True)
         assert (first.wait(PATIENCE), second.wait(PATIENCE)) == (0, 0)
 
 
