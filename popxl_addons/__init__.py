@@ -51,6 +51,7 @@ from popxl_addons.remote import (
 from popxl_addons.route_tensor import is_subgraph, route_tensor_into_graph
 from popxl_addons.seed_variable import seed_variable
 from popxl_addons.streams import InputStreams, OutputStreams
+from popxl_addons.task_session import TaskSession, write_variables_pb
 from popxl_addons.transforms import (
     RemoteHandle,
     autodiff,
@@ -92,6 +93,7 @@ __all__ = [
     "OrderedDict",
     "OutputStreams",
     "RemoteHandle",
+    "TaskSession",
     "VariableFactory",
     "WeightsDict",
     "add_replica_sharded_variable_input",
@@ -143,4 +145,5 @@ __all__ = [
     "unshard",
     "unshard2D",
     "unshard_arrays",
+    "write_variables_pb",
 ]
