@@ -54,13 +54,8 @@ def op_count(graph: Graph) -> int:
     return len(graph._body.nodes)
 
 
-def last_op(graph: Graph) -> Hashable:
-    """Return what identifies the newest op of `graph`."""
-    return graph._body.nodes[-1]
-
-
 def op_of(made: Tensor | CallSiteInfo) -> Hashable:
-    """Return what identifies the op that made a tensor or a site, or None if no op did."""
+    """Return the op that made a tensor or a site, as hooks see it, or None if no op did."""
     return made._value.producer if isinstance(made, Tensor) else made._site
 
 

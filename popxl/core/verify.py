@@ -36,6 +36,10 @@ def verify(body: Body) -> None:
 
 
 def _verify_site(body: Body, site: Node) -> None:
+    if len({site.inputs[i] for i in site.by_ref}) < len(site.by_ref):
+        raise _broken(
+            body, f"{site} passes one tensor by reference twice, so a write would be lost"
+        )
     for index, (callee, returned) in enumerate(zip(site.callees, site.returned, strict=True)):
         if callee not in body.callees or (body, site) not in callee.sites:
             raise _broken(body, f"{site} is not recorded as running {callee}")

@@ -279,7 +279,8 @@ class _Step:
         loaded = ops.remote_load(source.buffer, self._entry(source), t.name)
         if not _is_split(t, source):
             return loaded
-        return ops.collectives.replicated_all_gather(loaded, group=source.shard_group)
+        whole = ops.collectives.replicated_all_gather(loaded, group=source.shard_group)
+        return whole if loaded.meta_shape else whole.reshape(t.shape)
 
     def _store(self, t: Tensor, handle: RemoteHandle) -> None:
         if _is_split(t, handle):

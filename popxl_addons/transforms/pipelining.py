@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 import popxl
-from popxl import Graph, Tensor
+from popxl import Tensor
 from popxl.ops.call import CallSiteInfo
 from popxl.transforms.autodiff import GradGraphInfo
 from popxl_addons import _core
@@ -17,8 +17,7 @@ from popxl_addons import _core
 class StageContext:
     """Assigns the ops of a pipeline to its stages. `pipelined_execution` yields one."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self) -> None:
         self._open: list[int] = []
         self._stages: dict[Hashable, int] = {}
 
@@ -40,8 +39,8 @@ class StageContext:
             )
         return self._open[-1]
 
-    def _record(self, op: object) -> None:
-        self._stages[_core.last_op(self._graph)] = self._current()
+    def _record(self, op: Hashable) -> None:
+        self._stages[op] = self._current()
 
     def stash_and_restore_tensor(self, t: Tensor, from_stage: int | None = None) -> Tensor:
         """Return the value that `t` had in an earlier stage, by default its producer's."""
@@ -78,7 +77,7 @@ def pipelined_execution(steps: int) -> Iterator[StageContext]:
     if steps < 1:
         raise ValueError(f"A pipeline needs at least one step, but `steps` is {steps}.")
     graph = popxl.gcg()
-    pipeline, start = StageContext(graph), _core.op_count(graph)
+    pipeline, start = StageContext(), _core.op_count(graph)
     # Stages follow one another, so a write in one is ordered against the reads in another.
     with popxl.in_sequence():
         hook = graph.register_op_created_hook(pipeline._record)

@@ -27,7 +27,14 @@ SPLIT_AXES = {
 }
 
 
-def seeded(config, placement=None, seed=0):
+@pytest.fixture(scope="module", autouse=True)
+def compile_each_program_once(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("POPXL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+def seeded(config, placement="folded", seed=0):
     np.random.seed(seed)
     return gpt.build(config, placement)
 
@@ -134,7 +141,7 @@ def test_two_instances_follow_torch_and_one_resumes_from_their_checkpoint(expect
 
 def test_the_compiled_program_grows_neither_with_layers_nor_with_replicas():
     def lines(layers, replicas):
-        session = seeded(gpt.Config(popxl.float16, layers, replicas), "folded")
+        session = seeded(gpt.Config(popxl.float16, layers, replicas))
         return len(session.stablehlo().splitlines())
 
     assert lines(28, 64) <= 1.05 * lines(2, 4)

@@ -1,5 +1,6 @@
 import functools
 import gc
+import inspect
 import weakref
 
 import numpy as np
@@ -9,6 +10,8 @@ import popxl
 import popxl_addons as addons
 from popxl import ops
 from popxl_addons import Module
+from popxl_addons.layers import Embedding
+from popxl_addons.optimizers import AdamOptimizerStep
 from tests.programs import run
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -151,10 +154,16 @@ def test_the_signature_of_build_stays_visible_without_the_base_constructor(ir):
     assert [t.name for t in graph.constants] == ["bare/by"]
 
 
-def test_an_error_in_a_library_module_names_the_users_line(ir):
-    graph = ir.create_graph(addons.print_tensor, SPEC, level="WARN")
-    assert __file__.rpartition("/")[2] in graph.listing()
-    assert "debugging.py" not in graph.listing()
+def test_an_error_inside_a_layer_names_the_users_line(ir):
+    line = inspect.currentframe().f_lineno + 1
+    _, graph = AdamOptimizerStep().create_graph(SPEC, SPEC, lr=0.1)
+    assert {node.origin[:2] for node in graph.graph._body.nodes} == {(__file__, line)}
+
+    line = inspect.currentframe().f_lineno + 1
+    factories, graph = Embedding(popxl.float32, 4, 4).create_graph(SPEC)
+    graph.bind(factories.init()).call(X)
+    with pytest.raises(popxl.errors.PopxlError, match=f"test_module.py:{line}"):
+        popxl.Session(ir, "cpu")
 
 
 def test_a_cached_module_builds_once_and_shares_its_factories(ir):

@@ -105,7 +105,7 @@ def test_a_serialised_graph_follows_its_handles_seeds_and_references():
         (x, seed_in, total_in, _), (y,) = graph.graph.inputs, graph.graph.outputs
         graph.args.insert("total", total_in)
         group = ir.replica_grouping()
-        table = addons.batch_serial_buffer(y, shard_group=group)
+        table = popxl.remote_buffer((2,), y.dtype)
         source, sink = popxl.h2d_stream(**_type(x)), popxl.d2h_stream(**_type(y))
         seeds, expected_seeds = popxl.d2h_stream(**_type(seed)), popxl.d2h_stream(**_type(seed))
         stores = {y: (table, 1, group), total: "a tensor of another graph"}

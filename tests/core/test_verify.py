@@ -5,6 +5,10 @@ from popxl import ops
 from popxl.errors import PopartInternalError
 
 
+def pass_twice(site):
+    site.inputs, site.by_ref = site.inputs[:1] * 2, frozenset({0, 1})
+
+
 def set_inputs(node, *values):
     node.inputs = values
 
@@ -18,6 +22,7 @@ def set_inputs(node, *values):
         (lambda main, callee: callee.inputs.pop(), "gained or lost|more operands"),
         (lambda main, callee: callee.inputs.reverse(), "of another type"),
         (lambda main, callee: callee.nodes.pop(), "the output .* is not defined"),
+        (lambda main, callee: pass_twice(main.nodes[-1]), "by reference twice"),
         (lambda main, callee: callee.sites.clear(), "not recorded as running"),
         (lambda main, callee: main.nodes.pop(0), "is not defined before it"),
         (lambda main, callee: main.nodes.pop(1), "ordered after an op"),
