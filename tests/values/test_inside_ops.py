@@ -35,7 +35,7 @@ def ones(shape, like):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, *(long(d) for d in (np.float16, BFLOAT16))])
-def test_elementwise_ops_and_scatters_keep_nan(dtype):
+def test_no_op_loses_nan(dtype):
     def scattered(x, reduction, **start):
         return ops.scatter_reduce(x, popxl.constant(np.zeros(MANY, int)), reduction, **start)
 
@@ -49,6 +49,10 @@ def test_elementwise_ops_and_scatters_keep_nan(dtype):
         "maximum": lambda x: ops.maximum(ones((), x), x, ones((), x))[3],
         "minimum": lambda x: ops.minimum(x, ones((), x))[3],
         "median": ops.median,
+        "max": ops.max,
+        "min": ops.min,
+        "max of only NaN": lambda x: ops.max(x * np.nan),
+        "max_pool": lambda x: ops.max_pool(x.reshape((1, 1, -1, 64)), [2, 2], [2, 2])[0, 0, 0, 1],
         "average_pool": lambda x: ops.average_pool(x.reshape((1, 1, -1)), [4], [4])[0, 0, 0],
         "scatter max": lambda x: scattered(x, "max", axis_size=1),
         "scatter min": lambda x: scattered(x, "min", axis_size=1),
