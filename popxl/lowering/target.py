@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from jax.extend.core import Jaxpr
+
 from popxl.lowering.equations import PrimitiveRule
-from popxl.ssa.ir import AnyOp, Function, Pass
+from popxl.ssa.ir import AnyOp, Pass
 
 DEVICE_MEMORY, HOST_MEMORY = "device", "pinned_host"
 
@@ -21,9 +23,10 @@ class Target:
         replacements: Ops to trace in place of others. They take and give the same.
         primitive_rules: For the name of a JAX primitive, the rules to try in its place. They reach
             inside every op, gradients and custom ops included.
+        is_fenced: Whether arithmetic is kept from being changed by XLA, as `fences.py` describes.
         buffer_memory: The kind of memory that remote buffers live in.
         matmul_precision: JAX's name for the precision of float32 products.
-        xla_options: Gives the options that XLA needs for a program, as the passes left it.
+        xla_options: Gives the options that XLA needs for a traced program.
     """
 
     name: str
@@ -31,6 +34,7 @@ class Target:
     late: tuple[Pass, ...] = ()
     replacements: Mapping[AnyOp, AnyOp] = field(default_factory=dict)
     primitive_rules: Mapping[str, tuple[PrimitiveRule, ...]] = field(default_factory=dict)
+    is_fenced: bool = False
     buffer_memory: str = DEVICE_MEMORY
     matmul_precision: str | None = None
-    xla_options: Callable[[Function], dict[str, Any]] = lambda main: {}
+    xla_options: Callable[[Jaxpr], dict[str, Any]] = lambda jaxpr: {}

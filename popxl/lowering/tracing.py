@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
 from popxl.core.op import ops_in
 from popxl.errors import PopartError, PopartInternalError, PopxlError
-from popxl.lowering.equations import Operand, evaluate, plain
+from popxl.lowering.equations import Constant, Evaluator, Operand, plain
+from popxl.lowering.fences import Fences
 from popxl.lowering.target import Target
 from popxl.ssa.ir import (
     BRANCH,
@@ -36,35 +36,42 @@ class Tracer:
         self._jitted: dict[Function, Callable[..., Any]] = {}
         self._jaxprs: dict[object, core.ClosedJaxpr] = {}
 
-    def run(self, function: Function, *operands: Operand) -> list[Array]:
-        """Return the results of `function`."""
+    def run(self, main: Function, *arrays: Array) -> list[Array]:
+        """Return the results of `main`."""
+        return self._run(main, Fences.make() if self._target.is_fenced else Fences(None), *arrays)
+
+    def _run(self, function: Function, fences: Fences, *operands: Operand) -> list[Array]:
         known: dict[Temp, Operand] = dict(zip(function.params, operands, strict=True))
         for step in function.steps:
             node = step.node
             with jax.named_scope(f"{node.origin.scope}{node.name}" if node else step.op.name):
-                results = self._step(step, [known[temp] for temp in step.inputs])
+                results = self._step(step, fences, [known[temp] for temp in step.inputs])
             known.update(zip(step.outputs, results, strict=True))
         return [plain(known[temp]) for temp in function.results]
 
-    def _step(self, step: Step, operands: Sequence[Operand]) -> Sequence[Operand]:
+    def _step(self, step: Step, fences: Fences, operands: Sequence[Operand]) -> Sequence[Operand]:
         if step.op is CONSTANT:
             value = step.attrs["value"]
-            return [jnp.asarray(value.data.view(value.dtype._native))]
+            data = value.data.view(value.dtype._native)
+            return [Constant(fences.constant(data), data)]
         if step.op is LOOP:
-            return self._loop(step.functions[0], step.attrs["count"], operands)
+            return self._loop(step.functions[0], step.attrs["count"], fences, operands)
         arrays = list(map(plain, operands))
         if step.op is CALL:
-            return self._callable(step.functions[0])(*arrays)
+            return self._callable(step.functions[0])(fences, *arrays)
         if step.op is BRANCH:
-            then, otherwise = (functools.partial(self.run, side) for side in step.functions)
+            then, otherwise = (
+                functools.partial(self._run, side, fences) for side in step.functions
+            )
             return lax.cond(arrays[0].reshape(()), then, otherwise, *arrays[1:])
-        return evaluate(self._jaxpr(step, arrays), operands, self._target.primitive_rules)
+        evaluator = Evaluator(self._target.primitive_rules, fences)
+        return evaluator.evaluate(self._jaxpr(step, arrays), operands)
 
     def _callable(self, function: Function) -> Callable[..., Any]:
         if function not in self._jitted:
 
-            def callee(*arrays: Array) -> list[Array]:
-                return self.run(function, *arrays)
+            def callee(fences: Fences, *arrays: Array) -> list[Array]:
+                return self._run(function, fences, *arrays)
 
             callee.__name__ = "".join(
                 c if c.isascii() and c.isalnum() else "_" for c in function.name
@@ -72,10 +79,14 @@ class Tracer:
             self._jitted[function] = jax.jit(callee)
         return self._jitted[function]
 
-    def _loop(self, body: Function, count: int, operands: Sequence[Operand]) -> Sequence[Array]:
+    def _loop(
+        self, body: Function, count: int, fences: Fences, operands: Sequence[Operand]
+    ) -> Sequence[Array]:
         carried = list(map(plain, operands[: len(body.results)]))
         fixed = operands[len(body.results) :]
-        return lax.fori_loop(0, count, lambda _, carry: self.run(body, *carry, *fixed), carried)
+        return lax.fori_loop(
+            0, count, lambda _, carry: self._run(body, fences, *carry, *fixed), carried
+        )
 
     def _jaxpr(self, step: Step, arrays: Sequence[Array]) -> core.ClosedJaxpr:
         op = self._target.replacements.get(step.op, step.op)

@@ -25,10 +25,12 @@ from popxl.core.gradient import STOP, Built
 from popxl.core.ir import Node, Value
 from popxl.core.op import Op, Spec
 from popxl.errors import PopartError
+from popxl.lowering.functionalise.guards import NEEDS_A_GUARD
 from popxl.ops.init import _init
 from popxl.tensor import Tensor, value_in
 
 _WIDE = (dtypes.int64, dtypes.uint64, dtypes.float64, dtypes.complex128)
+_FOREIGN = ("pure_callback", "ffi_call")
 _LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (jax, dtypes))
 
 
@@ -79,12 +81,15 @@ class _Traced:
 
     def __init__(self, name: str, closed: core.ClosedJaxpr, is_wide: bool) -> None:
         self.name, self.closed, self.is_wide = name, _detached(closed), is_wide
+        self._primitives = {equation.primitive.name for equation in _equations(closed.jaxpr)}
         self._gradients: dict[tuple[int, ...], Op] = {}
 
     def as_op(self) -> Op:
         built = Built(self._gradient)
         rules = tuple(built if _is_inexact(aval) else STOP for aval in self.closed.in_avals)
-        return Op(self.name, self, self._infer, grad=rules or STOP)
+        op = Op(self.name, self, self._infer, grad=rules or STOP)
+        is_harmless = not self.closed.effects and self._primitives.isdisjoint({"while", *_FOREIGN})
+        return op if is_harmless else NEEDS_A_GUARD.declare(True)(op)
 
     def silenced(self, node: Node) -> core.ClosedJaxpr:
         closed = _silenced(self.closed)
@@ -97,8 +102,7 @@ class _Traced:
 
     def __call__(self, *arrays: Array) -> Any:
         run = core.jaxpr_as_fun(self.closed)
-        primitives = {equation.primitive.name for equation in _equations(self.closed.jaxpr)}
-        if not primitives.isdisjoint({"pure_callback", "ffi_call"}):
+        if not self._primitives.isdisjoint(_FOREIGN):
             # Foreign code was written for one replica, whatever the placement.
             run = jax.custom_batching.sequential_vmap(run)
         with jax.enable_x64(self.is_wide):

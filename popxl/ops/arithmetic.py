@@ -13,7 +13,7 @@ from popxl._build.emit import check_operands, emit, emit_inplace
 from popxl.core.gradient import STOP, Chosen, by_hand, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Op, define_op
-from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.lowering.replicas.linearity import linear_in
 from popxl.ops._shared.factors import (
     Factor,
     read_factors,
@@ -74,7 +74,6 @@ def add_(lhs: Tensor, rhs: Tensor) -> Tensor:
     return emit_inplace(_add, lhs, rhs)
 
 
-@linear_in((0, 1))
 @define_op(
     infer=elementwise,
     check=require_numbers,
@@ -243,7 +242,6 @@ def _saving_factors(term: int) -> Chosen:
     return Chosen(lambda node, operand: by_hand(formula, *range(2, len(node.inputs))))
 
 
-@linear_in((0, 1))
 @rounds_stochastically
 @define_op(
     infer=same_as_input,

@@ -14,7 +14,7 @@ from popxl.core.ir import Value
 from popxl.core.op import Op, Shape, Spec, define_op
 from popxl.errors import PopartError
 from popxl.lowering.functionalise.faults import takes_log2_scale
-from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.lowering.replicas.linearity import linear_in
 from popxl.ops._shared.choices import require_one_of
 from popxl.ops._shared.float8 import NO_GRADIENT, check_float8_operands, pow2scaled
 from popxl.ops._shared.numbers import as_int, as_ints, as_items

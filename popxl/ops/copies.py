@@ -8,7 +8,7 @@ from popxl.core.gradient import STOP, by_hand
 from popxl.core.ipu_tags import ipu_tag_of
 from popxl.core.ir import IpuTag
 from popxl.core.op import Op
-from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.lowering.replicas.linearity import linear_in
 from popxl.ops._shared.numbers import as_int
 from popxl.ops._shared.rules import same_as_input
 from popxl.tensor import Tensor

@@ -12,7 +12,7 @@ from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
 from popxl.lowering.functionalise.storage import patches_with
-from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.lowering.replicas.linearity import linear_in
 from popxl.ops._shared.indices import Selection, signed
 from popxl.ops._shared.numbers import as_ints
 from popxl.ops._shared.precision import repeats_elements

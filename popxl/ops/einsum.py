@@ -12,7 +12,7 @@ from popxl.core.gradient import Chosen, GradRule, by_vjp
 from popxl.core.ir import Node, Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
-from popxl.lowering.replicas.sum_hoisting import LINEAR
+from popxl.lowering.replicas.linearity import LINEAR
 from popxl.ops._shared.precision import widened
 from popxl.ops._shared.rules import broadcast_shapes, listed, require_numbers, require_same_dtype
 from popxl.tensor import Tensor

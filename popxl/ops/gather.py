@@ -11,7 +11,7 @@ from popxl.core.gradient import STOP, by_hand, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Spec, define_op
 from popxl.errors import PopartError
-from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.lowering.replicas.linearity import linear_in
 from popxl.ops._shared.indices import bounded, one_hot_mask
 from popxl.ops._shared.numbers import as_int
 from popxl.ops._shared.precision import repeats_elements, widened

@@ -11,12 +11,14 @@ from popxl._build.emit import emit
 from popxl._build.tensor_spec import as_spec
 from popxl.core.gradient import STOP
 from popxl.core.op import Spec, define_op
+from popxl.lowering.replicas.linearity import linear_in
 from popxl.ops._shared.choices import require_one_of
 from popxl.tensor import Tensor
 
 _InitType = Literal["zero", "undef"]
 
 
+@linear_in(())
 @define_op(infer=lambda *, spec: spec, grad=STOP)
 def _init(*, spec: Spec) -> Array:
     return jnp.zeros(spec.shape, spec.dtype._native)

@@ -16,7 +16,7 @@ from popxl.core.ir import Node, Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
 from popxl.lowering.functionalise.faults import takes_log2_scale
-from popxl.lowering.replicas.sum_hoisting import SUMMED, linear_in
+from popxl.lowering.replicas.linearity import SUMMED, linear_in
 from popxl.ops._shared.float8 import NO_GRADIENT, check_float8_operands, pow2scaled
 from popxl.ops._shared.rules import broadcast_shapes, listed, require_numbers, require_same_dtype
 from popxl.tensor import Tensor

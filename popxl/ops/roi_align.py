@@ -11,7 +11,7 @@ from popxl.core.gradient import STOP, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError, PoplibsError
-from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.lowering.replicas.linearity import linear_in
 from popxl.ops._shared.indices import bounded
 from popxl.ops._shared.numbers import as_int, as_ints, as_number
 from popxl.ops._shared.precision import widened

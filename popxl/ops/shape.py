@@ -15,7 +15,7 @@ from popxl.core.gradient import by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
-from popxl.lowering.replicas.sum_hoisting import LINEAR, linear_in
+from popxl.lowering.replicas.linearity import LINEAR, linear_in
 from popxl.ops._shared.choices import require_one_of
 from popxl.ops._shared.numbers import as_int, as_ints, as_items, as_number, scalar
 from popxl.ops._shared.precision import repeats_elements

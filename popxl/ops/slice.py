@@ -12,7 +12,7 @@ from popxl.core.gradient import by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Spec, define_op
 from popxl.errors import PopartError
-from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.lowering.replicas.linearity import linear_in
 from popxl.ops._shared.numbers import as_int, as_ints, as_items
 from popxl.tensor import Tensor
 

@@ -14,7 +14,7 @@ from popxl.core.gradient import STOP, by_hand, by_vjp, from_output
 from popxl.core.ir import Value
 from popxl.core.op import define_op
 from popxl.errors import PopartError
-from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.lowering.replicas.linearity import linear_in
 from popxl.ops._shared.numbers import as_inexact, as_number, scalar
 from popxl.ops._shared.rules import require_inexact, require_numbers, require_reals, same_as_input
 from popxl.ops.arithmetic import div

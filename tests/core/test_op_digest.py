@@ -17,7 +17,7 @@ import functools
 import jax, jax.numpy as jnp, numpy as np
 from popxl.core.gradient import by_hand, by_vjp
 from popxl.core.op import define_op
-from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.lowering.replicas.linearity import linear_in
 define = define_op(infer=lambda t: t, grad=by_vjp(0))
 """
 # Each makes `op`, and is edited by changing N.

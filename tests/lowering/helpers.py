@@ -9,7 +9,8 @@ from jax.sharding import Mesh
 import popxl
 from popxl._base.jax_internals import cpu_devices
 from popxl.lowering.entry import Entry
-from popxl.lowering.equations import evaluate, plain
+from popxl.lowering.equations import Evaluator, plain
+from popxl.lowering.fences import Fences
 from popxl.lowering.pipeline import lower, optimise
 from popxl.lowering.replicas.placement import AXIS, Placement
 from popxl.runtime.compile.compiler import obtain_executable
@@ -58,4 +59,5 @@ def scratch_bytes(ir, devices=1):
 def with_cpu_rules(function, *arrays):
     """Return `function`, for arrays like these, with the CPU's rules in place of its primitives."""
     closed = jax.make_jaxpr(function)(*arrays)
-    return lambda *arrays: list(map(plain, evaluate(closed, arrays, CPU.primitive_rules)))
+    evaluator = Evaluator(CPU.primitive_rules, Fences(None))
+    return lambda *arrays: list(map(plain, evaluator.evaluate(closed, arrays)))

@@ -25,7 +25,9 @@ def directly(x, w):
 
 
 def through_linear_ops(x, w):
-    return replicated_all_reduce_((gradient(x, w).T * 0.5 - w).reshape(w.shape), "mean")
+    return replicated_all_reduce_(
+        (gradient(x, w).T * 0.5 + gradient(x * 2, w)).reshape(w.shape), "mean"
+    )
 
 
 def out_of_a_call(x, w):

@@ -18,7 +18,7 @@ from popxl import ops
 from popxl._build.emit import emit
 from popxl.core.gradient import STOP, by_hand
 from popxl.core.op import Op
-from popxl.lowering.replicas.sum_hoisting import LINEAR, SUMMED, linear_in, linear_operands
+from popxl.lowering.replicas.linearity import LINEAR, SUMMED, linear_in, linear_operands
 from popxl.ops._shared.rules import same_as_input
 from tests.ops.table import Case, Gradient, Row, sample
 from tests.ops.test_table import (

@@ -212,5 +212,6 @@ def test_no_tuning_for_the_cpu_reaches_the_gpu():
         kernel = popxl.variable(np.ones((4, 1, 3, 3), np.float32))
         store(ops.collectives.replicated_all_reduce(ops.conv(x, kernel, groups=4), "max"))
     lines = for_cuda(ir, "folded")
-    assert not naming(lines, "optimization_barrier")
+    # The only barriers are those that hide a scalar zero.
+    assert not [line for line in naming(lines, "optimization_barrier") if re.search(r"<\d", line)]
     assert naming(lines, "convolution") and naming(lines, "reduce")

@@ -14,6 +14,7 @@ from popxl.core.ir import Body, Mode, Node, Program, Value
 from popxl.core.op import Forward, Op, OpTable
 from popxl.core.options import Option, SessionOptions
 from popxl.lowering.functionalise import faults, rounding, sites, tables
+from popxl.lowering.functionalise.guards import GUARDED, NEEDS_A_GUARD
 from popxl.lowering.functionalise.printing import PRINTING_OPS, SHOW
 from popxl.lowering.functionalise.scope import COUNTER, FLAG, Cursor, Register, Scope, full
 from popxl.lowering.functionalise.storage import Storage
@@ -87,7 +88,12 @@ class _BodyPass:
             op, operands = stochastic, (*operands, rounding.take_count(self._scope))
         attrs = _with_options(node.attrs, self._whole.program.options)
         updated = () if op.updates is None else node.written
-        results = self._scope.emit_all(op, operands, node.outputs + updated, attrs)
+        types = node.outputs + updated
+        if self._is_masked and op in NEEDS_A_GUARD:
+            attrs = {"op": op, "attrs": attrs, "results": len(types)}
+            results = self._scope.emit_all(GUARDED, (self._active(), *operands), types, attrs)
+        else:
+            results = self._scope.emit_all(op, operands, types, attrs)
         for value, result in zip(node.outputs, results, strict=False):
             self._storage.define(value, result)
         for value in updated:

@@ -19,7 +19,7 @@ from popxl.errors import PopartError
 from popxl.lowering.functionalise.bodies import ignores_target
 from popxl.lowering.functionalise.rounding import STOCHASTIC_FORMS
 from popxl.lowering.functionalise.storage import patches_with
-from popxl.lowering.replicas.sum_hoisting import linear_in
+from popxl.lowering.replicas.linearity import linear_in
 from popxl.ops._shared.factors import (
     Factor,
     read_factors,

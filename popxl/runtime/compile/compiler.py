@@ -63,7 +63,8 @@ def _compile(entry: Entry, will_be_saved: bool) -> jax.stages.Compiled:
         # was never used makes it compile.
         name = f"popxl_{uuid.uuid4().hex}"
     with tracing_settings(entry.target):
-        return lower_unpinned(entry.trace(name)).compile(entry.target.xla_options(entry.function))
+        traced = entry.trace(name)
+        return lower_unpinned(traced).compile(entry.target.xla_options(traced.jaxpr.jaxpr))
 
 
 def _load(cache: CacheEntry, entry: Entry) -> jax.stages.Compiled | None:

@@ -121,7 +121,9 @@ def _slide(x: Array, w: Array, axes: Sequence[_Axis], groups: int) -> Array:
     slices = [axis.for_each_kernel_entry() for axis in axes]
     if _is_narrow(groups, channels, outputs, slices, _NARROW_TO_SLIDE):
         shifts = _shifts(x, axes, slices, channels, outputs)
-        return functools.reduce(jnp.add, map(jnp.multiply, shifts, w.reshape(-1, w.shape[-1])))
+        total = functools.reduce(jnp.add, map(jnp.multiply, shifts, w.reshape(-1, w.shape[-1])))
+        # XLA would otherwise compute the sum again in each of its readers.
+        return lax.optimization_barrier(total)
     return _by_group(functools.partial(_slide_one_group, axes=axes), x, w, groups)
 
 
@@ -209,6 +211,8 @@ def _groups_last(x: Array, groups: int) -> Array:
 
 def _by_group(function: Callable[..., Array], x: Array, w: Array, groups: int) -> Array:
     """Apply `function` to each block of the last axes, and join the results along theirs."""
+    if groups > 1:  # XLA would otherwise compute the operands again for each block, and slowly.
+        x, w = lax.optimization_barrier((x, w))
     if groups <= _MAX_UNROLLED_GROUPS:
         blocks = jnp.split(x, groups, -1), jnp.split(w, groups, -1)
         return jnp.concatenate([*map(function, *blocks)], -1)
@@ -238,7 +242,7 @@ def _shifts(
 ) -> Iterator[Array]:
     """Yield `x` for each position and each input channel, lined up with the `G * O` outputs."""
     sources = [_padded(jnp.repeat(x[..., c::channels], outputs, -1), axes) for c in range(channels)]
-    # Or else XLA computes the padding, and all that leads to it, once for each position.
+    # XLA would otherwise compute the padding, and all that leads to it, once for each position.
     sources = lax.optimization_barrier(sources)
     for position in itertools.product(*slices):
         yield from (source[:, *position] for source in sources)

@@ -22,10 +22,6 @@ BARRIER = FoldOp(
     "barrier", lambda varying, *arrays: lax.optimization_barrier(arrays), lambda varying: varying
 )
 
-# The first pass would remove the barriers before copies are inserted. The second makes one kernel
-# of a small loop, and aborts the process if that has a barrier.
-PASSES_THAT_BREAK_BARRIERS = ("cse_barrier_expander", "small-while-loop-hoisting")
-
 
 def fence_partial_updates(main: Function) -> Function:
     """Put barriers around each step that overwrites a part of a larger array."""

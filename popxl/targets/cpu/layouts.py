@@ -7,8 +7,9 @@ moved past the ops that follow it, until it meets the opposite one:
     relu(transpose(y) + bias)   becomes   transpose(relu(y + transpose(bias)))
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from jax import Array, lax
 
@@ -33,25 +34,46 @@ class Transposed(Annotated):
     is_image: bool
 
 
-def transposed(x: Operand, permutation: Iterable[int], is_image: bool = False) -> Operand:
+@dataclass(frozen=True, eq=False)
+class Product(Annotated):
+    """A matrix product. Its transpose is the product of the operands in the other order.
+
+    Attributes:
+        swapped_order: The permutation that exchanges the axes of the two operands.
+        swapped: Traces that other product.
+    """
+
+    swapped_order: tuple[int, ...]
+    swapped: Callable[[], Operand]
+
+
+def transposed(x: Operand, permutation: Iterable[int], as_image: bool = False) -> Operand:
     """Return `x` with its axes in that order, made by one transpose at most."""
     order = tuple(map(int, permutation))
     if isinstance(x, Transposed):
-        order, is_image = tuple(x.permutation[axis] for axis in order), is_image or x.is_image
+        order, as_image = tuple(x.permutation[axis] for axis in order), as_image or x.is_image
         x = x.source
     if order == tuple(range(len(order))):
         return plain(x)
-    return Transposed(lax.transpose(plain(x), order), plain(x), order, is_image)
+    if isinstance(x, Product) and order == x.swapped_order:
+        return x.swapped()
+    return Transposed(lax.transpose(plain(x), order), plain(x), order, as_image)
 
 
 def channels_to(axis: int, x: Array) -> Operand:
     """Move the last axis of an image to `axis`, in a way that later ops see through."""
-    return transposed(x, (*range(axis), x.ndim - 1, *range(axis, x.ndim - 1)), is_image=True)
+    return transposed(x, (*range(axis), x.ndim - 1, *range(axis, x.ndim - 1)), as_image=True)
 
 
-def _ranks(axes: Sequence[int]) -> list[int]:
-    """Number `axes` from 0 without changing their order."""
-    return [sorted(axes).index(axis) for axis in axes]
+def is_image(x: Operand) -> TypeGuard[Transposed]:
+    """Whether an op on `x` should rather work on its source, which has the channels last."""
+    return isinstance(x, Transposed) and x.is_image
+
+
+def remaining_order(x: Transposed, removed: Sequence[int]) -> list[int]:
+    """Return the permutation that is left when some axes are taken out of `x` and of its source."""
+    kept = [source for axis, source in enumerate(x.permutation) if axis not in removed]
+    return [sorted(kept).index(source) for source in kept]
 
 
 def transposes(equation: Equation, x: Operand) -> Operand:
@@ -63,37 +85,24 @@ def squeezed_transposes(equation: Equation, x: Operand) -> Operand | None:
     """The rule for `squeeze`, which `jnp.matmul` puts after the transpose of a batch of one."""
     if not isinstance(x, Transposed):
         return None
-    gone = [x.permutation[axis] for axis in equation.params["dimensions"]]
-    kept = [axis for axis in x.permutation if axis not in gone]
-    return transposed(lax.squeeze(x.source, gone), _ranks(kept), x.is_image)
-
-
-def _images_among(operands: Iterable[Operand]) -> list[Transposed]:
-    return [x for x in operands if isinstance(x, Transposed) and x.is_image]
+    axes = equation.params["dimensions"]
+    source = lax.squeeze(x.source, [x.permutation[axis] for axis in axes])
+    return transposed(source, remaining_order(x, axes), x.is_image)
 
 
 def elementwise_on_images(equation: Equation, *operands: Operand) -> Operand | None:
     """The rule for elementwise primitives."""
-    if not (images := _images_among(operands)):
+    if not (images := list(filter(is_image, operands))):
         return None
     order = images[0].permutation
     inverse = [order.index(axis) for axis in range(len(order))]
     sources = [transposed(x, inverse) if plain(x).ndim else x for x in operands]
-    return transposed(equation.bind(*sources), order, is_image=True)
-
-
-def sums_of_images(equation: Equation, x: Operand) -> Operand | None:
-    """The rule for `reduce_sum`."""
-    for image in _images_among([x]):
-        summed = sorted(image.permutation[axis] for axis in equation.params["axes"])
-        kept = [axis for axis in image.permutation if axis not in summed]
-        return transposed(lax.reduce_sum(image.source, summed), _ranks(kept))
-    return None
+    return transposed(equation.bind(*sources), order, as_image=True)
 
 
 def reshaped_images(equation: Equation, x: Operand) -> Operand | None:
     """The rule for a `reshape` of the batch axes, as when folded replicas pass a convolution."""
-    if not isinstance(x, Transposed) or not x.is_image or equation.params["dimensions"] is not None:
+    if not is_image(x) or equation.params["dimensions"] is not None:
         return None
     last = x.array.ndim - 1
     if [axis for axis in x.permutation if axis != last] != list(range(last)):

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from popxl.lowering.equations import Equation, Operand, plain
-from popxl.targets.cpu.layouts import Transposed
+from popxl.targets.cpu.layouts import Product, Transposed
 
 _FEW = 16
 _CONTRACTED = -1
@@ -38,17 +38,30 @@ class _Named(NamedTuple):
         return jnp.expand_dims(ordered, [i for i, a in enumerate(axes) if a not in self.axes])
 
 
-def matmuls(equation: Equation, lhs: Operand, rhs: Operand) -> Array | None:
-    """The rule for `dot_general`. It leaves a product whose operands XLA would not copy."""
+def matmuls(equation: Equation, lhs: Operand, rhs: Operand) -> Operand:
+    """The rule for `dot_general`."""
     contracted, batch = equation.params["dimension_numbers"]
     options = {key: equation.params[key] for key in ("precision", "preferred_element_type")}
+    product = _product(lhs, rhs, contracted, batch, options)
+    columns = plain(lhs).ndim - len(contracted[0])
+    order = *range(len(batch[0])), *range(columns, product.ndim), *range(len(batch[0]), columns)
+    return Product(
+        product, order, lambda: _product(rhs, lhs, contracted[::-1], batch[::-1], options)
+    )
+
+
+def _product(
+    lhs: Operand, rhs: Operand, contracted: Any, batch: Any, options: dict[str, Any]
+) -> Array:
     if len(contracted[0]) == 1:
-        return _with_few_rows(lhs, rhs, contracted, batch, options)
-    leading = tuple(range(len(contracted[0])))
+        product = _with_few_rows(lhs, rhs, contracted, batch, options)
+        if product is not None:
+            return product
+    left, right, leading = plain(lhs), plain(rhs), tuple(range(len(contracted[0])))
     if leading and not batch[0] and all(tuple(axes) == leading for axes in contracted):
-        left, right = (lax.collapse(plain(x), 0, len(leading)) for x in (lhs, rhs))
-        return lax.dot_general(left, right, (((0,), (0,)), ((), ())), **options)
-    return None
+        left, right = (lax.collapse(x, 0, len(leading)) for x in (left, right))
+        contracted = (0,), (0,)
+    return lax.dot_general(left, right, (contracted, batch), **options)
 
 
 def _with_few_rows(

@@ -11,6 +11,17 @@ from popxl.lowering.target import HOST_MEMORY, Target
 from popxl.ssa.ir import Flags, FoldOp
 from popxl.targets.gpu import host_memory
 
+_XLA_OPTIONS = {
+    # These passes move all-reduces past sums and out of loops.
+    "xla_disable_hlo_passes": (
+        "all-reduce-reassociate,reduce-scatter-reassociate,while-loop-all-reduce-code-motion"
+    ),
+    # Otherwise a cast to a narrower type and back is dropped.
+    "xla_allow_excess_precision": False,
+    # Sharded autotuning waits for every instance to compile, but some may have hit the cache.
+    "xla_gpu_shard_autotuning": False,
+}
+
 
 def _gather_across(varying: Flags, x: Array, **attrs: Any) -> Array:
     """Float8 travels as bits, because NCCL has no type for the fnuz formats."""
@@ -28,6 +39,6 @@ GPU = Target(
     buffer_memory=HOST_MEMORY,
     # By default float32 operands would be rounded to 10 bits of mantissa.
     matmul_precision="highest",
-    # Sharded autotuning waits for every instance to compile, but some may have hit the cache.
-    xla_options=lambda main: {"xla_gpu_shard_autotuning": False},
+    is_fenced=True,
+    xla_options=lambda jaxpr: _XLA_OPTIONS,
 )

@@ -12,7 +12,7 @@ from jax import Array, lax
 from popxl.core.gradient import STOP, Chosen, Computed, GradRule, by_hand, by_vjp
 from popxl.core.ir import Node
 from popxl.core.op import Forward, Spec, define_op
-from popxl.lowering.replicas.sum_hoisting import LINEAR, SUMMED, OperandSets, linear_in
+from popxl.lowering.replicas.linearity import IS_A_SUM, LINEAR, SUMMED, OperandSets, linear_in
 from popxl.ops._shared.precision import REPEATING, widened
 from popxl.ops._shared.rules import same_as_input
 
@@ -56,14 +56,24 @@ class _Gradient:
         grad = self.rule.formula(grads[0], *operands, *results, **dict(self.forward.attrs))
         return _unbroadcast(grad, self.forward.types[self.operand])
 
+    def is_a_sum(self, varying: Sequence[bool]) -> bool:
+        """Whether this is the gradient of a shared weight, in a product or a lookup."""
+        grads_vary, operand_varies, _ = self._split(varying)
+        types = self.forward.types
+        if self.forward.op not in LINEAR or self.rule.formula or self.operand in operand_varies:
+            return False
+        # With a shared factor too, JAX would sum the gradients first and then multiply.
+        has_own_factors = all(flag or types[i].dtype.is_int for i, flag in operand_varies.items())
+        return bool(operand_varies) and all(grads_vary) and has_own_factors
+
     def summed(self, varying: Sequence[bool], arrays: Sequence[Array]) -> Array | None:
         """The gradient of an operand that replicas share is the sum of their gradients.
 
         So differentiating the mapped op turns the sum into part of its matmul or convolution.
         """
-        grads_vary, operand_varies, _ = self._split(varying)
-        if self.rule.formula or operand_varies.get(self.operand) or not all(grads_vary):
+        if not self.is_a_sum(varying):
             return None
+        _, operand_varies, _ = self._split(varying)
         axes = [0 if operand_varies.get(i) else None for i in range(len(self.forward.types))]
         return self._vjp(jax.vmap(self._forward_function, axes, axis_size=len(arrays[0])), arrays)
 
@@ -125,6 +135,7 @@ def _linear_operands(operands: int, attrs: dict[str, Any]) -> OperandSets:
 
 
 @LINEAR.declare(_linear_operands)
+@IS_A_SUM.declare(lambda varying, **attrs: _Gradient(**attrs).is_a_sum(varying))
 @SUMMED.declare(lambda varying, *arrays, **attrs: _Gradient(**attrs).summed(varying, arrays))
 @define_op(
     infer=lambda *operands, forward, operand, **attrs: forward.types[operand],

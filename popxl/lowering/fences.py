@@ -1,0 +1,97 @@
+"""Identities that XLA cannot see through, which keep it from changing what arithmetic gives.
+
+The main one is `x + z`, where `z` is -0.0 but the compiler does not know it. It stops two things.
+
+**Contraction.** XLA copies cheap ops into every kernel that needs their result. There LLVM may or
+may not contract a product and a following sum into a fused multiply-add, which skips a rounding. So
+two readers of one tensor can see different bits, and `x == max(x)` finds nothing. But `a * b + z`
+is the rounded product whether it is contracted or not, and it is no slower than `a * b`.
+
+**Regrouping.** The algebraic simplifier turns `(1 - p) + 1e-8` into `1 - p`, `a / b / c` into
+`a / (b * c)`, and `x / 41` into `x * (1 / 41)`. It cannot be switched off, because it also removes
+the copies of whole arrays that partitioning leaves. But each such pattern must see that an operand
+is a constant, a broadcast divisor, or the result of a product, a quotient or a function. So those
+are hidden.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import Tracer
+
+# The primitives whose results are hidden. XLA expands several into code that ends in a product.
+_HIDDEN = frozenset(
+    """cbrt cos cosh div erf erf_inv erfc exp exp2 expm1 integer_pow log log1p logistic mul pow
+    reduce_prod rsqrt sin sinh sqrt square tan tanh""".split()  # noqa: SIM905
+)
+# A larger constant is hidden by a barrier, which takes no pass over it.
+_SMALL_CONSTANT = 64
+
+
+class Fences(NamedTuple):
+    """The hidden constant of one trace. It is a pytree, so a jitted function can be passed it.
+
+    Attributes:
+        zero: A float32 -0.0, or None to trace arithmetic as it is.
+    """
+
+    zero: Array | None
+
+    @classmethod
+    def make(cls) -> "Fences":
+        """Make the constant. Do so outside all loops, since a barrier slows a small loop down."""
+        return cls(lax.optimization_barrier(np.float32(-0.0)))
+
+    def apply(self, name: str, primitive: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        """Return `primitive(*operands)`, fenced as a primitive of that name needs."""
+        if self.zero is None:
+            return primitive(*operands)
+        if name == "div" and _is_inexact(operands[1]):
+            operands = operands[0], self._divisor(*operands)
+        elif name in ("add", "sub"):
+            operands = [x if isinstance(x, Tracer) else self._hidden(x) for x in operands]
+        result = primitive(*operands)
+        # A product with a converted mask would become a `select`, where infinity times 0 is 0.
+        is_mask = name == "convert_element_type" and jnp.result_type(operands[0]) == np.bool_
+        return self._hidden(result) if is_mask or name in _HIDDEN else result
+
+    def constant(self, data: np.ndarray) -> Array:
+        """Return a constant that XLA neither combines with others nor evaluates ops on."""
+        if self.zero is None:
+            return jnp.asarray(data)
+        if data.size > _SMALL_CONSTANT:
+            return lax.optimization_barrier(jnp.asarray(data))
+        # A sum would flush subnormal numbers to zero.
+        return lax.select(self.zero == 0, jnp.asarray(data), jnp.zeros_like(data))
+
+    def materialised(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        """Return `arrays` behind barriers. This is a slow fence, but it suits any op."""
+        if self.zero is None:
+            return arrays
+        return [lax.optimization_barrier(x) if _is_inexact(x) else x for x in arrays]
+
+    def _hidden(self, x: Any) -> Any:
+        if self.zero is None or not _is_inexact(x):
+            return x
+        dtype = jnp.result_type(x)
+        if dtype.itemsize == 1:  # The float8 types have no negative zero, and no arithmetic.
+            return x
+        zero = lax.complex(self.zero, self.zero) if dtype.kind == "c" else self.zero
+        return lax.add(x, lax.convert_element_type(zero, dtype))
+
+    def _divisor(self, dividend: Any, divisor: Any) -> Array:
+        """Return `divisor`, picked by a condition that seems to differ between its elements."""
+        assert self.zero is not None
+        shape = jnp.broadcast_shapes(jnp.shape(dividend), jnp.shape(divisor))
+        axes = [axis for axis, size in enumerate(shape) if size > 1]
+        positions = lax.broadcasted_iota(np.uint32, shape, axes[-1]) if axes else np.uint32(0)
+        always = jnp.broadcast_to(positions >= self.zero.astype(np.uint32), shape)
+        divisor = jnp.broadcast_to(divisor, shape)
+        return lax.select(always, divisor, jnp.ones_like(divisor))
+
+
+def _is_inexact(x: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(x), jnp.inexact)

@@ -1,0 +1,38 @@
+"""Keeping an op that could do harm from running for a replica that does not take its branch.
+
+Replicas that disagree on a branch all run both sides, and the wrong side's results are dropped.
+That is safe for arithmetic, but not for an op that calls back to the host or loops on its data.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from popxl.core.op import Op, OpTable
+from popxl.ssa.ir import Flags, FoldOp
+
+NEEDS_A_GUARD = OpTable[bool]("ops that need a guard")
+
+
+def _guarded(varying: Flags, *arrays: Array, op: Op, attrs: dict[str, Any], results: int) -> Any:
+    compute = functools.partial(op.compute, **attrs)
+
+    def skip(*operands: Array) -> Any:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(compute, *operands))
+
+    def for_one_replica(own: dict[int, Array]) -> Any:
+        active, *operands = (own.get(i, shared) for i, shared in enumerate(arrays))
+        return lax.cond(active, compute, skip, *operands)
+
+    # A loop and not `vmap`, which would run both sides of the `cond` again.
+    stacks = {i: x for i, x in enumerate(arrays) if varying[i]}
+    return lax.map(for_one_replica, stacks) if stacks else for_one_replica({})
+
+
+# Takes the mask `ACTIVE` and then the operands of `op`. Where the mask is false it gives zeros.
+GUARDED = FoldOp(
+    "guarded", _guarded, lambda varying, *, results, **attrs: (any(varying),) * results
+)

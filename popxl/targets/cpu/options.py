@@ -1,0 +1,39 @@
+"""The options that XLA compiles with for a CPU."""
+
+from typing import Any
+
+from jax.extend import core
+
+# This pass would remove the barriers before kernels are fused and copies are inserted.
+_BARRIER_REMOVAL = "cse_barrier_expander"
+# This one makes one kernel of a small loop, and aborts the process if that has a barrier.
+_SMALL_LOOPS = "small-while-loop-hoisting"
+# The library's other fusions, around reductions, drop casts and NaN, and some give wrong sums.
+_LIBRARY_CALLS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+
+
+def xla_options(jaxpr: core.Jaxpr) -> dict[str, Any]:
+    """Return the options for a traced program."""
+    passes = [_BARRIER_REMOVAL]
+    if _has_a_barrier_in_a_loop(jaxpr, is_in_loop=False):
+        passes.append(_SMALL_LOOPS)
+    return {
+        "xla_disable_hlo_passes": ",".join(passes),
+        "xla_cpu_experimental_ynn_fusion_type": _LIBRARY_CALLS,
+        # Otherwise a cast to a narrower type and back is dropped.
+        "xla_allow_excess_precision": False,
+        # The default schedule starts all that it can at once, such as every remote load.
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    }
+
+
+def _has_a_barrier_in_a_loop(jaxpr: core.Jaxpr, is_in_loop: bool) -> bool:
+    names = {equation.primitive.name for equation in jaxpr.eqns}
+    if is_in_loop and "optimization_barrier" in names:
+        return True
+    nested = {
+        (inner, is_in_loop or equation.primitive.name in ("scan", "while"))
+        for equation in jaxpr.eqns
+        for inner in core.jaxprs_in_params(equation.params)
+    }
+    return any(_has_a_barrier_in_a_loop(*pair) for pair in nested)
