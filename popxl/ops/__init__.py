@@ -9,6 +9,7 @@ from types import ModuleType as _ModuleType
 from popxl.ops import _subscript, collectives, utils, var_updates
 from popxl.ops.activations import *
 from popxl.ops.arithmetic import *
+from popxl.ops.attention import *
 from popxl.ops.call import *
 from popxl.ops.cast import *
 from popxl.ops.code_copy import *

@@ -1,0 +1,119 @@
+"""Scaled dot-product attention, as one op. The targets give large ones a fused kernel."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from popxl import dtypes
+from popxl._build.emit import check_operands, emit
+from popxl.core.gradient import STOP, Chosen, Computed, GradRule
+from popxl.core.ir import Node, Value
+from popxl.core.op import Spec, define_op
+from popxl.errors import PopartError
+from popxl.ops._shared.numbers import as_number
+from popxl.ops._shared.precision import widened
+from popxl.ops._shared.rules import broadcast_shapes, listed, require_floats, require_same_dtype
+from popxl.tensor import Tensor
+
+__all__ = ["attention"]
+
+
+def _infer(query: Value, key: Value, value: Value, mask: Value | None = None, **attrs: Any) -> Spec:
+    operands = listed(query, key, value)
+    if not 3 <= query.rank == key.rank == value.rank:
+        raise PopartError(f"{operands} must each have the axes (..., heads, tokens, head size).")
+    require_floats(query)
+    require_same_dtype(query, key, value)
+    if key.shape[:-1] != value.shape[:-1]:
+        raise PopartError(f"{listed(key, value)} may differ only in their last axis.")
+    if query.shape[:-3] != key.shape[:-3] or query.shape[-1] != key.shape[-1]:
+        raise PopartError(f"{listed(query, key)} may differ only in their heads and tokens.")
+    if not key.shape[-3] or query.shape[-3] % key.shape[-3]:
+        raise PopartError(
+            f"the {query.shape[-3]} heads of {query} cannot be shared out evenly among the "
+            f"{key.shape[-3]} heads of {key}. The axes are (..., heads, tokens, head size)."
+        )
+    if mask is not None:
+        scores = (*query.shape[:-1], key.shape[-2])
+        if broadcast_shapes(scores, mask.shape) != scores:
+            raise PopartError(f"the mask {mask} does not broadcast to the scores' shape, {scores}.")
+        if mask.dtype not in (dtypes.bool, dtypes.float32, query.dtype):
+            raise PopartError(
+                f"the mask {mask} must be bool to select keys, or float32 or of the query's dtype "
+                "to be added to the scores. Convert it with `ops.cast`."
+            )
+    return Spec((*query.shape[:-1], value.shape[-1]), query.dtype)
+
+
+def _gradient(node: Node, operand: int) -> GradRule:
+    return STOP if node.inputs[operand].dtype is dtypes.bool else Computed(needs=None)
+
+
+def _product(rows: Array, matrices: Array, contracted: int) -> Array:
+    """Multiply the rows of each head by the matrix of its group, in at least float32.
+
+    A group's heads become more rows of one product, so its matrix is neither repeated nor reread.
+    """
+    *batch, heads, tokens, depth = rows.shape
+    groups, stack = matrices.shape[-3], tuple(range(rows.ndim - 2))
+    grouped = rows.reshape(*batch, groups, heads // groups * tokens, depth)
+    axes = ((rows.ndim - 1,), (rows.ndim + contracted,)), (stack, stack)
+    product = lax.dot_general(widened(grouped), widened(matrices), axes)
+    return product.reshape(*batch, heads, tokens, product.shape[-1])
+
+
+@define_op(infer=_infer, grad=Chosen(_gradient))
+def _attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Array | None = None,
+    *,
+    is_causal: bool,
+    scale: float,
+) -> Array:
+    scores = _product(query, key, contracted=-1) * scale
+    if mask is not None:
+        scores = jnp.where(mask, scores, -math.inf) if mask.dtype == bool else scores + mask
+    if is_causal:
+        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -math.inf)
+    # The maximum is finite even if a query sees no key. Its powers, and so its result, are then 0.
+    lowest = jnp.finfo(scores.dtype).min
+    powers = jnp.exp(scores - lax.stop_gradient(scores).max(-1, keepdims=True, initial=lowest))
+    total = powers.sum(-1, keepdims=True)
+    mixed = _product(powers, value, contracted=-2)
+    return (mixed / jnp.where(total == 0, 1, total)).astype(query.dtype)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """Return `softmax(query @ key.T * scale + mask) @ value` for each head.
+
+    Half precision is computed in float32. A query that may attend to no key gives zeros.
+
+    Args:
+        query: Of shape `(..., heads, queries, head_size)`.
+        key: Of shape `(..., groups, keys, head_size)`. `groups` divides `heads`, and each run of
+            `heads // groups` query heads shares one key head and one value head.
+        value: Of shape `(..., groups, keys, value_size)`.
+        mask: Broadcasts to `(..., heads, queries, keys)`. If it is bool, it is true where a query
+            may attend to a key. Otherwise it is added to the scores.
+        is_causal: Query `i` attends only to keys `0` to `i`, within what `mask` allows. Queries
+            that continue a cache need a `mask` instead.
+        scale: The default is `1 / sqrt(head_size)`.
+    """
+    check_operands(query=query)
+    if scale is None:
+        scale = query.shape[-1] ** -0.5 if query.rank and query.nelms else 1.0
+    masks = () if mask is None else (mask,)
+    scale = float(as_number("scale", scale))
+    return emit(_attention, query, key, value, *masks, is_causal=bool(is_causal), scale=scale)
