@@ -31,6 +31,7 @@ from popxl.ops.random import *
 from popxl.ops.random_seed import *
 from popxl.ops.reductions import *
 from popxl.ops.repeat import *
+from popxl.ops.replica_index import *
 from popxl.ops.roi_align import *
 from popxl.ops.scatter import *
 from popxl.ops.scatter_reduce import *

@@ -21,6 +21,7 @@ from popxl.ops._shared.factors import (
     split_factors,
     update_dtype,
 )
+from popxl.ops._shared.literals import Operand, as_tensors
 from popxl.ops._shared.numbers import as_inexact
 from popxl.ops._shared.precision import widened
 from popxl.ops._shared.rounding import rounds_stochastically
@@ -217,14 +218,20 @@ def _extremum(compute: Callable[..., Array], count: int) -> Op:
     return Op(name, compute, elementwise, require_ordered, rules)
 
 
-def maximum(*ts: Tensor) -> Tensor:
-    """Return the elementwise maximum, with NumPy broadcasting. Ties all get the whole gradient."""
-    return emit(_extremum(_maximum, len(ts)), *ts)
+def maximum(*ts: Operand) -> Tensor:
+    """Return the elementwise maximum, with NumPy broadcasting. Ties all get the whole gradient.
+
+    A number among `ts` takes the dtype of the tensors.
+    """
+    return emit(_extremum(_maximum, len(ts)), *as_tensors(*ts))
 
 
-def minimum(*ts: Tensor) -> Tensor:
-    """Return the elementwise minimum, with NumPy broadcasting. Ties all get the whole gradient."""
-    return emit(_extremum(_minimum, len(ts)), *ts)
+def minimum(*ts: Operand) -> Tensor:
+    """Return the elementwise minimum, with NumPy broadcasting. Ties all get the whole gradient.
+
+    A number among `ts` takes the dtype of the tensors.
+    """
+    return emit(_extremum(_minimum, len(ts)), *as_tensors(*ts))
 
 
 def _check_scaled_add(X: Value, Y: Value, *factors: Value, **attrs: Any) -> None:

@@ -1,6 +1,9 @@
 """Ops that make booleans, and `where`, which uses them."""
 
+from typing import Any
+
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from popxl import dtypes
@@ -9,6 +12,8 @@ from popxl.core.gradient import STOP, Refuse, by_hand
 from popxl.core.ipu_tags import on_any_ipu
 from popxl.core.ir import Value
 from popxl.core.op import Op, Spec, define_op
+from popxl.ops._shared.literals import Operand, as_tensors, is_number
+from popxl.ops._shared.numbers import as_number
 from popxl.ops._shared.rules import broadcast, require_ordered, require_same_dtype
 from popxl.ops.copies import identity
 from popxl.ops.utils import cast_if_needed, check_tensor_ipu_and_tile_set
@@ -17,13 +22,16 @@ from popxl.tensor import Tensor
 __all__ = [
     "equal",
     "greater",
+    "greater_equal",
     "isfinite",
     "isinf",
     "isnan",
     "less",
+    "less_equal",
     "logical_and",
     "logical_not",
     "logical_or",
+    "not_equal",
     "where",
 ]
 
@@ -39,14 +47,43 @@ def _check_comparable(input: Value, other: Value) -> None:
     require_ordered(input)
 
 
+def _emit_comparison(op: Op, lhs: Operand, rhs: Operand) -> Tensor:
+    return emit(op, *as_tensors(_comparable(lhs, rhs), _comparable(rhs, lhs)))
+
+
+def _comparable(t: Operand, number: Any) -> Operand:
+    """Return `t`, as floats if it is of integers that would change `number`, such as 0.5 or -1."""
+    if not (isinstance(t, Tensor) and is_number(number)):
+        return t
+    if t.dtype is dtypes.bool:
+        low, high = 0, 1
+    elif t.dtype.is_int:
+        low, high = np.iinfo(t.dtype._native).min, np.iinfo(t.dtype._native).max
+    else:
+        return t
+    number = as_number("number", number)
+    is_held = low <= number <= high and number == int(number)
+    return t if is_held else cast_if_needed(t, dtypes.float64)
+
+
 @define_op(infer=_boolean, check=require_same_dtype, grad=_NO_GRADIENT)
 def _equal(lhs: Array, rhs: Array) -> Array:
     return lhs == rhs
 
 
-def equal(lhs: Tensor, rhs: Tensor) -> Tensor:
-    """Return `lhs == rhs` for each element, with NumPy broadcasting."""
-    return emit(_equal, lhs, rhs)
+def equal(lhs: Operand, rhs: Operand) -> Tensor:
+    """Return `lhs == rhs` for each element, with broadcasting. Either may be a number."""
+    return _emit_comparison(_equal, lhs, rhs)
+
+
+@define_op(infer=_boolean, check=require_same_dtype, grad=_NO_GRADIENT)
+def _not_equal(lhs: Array, rhs: Array) -> Array:
+    return lhs != rhs
+
+
+def not_equal(lhs: Operand, rhs: Operand) -> Tensor:
+    """Return `lhs != rhs` for each element, with broadcasting. Either may be a number."""
+    return _emit_comparison(_not_equal, lhs, rhs)
 
 
 @define_op(infer=_boolean, check=_check_comparable, grad=_NO_GRADIENT)
@@ -54,9 +91,19 @@ def _greater(input: Array, other: Array) -> Array:
     return input > other
 
 
-def greater(input: Tensor, other: Tensor) -> Tensor:
-    """Return `input > other` for each element, with NumPy broadcasting."""
-    return emit(_greater, input, other)
+def greater(input: Operand, other: Operand) -> Tensor:
+    """Return `input > other` for each element, with broadcasting. Either may be a number."""
+    return _emit_comparison(_greater, input, other)
+
+
+@define_op(infer=_boolean, check=_check_comparable, grad=_NO_GRADIENT)
+def _greater_equal(input: Array, other: Array) -> Array:
+    return input >= other
+
+
+def greater_equal(input: Operand, other: Operand) -> Tensor:
+    """Return `input >= other` for each element, with broadcasting. Either may be a number."""
+    return _emit_comparison(_greater_equal, input, other)
 
 
 @define_op(infer=_boolean, check=_check_comparable, grad=_NO_GRADIENT)
@@ -64,9 +111,19 @@ def _less(input: Array, other: Array) -> Array:
     return input < other
 
 
-def less(input: Tensor, other: Tensor) -> Tensor:
-    """Return `input < other` for each element, with NumPy broadcasting."""
-    return emit(_less, input, other)
+def less(input: Operand, other: Operand) -> Tensor:
+    """Return `input < other` for each element, with broadcasting. Either may be a number."""
+    return _emit_comparison(_less, input, other)
+
+
+@define_op(infer=_boolean, check=_check_comparable, grad=_NO_GRADIENT)
+def _less_equal(input: Array, other: Array) -> Array:
+    return input <= other
+
+
+def less_equal(input: Operand, other: Operand) -> Tensor:
+    """Return `input <= other` for each element, with broadcasting. Either may be a number."""
+    return _emit_comparison(_less_equal, input, other)
 
 
 def _check_before_casting(**operands: Tensor) -> None:
@@ -155,7 +212,12 @@ def _where(condition: Array, lhs: Array, rhs: Array) -> Array:
     return jnp.where(condition, lhs, rhs)
 
 
-def where(condition: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
-    """Return `lhs` where `condition` is non-zero and `rhs` elsewhere. All three broadcast."""
+def where(condition: Tensor, lhs: Operand, rhs: Operand) -> Tensor:
+    """Return `lhs` where `condition` is non-zero and `rhs` elsewhere. All three broadcast.
+
+    A number for `lhs` or `rhs` takes the dtype of the other. Two numbers give float32 if either is
+    a float, and else int32 or bool.
+    """
+    lhs, rhs = as_tensors(lhs, rhs)
     _check_before_casting(condition=condition, lhs=lhs, rhs=rhs)
     return emit(_where, cast_if_needed(condition, dtypes.bool), lhs, rhs)

@@ -43,8 +43,14 @@ def _window_type(t: Value, index: Value, *, axes: Shape, sizes: Shape) -> Spec:
 
 def _check_index(t: Value, index: Value, *, axes: Shape, sizes: Shape) -> None:
     require_ints(index)
-    if index.nelms != len(axes):
-        raise PopartError(f"the index {index} must hold one start for each of the axes {axes}.")
+    if index.nelms == len(axes):
+        return
+    problem = f"the index {index} must hold one start for each of the axes {axes}"
+    if not t.rank or any(axis % t.rank == 0 for axis in axes):
+        raise PopartError(f"{problem}.")
+    by_row = (t.shape[0], len(axes))
+    if by_row not in (index.shape, (*index.shape, 1)):
+        raise PopartError(f"{problem}, or have shape {by_row} to hold them for each row of {t}.")
 
 
 def _check_update(t: Value, index: Value, t_update: Value, *, axes: Shape, sizes: Shape) -> None:
@@ -60,15 +66,19 @@ def _window(shape: Shape, index: Array, axes: Shape, sizes: Shape, once: bool = 
 
     A window that is longer than its axis meets itself. With `once`, only its last lap counts.
     """
-    positions = {}
-    for axis, size, start in zip(axes, sizes, index.ravel(), strict=True):
+    positions, starts = {}, index.ravel()
+    if index.size != len(axes):  # Each row has starts of its own, so it is selected by number.
+        column = (shape[0], *[1] * (len(shape) - 1))
+        starts = index.reshape(shape[0], len(axes)).T.reshape(len(axes), *column)
+        positions[0] = lax.broadcasted_iota(jnp.int32, column, 0)
+    for axis, size, start in zip(axes, sizes, starts, strict=True):
         axis, length = axis % len(shape), shape[axis]
         start = signed(start, length + size)
         along_axis = [size if other == axis else 1 for other in range(len(shape))]
         offsets = lax.broadcasted_iota(start.dtype, along_axis, axis)
         counts = (start >= 0) & (start < length)
         if once and size > length:
-            counts &= offsets >= size - length
+            counts = counts & (offsets >= size - length)
         positions[axis] = jnp.where(counts, (start + offsets) % max(length, 1), length)
     return Selection(_window_shape(shape, axes, sizes), positions)
 
@@ -87,6 +97,9 @@ def dynamic_slice(
 
     The other axes are whole. A window that overhangs the end wraps around, and one that starts
     outside `t` is zeros. `no_overlap` has no effect.
+
+    Each row `t[r]` can have a window of its own, if axis 0 is not in `axes`. Then `index` has shape
+    `(len(t), len(axes))`, or `(len(t),)` for one axis.
     """
     return emit(_dynamic_slice, t, index, **_window_attrs(axes, sizes))
 
@@ -123,5 +136,9 @@ def dynamic_update_(
     sizes: Iterable[int],
     no_overlap: bool,
 ) -> Tensor:
-    """Like `dynamic_update`, but write into `t`, at the cost of the window, and return an alias."""
+    """Like `dynamic_update`, but write into `t`, at the cost of the window, and return an alias.
+
+    To add `n` tokens to a cache of shape `(batch, heads, length, d)`, at a position for each
+    sequence, give an `index` of shape `(batch,)`, with `axes=[2]` and `sizes=[n]`.
+    """
     return emit_inplace(_dynamic_update, t, index, t_update, **_window_attrs(axes, sizes))

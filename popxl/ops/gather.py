@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from popxl._build.emit import check_operands, emit
 from popxl.core.gradient import STOP, by_hand, by_vjp
@@ -12,13 +12,13 @@ from popxl.core.ir import Value
 from popxl.core.op import Spec, define_op
 from popxl.errors import PopartError
 from popxl.lowering.replicas.linearity import linear_in
-from popxl.ops._shared.indices import bounded, one_hot_mask
+from popxl.ops._shared.indices import Selection, bounded, one_hot_mask, signed
 from popxl.ops._shared.numbers import as_int
 from popxl.ops._shared.precision import repeats_elements, widened
-from popxl.ops._shared.rules import listed, require_ints, resolve_axis
+from popxl.ops._shared.rules import broadcast_shapes, listed, require_ints, resized, resolve_axis
 from popxl.tensor import Tensor
 
-__all__ = ["gather", "groupedgather", "onehot", "tied_gather"]
+__all__ = ["gather", "groupedgather", "onehot", "take_along_axis", "tied_gather"]
 
 
 def _gathered(t: Value, indices: Value, *, axis: int, groups: int) -> Spec:
@@ -93,6 +93,42 @@ def groupedgather(
     return emit(
         _gather, t, indices, axis=as_int("axis", axis), groups=as_int("group_size", group_size)
     )
+
+
+def _taken(t: Value, indices: Value, *, axis: int) -> Spec:
+    axis = resolve_axis(axis, t.rank, t)
+    require_ints(indices)
+    shape = broadcast_shapes(resized(t.shape, axis, 1), indices.shape)
+    if indices.rank != t.rank or shape is None:
+        raise PopartError(
+            f"{listed(t, indices)} must have the same number of axes, and broadcast along all but "
+            f"axis {axis}."
+        )
+    return Spec(shape, t.dtype)
+
+
+@linear_in((0,))
+@repeats_elements
+@define_op(infer=_taken, grad=(by_vjp(1), STOP))
+def _take_along_axis(t: Array, indices: Array, *, axis: int) -> Array:
+    axis %= t.ndim
+    positions = {axis: signed(indices, t.shape[axis])}
+    # Along an axis where one index serves all elements, they are moved as one run.
+    for other in range(t.ndim):
+        if other != axis and indices.shape[other] != 1:
+            along_axis = resized((1,) * t.ndim, other, t.shape[other])
+            positions[other] = lax.broadcasted_iota(positions[axis].dtype, along_axis, other)
+    shape = jnp.broadcast_shapes(resized(t.shape, axis, 1), indices.shape)
+    return Selection(shape, positions).read(t)
+
+
+def take_along_axis(t: Tensor, indices: Tensor, axis: int = -1) -> Tensor:
+    """Return one element of `t` for each of `indices`, like `numpy.take_along_axis`.
+
+    Both have the same number of axes, and broadcast along all but `axis`. As with `gather`, a
+    negative or too large index gives zero.
+    """
+    return emit(_take_along_axis, t, indices, axis=as_int("axis", axis))
 
 
 def _encoded(t: Value, num_classes: Value, values: Value, *, classes: int, axis: int) -> Spec:

@@ -1,4 +1,4 @@
-"""The negative log-likelihood loss."""
+"""The negative log-likelihood loss, of probabilities or of logits."""
 
 import enum
 import math
@@ -21,7 +21,7 @@ from popxl.ops._shared.precision import widened
 from popxl.ops._shared.rules import require_floats, require_ints, require_numbers
 from popxl.tensor import Tensor, constant
 
-__all__ = ["nll_loss", "nll_loss_with_softmax_grad"]
+__all__ = ["cross_entropy", "nll_loss", "nll_loss_with_softmax_grad"]
 
 
 class ReductionType(enum.Enum):
@@ -135,6 +135,52 @@ def nll_loss(
     """
     attrs = _loss_attrs(ignore_index, reduction)
     return emit(_nll_loss, probs, labels, log_prob=bool(log_prob), **attrs)
+
+
+def _shifted(logits: Array) -> Array:
+    """Return the logits less each row's maximum, so that none overflows in `exp`."""
+    x = widened(logits)
+    return x - x.max(-1, keepdims=True, initial=-np.inf)
+
+
+def _is_class(labels: Array, logits: Array) -> Array:
+    return bounded(labels, logits.shape[-1]) < logits.shape[-1]
+
+
+def _logits_grad(
+    grad: Array, logits: Array, labels: Array, *, ignored: int | None, reduction: str
+) -> Array:
+    counted, weights = _counted(labels, ignored), jnp.exp(_shifted(logits))
+    is_label = one_hot_mask(labels, logits.shape[-1]).astype(weights.dtype)
+    errors = weights / weights.sum(-1, keepdims=True) - is_label
+    slope = _averaged(widened(grad), counted, reduction)
+    return jnp.where((counted & _is_class(labels, logits))[..., None], errors * slope[..., None], 0)
+
+
+@define_op(
+    infer=_infer_nll_loss,
+    check=lambda logits, labels, **attrs: require_floats(logits),
+    grad=(by_hand(_logits_grad, 0, 1), STOP),
+)
+def _cross_entropy(logits: Array, labels: Array, *, ignored: int | None, reduction: str) -> Array:
+    x = _shifted(logits)
+    losses = jnp.log(jnp.exp(x).sum(-1)) - _at_labels(x, labels)
+    losses = jnp.where(_is_class(labels, logits), losses, 0)
+    return _reduced(losses, _counted(labels, ignored), reduction).astype(logits.dtype)
+
+
+def cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    ignore_index: int | None = -100,
+    reduction: REDUCTION_TYPE = "mean",
+) -> Tensor:
+    """Return `-log(softmax(logits))` at each label, computed in at least float32 with no floor.
+
+    The classes are on the **last** axis of `logits`. A label that is out of range has a loss of 0.
+    The other arguments are those of `nll_loss`.
+    """
+    return emit(_cross_entropy, logits, labels, **_loss_attrs(ignore_index, reduction))
 
 
 def _infer_loss_and_grad(

@@ -1,4 +1,4 @@
-"""Normalisation. The channels, and so the parameters, are on axis 1."""
+"""Normalisation. Except for `rms_norm`, the channels and so the parameters are on axis 1."""
 
 import dataclasses
 import math
@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from popxl._build.emit import emit
-from popxl.core.gradient import by_vjp
+from popxl._build.emit import emit, emit_all
+from popxl.core.gradient import STOP, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Spec, define_op
 from popxl.core.options import Option
@@ -18,7 +18,7 @@ from popxl.ops._shared.precision import widened
 from popxl.ops._shared.rules import require_floats
 from popxl.tensor import Tensor
 
-__all__ = ["batch_norm_inference", "group_norm", "layer_norm"]
+__all__ = ["batch_norm_inference", "batch_norm_training", "group_norm", "layer_norm", "rms_norm"]
 
 
 def _per_channel(parameter: Array, x: Array) -> Array:
@@ -100,6 +100,27 @@ def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Te
     return emit(_layer_norm, t, weight, bias, groups=1, eps=as_number("eps", eps), strided=False)
 
 
+def _infer_rms_norm(t: Value, weight: Value, *, eps: float) -> Spec:
+    if not weight.rank or t.shape[-weight.rank :] != weight.shape:
+        raise PopartError(f"{weight} must have the shape of the last axis, or axes, of {t}.")
+    return Spec(t.shape, t.dtype)
+
+
+@define_op(infer=_infer_rms_norm, check=require_floats, grad=(by_vjp(0, 1), by_vjp(0)))
+def _rms_norm(t: Array, weight: Array, *, eps: float) -> Array:
+    x = widened(t)
+    mean_square = jnp.square(x).mean(range(-weight.ndim, 0), keepdims=True)
+    return (x * lax.rsqrt(mean_square + eps) * weight.astype(x.dtype)).astype(t.dtype)
+
+
+def rms_norm(t: Tensor, weight: Tensor, eps: float = 1e-5) -> Tensor:
+    """Return `t / sqrt(mean(t**2) + eps) * weight`, in the dtype of `t` and rounded once.
+
+    The mean is over the **last** axis, or over as many last axes as `weight` has.
+    """
+    return emit(_rms_norm, t, weight, eps=as_number("eps", eps))
+
+
 def _infer_batch_norm(t: Value, *parameters: Value, epsilon: float) -> Spec:
     if t.rank < 2:
         raise PopartError(f"{t} needs a batch axis and a channel axis.")
@@ -134,3 +155,62 @@ def batch_norm_inference(
     return emit(
         _batch_norm_inference, t, scale, bias, mean, var, epsilon=as_number("epsilon", epsilon)
     )
+
+
+def _infer_batch_norm_training(
+    t: Value, scale: Value, bias: Value, mean: Value, var: Value, *, epsilon: float, momentum: float
+) -> list[Spec]:
+    result = _infer_batch_norm(t, scale, bias, mean, var, epsilon=epsilon)
+    if t.shape[0] * math.prod(t.shape[2:]) < 2:
+        raise PopartError(
+            f"{t} needs at least two values in each channel to have a variance. Use a larger "
+            "batch, or `ops.batch_norm_inference`."
+        )
+    if not 0 <= momentum <= 1:
+        raise PopartError(f"`momentum` is {momentum}, but must be between 0 and 1.")
+    return [result, Spec(mean.shape, mean.dtype), Spec(var.shape, var.dtype)]
+
+
+@define_op(
+    infer=_infer_batch_norm_training,
+    check=require_floats,
+    grad=(by_vjp(0, 1), by_vjp(0), by_vjp(), STOP),
+)
+def _batch_norm_training(
+    t: Array, scale: Array, bias: Array, mean: Array, var: Array, *, epsilon: float, momentum: float
+) -> tuple[Array, Array, Array]:
+    def moved(running: Array, observed: Array) -> Array:
+        observed = lax.stop_gradient(observed)
+        return (momentum * widened(running) + (1 - momentum) * observed).astype(running.dtype)
+
+    x, axes = widened(t), (0, *range(2, t.ndim))
+    batch_mean = x.mean(axes)
+    centred = x - _per_channel(batch_mean, x)
+    batch_var = jnp.square(centred).mean(axes)
+    normalised = centred * _per_channel(lax.rsqrt(batch_var + epsilon), x)
+    y = normalised * _per_channel(scale, x) + _per_channel(bias, x)
+    count = math.prod(t.shape[axis] for axis in axes)
+    return y.astype(t.dtype), moved(mean, batch_mean), moved(var, batch_var * (count / (count - 1)))
+
+
+def batch_norm_training(
+    t: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Normalise each channel of `t` by this replica's batch, and advance the running statistics.
+
+    Nothing is written: keep the new statistics with `ops.var_updates.copy_var_update_`.
+
+    Returns:
+        `batch_norm_inference` with the mean and the biased variance of `t` over all axes but 1.
+        Then the new `mean` and `var`, each `momentum * old + (1 - momentum) * observed`, with the
+        unbiased variance. No gradient flows through those two. PyTorch's momentum is 1 minus this.
+    """
+    attrs = {"epsilon": as_number("epsilon", epsilon), "momentum": as_number("momentum", momentum)}
+    y, new_mean, new_var = emit_all(_batch_norm_training, t, scale, bias, mean, var, **attrs)
+    return y, new_mean, new_var

@@ -17,13 +17,15 @@ from popxl.core.gradient import STOP, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
-from popxl.ops._shared.numbers import as_number, scalar
+from popxl.ops._shared.numbers import as_int, as_number, scalar
 from popxl.ops._shared.precision import widened
 from popxl.ops._shared.random_bits import is_seed, random_bits
-from popxl.ops._shared.rules import broadcast_shapes, require_floats
+from popxl.ops._shared.ranking import highest, keys_of
+from popxl.ops._shared.reduced_axes import reduced_shape, require_candidates
+from popxl.ops._shared.rules import broadcast_shapes, require_floats, resolve_axis
 from popxl.tensor import Tensor
 
-__all__ = ["dropout", "random_normal", "random_uniform", "shaped_dropout"]
+__all__ = ["dropout", "random_categorical", "random_normal", "random_uniform", "shaped_dropout"]
 
 
 def _require_seed(seed_tensor: Value) -> None:
@@ -110,6 +112,33 @@ def random_normal(
     """Return values drawn from a normal distribution. Equal seeds give equal values."""
     mean, std = as_number("mean", mean), as_number("std", std)
     return emit(_random_normal, seed_tensor, spec=as_spec(shape, dtype), mean=mean, std=std)
+
+
+def _drawn_classes(seed_tensor: Value, logits: Value, *, axis: int) -> Spec:
+    _require_seed(seed_tensor)
+    require_floats(logits)
+    axes = (resolve_axis(axis, logits.rank, logits),)
+    require_candidates(logits, axes=axes)
+    return Spec(reduced_shape(logits.shape, axes, keepdims=False), dtypes.int32)
+
+
+@define_op(infer=_drawn_classes, grad=STOP)
+def _random_categorical(seed_tensor: Array, logits: Array, *, axis: int) -> Array:
+    # This is the Gumbel-max trick. The maximum goes first, since it could absorb the noise.
+    x = jnp.moveaxis(widened(logits), axis, -1)
+    fractions = _fractions(seed_tensor, Spec(x.shape, dtypes.dtype.as_dtype(x.dtype)))
+    highest_logit = x.max(-1, keepdims=True)
+    scores = jnp.where(x == highest_logit, 0, x - highest_logit) - jnp.log(-jnp.log(fractions))
+    return highest(keys_of(scores.reshape(-1, x.shape[-1])), 1).reshape(x.shape[:-1])
+
+
+def random_categorical(seed_tensor: Tensor, logits: Tensor, axis: int = -1) -> Tensor:
+    """Return int32 positions along `axis`, each drawn with the probabilities `softmax(logits)`.
+
+    The result lacks that axis. A logit of minus infinity is never drawn, unless all are. Equal
+    seeds give equal draws.
+    """
+    return emit(_random_categorical, seed_tensor, logits, axis=as_int("axis", axis))
 
 
 def _masked(t: Value, seed_tensor: Value, *, shape: Shape, p: float) -> Value:

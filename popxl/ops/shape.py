@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from popxl._build.emit import check_operands, emit, emit_all, emit_view
 from popxl._build.surprises import warn_unless_held
-from popxl.core.gradient import by_vjp
+from popxl.core.gradient import by_hand, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
@@ -19,10 +19,17 @@ from popxl.lowering.replicas.linearity import LINEAR, linear_in
 from popxl.ops._shared.choices import require_one_of
 from popxl.ops._shared.numbers import as_int, as_ints, as_items, as_number, scalar
 from popxl.ops._shared.precision import repeats_elements
-from popxl.ops._shared.rules import listed, resized, resolve_axis
+from popxl.ops._shared.rules import (
+    broadcast_shapes,
+    listed,
+    require_same_dtype,
+    resized,
+    resolve_axis,
+)
 from popxl.tensor import Tensor
 
 __all__ = [
+    "broadcast_to",
     "concat",
     "concat_",
     "flatten",
@@ -32,6 +39,7 @@ __all__ = [
     "reshape_",
     "split",
     "squeeze",
+    "stack",
     "transpose",
     "transpose_",
 ]
@@ -102,6 +110,26 @@ def squeeze(t: Tensor, axes: Iterable[int] | None = None) -> Tensor:
     return emit_reshape(t, [size for axis, size in enumerate(t.shape) if axis not in dropped])
 
 
+def _broadcast_type(t: Value, *, shape: Shape) -> Spec:
+    if min(shape, default=0) < 0 or broadcast_shapes(t.shape, shape) != shape:
+        raise PopartError(
+            f"{t} cannot be broadcast to {shape}. Axes can only be added in front, or grow from "
+            "size 1."
+        )
+    return Spec(shape, t.dtype)
+
+
+@linear_in((0,))
+@define_op(infer=_broadcast_type, grad=by_hand(lambda grad, t, shape: grad))
+def _broadcast_to(t: Array, *, shape: Shape) -> Array:
+    return jnp.broadcast_to(t, shape)
+
+
+def broadcast_to(t: Tensor, shape: Iterable[int]) -> Tensor:
+    """Return a copy of `t` that is repeated to fill `shape`, by NumPy's rules."""
+    return emit(_broadcast_to, t, shape=as_ints("shape", shape))
+
+
 def _transposed(t: Value, *, permutation: Shape) -> Spec:
     if len(permutation) != t.rank:
         raise PopartError(f"the permutation {permutation} needs an entry for each axis of {t}.")
@@ -168,9 +196,9 @@ def _concat(*ts: Array, axis: int) -> Any:
     return (np if all(isinstance(t, np.ndarray) for t in ts) else jnp).concatenate(ts, axis)
 
 
-def _at_least_one(ts: Iterable[Tensor]) -> tuple[Tensor, ...]:
+def _at_least_one(ts: Iterable[Tensor], op_name: str = "concat") -> tuple[Tensor, ...]:
     if not (ts := tuple(ts)):
-        raise ValueError("`concat` needs at least one tensor.")
+        raise ValueError(f"`{op_name}` needs at least one tensor.")
     return ts
 
 
@@ -182,6 +210,26 @@ def concat(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
 def concat_(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
     """Like `concat`, but return a view of all the tensors."""
     return emit_view(_concat, *_at_least_one(ts), axis=as_int("axis", axis))
+
+
+def _stacked(first: Value, *others: Value, axis: int) -> Spec:
+    require_same_dtype(first, *others)
+    for t in others:
+        if t.shape != first.shape:
+            raise PopartError(f"{listed(first, t)} must have the same shape.")
+    axis = resolve_axis(axis, first.rank + 1, first)
+    return Spec((*first.shape[:axis], 1 + len(others), *first.shape[axis:]), first.dtype)
+
+
+@LINEAR.declare(lambda operands, attrs: [tuple(range(operands))])
+@define_op(infer=_stacked, grad=by_vjp())
+def _stack(*ts: Array, axis: int) -> Array:
+    return jnp.stack(ts, axis)
+
+
+def stack(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
+    """Return a copy of the tensors, which have one shape and dtype, joined along a new `axis`."""
+    return emit(_stack, *_at_least_one(ts, "stack"), axis=as_int("axis", axis))
 
 
 def _pieces(t: Value, *, splits: int | Shape, axis: int) -> list[Spec]:

@@ -1,5 +1,6 @@
 """Ops that depend on the order of the values. NaN ranks highest, and -0.0 equals 0.0."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from popxl import dtypes
-from popxl._build.emit import emit, emit_all
+from popxl._build.emit import check_operands, emit, emit_all
 from popxl._build.surprises import warn_unless_held
 from popxl.core.gradient import STOP, by_hand
 from popxl.core.ir import Value
@@ -28,7 +29,7 @@ from popxl.ops._shared.reduced_axes import (
 from popxl.ops._shared.rules import require_reals, resized, resolve_axis
 from popxl.tensor import Tensor
 
-__all__ = ["argmax", "argmin", "histogram", "median", "topk"]
+__all__ = ["argmax", "argmin", "histogram", "median", "sort", "topk"]
 
 
 def _position(t: Value, *, axes: Shape, keepdims: bool) -> Spec:
@@ -152,6 +153,22 @@ def topk(
     """
     k, axis = as_int("k", k), as_int("axis", axis)
     values, indices = emit_all(_topk, t, k=k, axis=axis, largest=bool(largest))
+    return values, indices
+
+
+_sort = dataclasses.replace(_topk, name="sort")
+
+
+def sort(t: Tensor, axis: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
+    """Return the values of `t` in order along `axis`, and the int32 positions that they had.
+
+    Equal values keep their order, and NaN counts as largest. For the first few, `topk` is faster.
+    """
+    check_operands(t=t)
+    axis = as_int("axis", axis)
+    # An axis that is out of range is left for the shape rule to report.
+    length = t.shape[axis] if -t.rank <= axis < t.rank else 0
+    values, indices = emit_all(_sort, t, k=length, axis=axis, largest=bool(descending))
     return values, indices
 
 

@@ -57,6 +57,7 @@ def extremum_row(op, extremum):
         Case(sample((), np.float64), sample((3,), np.float64)),
         Case(sample((2, 1), np.int64), sample((3,), np.int64)),
         Case(np.float16([1, np.nan]), np.float16([np.nan, 1])).values_only(),
+        Case(sample((4,), np.int64), 0, -1),
     ]
     reference = lambda *ts: functools.reduce(extremum, ts)  # noqa: E731
     return Row(op, reference, cases, gradient=to_every_tie(extremum), saves=ALL)

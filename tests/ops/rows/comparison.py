@@ -11,6 +11,11 @@ ORDERED = [
     Case(EDGES.astype(np.float32)[:, None], EDGES.astype(np.float32)),
     Case(np.float64([1, 1 + 1e-12]), np.array(1.0)),
     *(Case(sample((2, 4), dtype), sample((4,), dtype)) for dtype in (np.uint8, BFLOAT16, bool)),
+    Case(EDGES.astype(np.float16), 0.5),
+    Case(2**53 + 1, np.int64([2**53, 2**53 + 1])),
+    # The tensor's dtype cannot hold these numbers.
+    Case(np.int32([0, 1]), 0.5),
+    Case(-1, np.uint8([0, 255])),
 ]
 # 2 and 1 share no bit.
 TRUTHS = [
@@ -49,8 +54,11 @@ EVERY_BYTE = np.arange(256, dtype=np.uint8)
 
 ROWS = [
     boolean(ops.equal, np.equal, [*ORDERED, Case(np.complex64([1, 1j]), np.complex64([1j]))]),
+    boolean(ops.not_equal, np.not_equal, [*ORDERED, Case(np.complex64([1, 1j]), 1j)]),
     boolean(ops.greater, np.greater, ORDERED),
+    boolean(ops.greater_equal, np.greater_equal, ORDERED),
     boolean(ops.less, np.less, ORDERED),
+    boolean(ops.less_equal, np.less_equal, ORDERED),
     boolean(ops.logical_and, np.logical_and, TRUTHS),
     boolean(ops.logical_or, np.logical_or, TRUTHS),
     Row(
@@ -71,6 +79,7 @@ ROWS = [
             Case(np.int32([[0], [2]]), sample((), np.float16), sample((3,), np.float16)),
             Case(np.float32([0, 0.5]), sample((3, 2), np.int64), sample((1,), np.int64)),
             Case(sample((4,), bool), sample((4,), FLOAT8S[1]), sample((), FLOAT8S[1])),
+            Case(sample((4,), bool), sample((4,), np.float16), -2),
         ],
         dtype=lambda condition, lhs, rhs: lhs.dtype,
         wrt=[1, 2],

@@ -122,6 +122,24 @@ def dynamic_update(t, index, t_update, axes, sizes, no_overlap):
     return result
 
 
+def by_row(function):
+    """Return `function`, extended to an index that holds the starts of each row."""
+
+    def reference(t, index, *args):
+        *updates, axes, sizes, no_overlap = args
+        if index.size == len(axes):
+            return function(t, index, *args)
+        rows = zip(t[:, None], index, *(update[:, None] for update in updates), strict=True)
+        return np.concatenate([function(*row, axes, sizes, no_overlap) for row in rows])
+
+    return reference
+
+
+def take_along_axis(t, indices, axis=-1):
+    is_inside = (indices >= 0) & (indices < t.shape[axis])
+    return np.take_along_axis(t, np.where(is_inside, indices, 0), axis) * is_inside
+
+
 def with_ties(shape, dtype=np.float32):
     return sample(shape, np.int32, -3, -1).astype(dtype)
 
@@ -145,7 +163,7 @@ GATHER = Row(
 
 DYNAMIC_UPDATE = Row(
     ops.dynamic_update,
-    dynamic_update,
+    by_row(dynamic_update),
     [
         Case(sample((3, 2, 5)), at([1, 2]), sample((2, 2, 2)), [0, 2], [2, 2], True),
         Case(sample((4, 5), np.float64), at([4, 3]), sample((2, 3), np.float64), [1, 0], [3, 2], 0),
@@ -156,6 +174,8 @@ DYNAMIC_UPDATE = Row(
             Case(distinct((4,), np.int32), start, at([-1, -2]), [0], [2], True)
             for start in (at(4), at(-1), at(2**32 - 1, np.uint32), at(2**32, np.int64))
         ],
+        Case(sample((3, 2, 4, 2)), at([3, -1, 1]), sample((3, 2, 2, 2)), [2], [2], True),
+        Case(sample((2, 3, 2)), at([[1, 0], [2, 1]]), sample((2, 1, 3)), [1, 2], [1, 3], True),
         Case(sample((3, 3)), at([1, 3]), sample((1, 1)), [0, 1], [1, 1], True),
     ],
     wrt=[0, 2],
@@ -225,13 +245,27 @@ ROWS = [
     ),
     Row(
         ops.dynamic_slice,
-        dynamic_slice,
+        by_row(dynamic_slice),
         [
             Case(sample((3, 2, 5)), at([1, 2]), [0, 2], [2, 2], True),
             Case(sample((4, 5), np.float16), at([4, 3], np.uint32), [1, 0], [3, 2], False),
             Case(sample((3, 2), np.float64), at(2), [0], [5], True),
             Case(distinct((2, 3), np.int64), at([[1]], np.int64), [1], [1], True),
             Case(sample((3, 2), FLOAT8S[0]), at(2), [0], [2], True),
+            Case(sample((3, 2, 4)), at([1, 3, 0]), [-1], [2], True),
+            Case(sample((2, 3, 4), BFLOAT16), at([[1, 2], [3, 0]]), [2, 1], [5, 1], True),
+        ],
+        wrt=[0],
+        saves=[1],
+    ),
+    Row(
+        ops.take_along_axis,
+        take_along_axis,
+        [
+            Case(sample((2, 4)), at([[3, 3, 0], [-1, 4, 1]])),
+            Case(sample((3, 2, 2), np.float16), at([[[2]], [[0]], [[2]]], np.uint8), 0),
+            Case(sample((1, 3), np.float64), at([[2**32, 1], [1, 1]], np.int64), 1),
+            Case(sample((2, 3), bool), at([[1, 0, 1]]), axis=-2),
         ],
         wrt=[0],
         saves=[1],

@@ -19,6 +19,19 @@ def batch_norm(t, *parameters, epsilon=1e-5):
     return (t - mean) / np.sqrt(var + epsilon) * scale + bias
 
 
+def batch_norm_training(t, scale, bias, mean, var, epsilon=1e-5, momentum=0.9):
+    axes = (0, *range(2, t.ndim))
+    return (
+        batch_norm(t, scale, bias, t.mean(axes), t.var(axes), epsilon=epsilon),
+        momentum * mean + (1 - momentum) * t.mean(axes),
+        momentum * var + (1 - momentum) * t.var(axes, ddof=1),
+    )
+
+
+def rms_norm(t, weight, eps=1e-5):
+    return t / np.sqrt(np.mean(t**2, tuple(range(-weight.ndim, 0)), keepdims=True) + eps) * weight
+
+
 def with_parameters(shape, dtype=np.float32, low=-3, high=3):
     return sample(shape, dtype, low, high), sample(shape[1], dtype), sample(shape[1], dtype)
 
@@ -43,6 +56,11 @@ def reduced(losses, reduction):
 def nll_loss(probs, labels, ignore_index=None, reduction="mean", log_prob=False):
     _, p, weights = label_terms(probs, labels, ignore_index, reduction)
     return reduced(-weights * (p if log_prob else np.log(np.maximum(p, 1e-7))), reduction)
+
+
+def cross_entropy(logits, labels, ignore_index=-100, reduction="mean"):
+    log_probs = logits - np.logaddexp.reduce(logits, -1, keepdims=True)
+    return nll_loss(log_probs, labels, ignore_index, reduction, log_prob=True)
 
 
 def nll_loss_with_softmax_grad(probs, labels, loss_grad=1, ignore_index=None, reduction="mean"):
@@ -86,6 +104,43 @@ ROWS = [
             Case(*with_statistics((4, 2), np.float64, np.float64)),
         ],
         saves=[0, 1, 3, 4],
+    ),
+    Row(
+        ops.batch_norm_training,
+        batch_norm_training,
+        [
+            Case(*with_statistics((2, 3, 2, 2))),
+            Case(*with_statistics((2, 3, 4), np.float16), epsilon=0.5, momentum=0.25),
+            Case(*with_statistics((4, 2), np.float64, np.float64)),
+        ],
+        dtype=lambda t, scale, bias, mean, var, **options: (t.dtype, mean.dtype, var.dtype),
+        wrt=[0, 1, 2],
+        saves=[0, 1],
+    ),
+    Row(
+        ops.rms_norm,
+        rms_norm,
+        [
+            Case(sample((2, 3, 4)), sample(4)),
+            Case(sample((2, 3, 2), np.float64), sample((3, 2), np.float64), eps=0.5),
+            Case(sample((5,), BFLOAT16), sample(5)),
+            # The squares are beyond float16.
+            Case(sample((2, 5), np.float16, 300, 900), sample(5, np.float16)),
+        ],
+        saves=[0, 1],
+    ),
+    Row(
+        ops.cross_entropy,
+        cross_entropy,
+        [
+            Case(sample((2, 3, 3)), LABELS),
+            Case(sample((2, 3, 4), np.float16, -90, 90), LABELS.astype(np.uint32), 1),
+            Case(sample((4, 3), np.float64), STRAYS),
+            Case(sample((4, 3), BFLOAT16), STRAYS, None, "none"),
+            Case(np.float32([-np.inf, 500, 501]), np.array(1, np.int64), reduction="sum"),
+        ],
+        wrt=[0],
+        saves=[0, 1],
     ),
     Row(
         ops.nll_loss,

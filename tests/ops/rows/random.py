@@ -40,6 +40,11 @@ def normal(seed, shape, mean=0.0, std=1.0, dtype=popxl.float32):
     return np.vectorize(NormalDist(mean, std).inv_cdf)(fractions(seed, shape, dtype))
 
 
+def categorical(seed, logits, axis=-1):
+    x = np.moveaxis(logits, axis, -1)
+    return np.argmax(x - np.log(-np.log(fractions(seed, x.shape, popxl.float32))), -1)
+
+
 def shaped_dropout(t, seed, shape, ratio):
     return t * (bits(seed, shape) / 2**64 >= ratio) / (1 - ratio) if ratio < 1 else 0 * t
 
@@ -71,6 +76,17 @@ ROWS = [
             Case(SEED, (4,), dtype=popxl.float64),
         ],
         dtype=drawn,
+        gradient=Gradient.STOPS,
+    ),
+    Row(
+        ops.random_categorical,
+        categorical,
+        [
+            Case(SEED, sample((6, 4))),
+            Case(SEED, sample((5, 2, 3), BFLOAT16), 0),
+            Case(SEED, np.float16([-np.inf, -60000, -np.inf])),
+        ],
+        dtype=np.int32,
         gradient=Gradient.STOPS,
     ),
     Row(

@@ -69,6 +69,10 @@ def topk(t, k, axis, largest, sorted):
     return np.take_along_axis(t, indices, axis), indices
 
 
+def sort(t, axis=-1, descending=False):
+    return topk(t, t.shape[axis], axis, descending, True)
+
+
 def histogram(t, levels, absolute_of_input):
     bins = np.searchsorted(levels, np.abs(t) if absolute_of_input else t, "right")
     return np.bincount(bins.ravel(), minlength=len(levels) + 1)
@@ -158,6 +162,19 @@ ROWS = [
             Case(distinct((2, 3), np.float64), 0, 1, False, True),
             Case(np.int32([5, -(2**31), 5, 0]), 3, 0, False, True),
             Case(np.uint8([0, 200, 3, 3]), 3, 0, False, True),
+        ],
+        dtype=(None, np.int32),
+        saves=["other"],
+    ),
+    Row(
+        ops.sort,
+        sort,
+        [
+            Case(distinct((2, 5))),
+            Case(distinct((4, 2), BFLOAT16), 0, descending=True),
+            Case(np.float16([np.nan, 0.0, -np.inf, -0.0, -np.nan, 1])).values_only(),
+            Case(np.int64([5, -(2**40), 5, 0]), descending=True),
+            Case(np.ones((2, 0), np.float32)),
         ],
         dtype=(None, np.int32),
         saves=["other"],

@@ -97,6 +97,25 @@ ROWS = [
         ],
     ),
     Row(
+        ops.stack,
+        np.stack,
+        [
+            Case([sample((2, 3)), sample((2, 3))]),
+            Case([sample((2, 1), BFLOAT16) for _ in range(3)], -1),
+            Case([sample((), np.float64)]),
+            Case([sample((2, 2), FLOAT8), sample((2, 2), FLOAT8)], axis=1),
+        ],
+    ),
+    Row(
+        ops.broadcast_to,
+        np.broadcast_to,
+        [
+            Case(sample((2, 1)), (3, 2, 4)),
+            Case(sample((), np.float16), [5]),
+            Case(sample((1, 2), FLOAT8), (0, 2)),
+        ],
+    ),
+    Row(
         ops.split,
         split,
         [
@@ -132,6 +151,7 @@ ROWS = [
     copy_row(ops.ipu_copy, 1, 0),
     copy_row(ops.io_tile_copy),
     copy_row(ops.print_tensor, "title", False),
+    Row(ops.replica_index, lambda: 0, [Case()], dtype=np.int32, gradient=Gradient.STOPS),
     Row(
         ops.init,
         lambda shape, dtype: np.zeros(shape),
