@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
 from popxl._base.version import PACKAGE_FOLDER
-from popxl.core.ir import Body, IpuTag, Node, Origin, SequenceTail
+from popxl.core.ir import Body, IpuTag, Node, Origin, Program, SequenceTail
 
 if TYPE_CHECKING:
     from popxl.graph import Graph
@@ -55,6 +55,11 @@ class Context:
     def io_tile_set(self) -> bool:
         """Whether `io_tiles` is in force."""
         return self._ipu_tag.tile_set == "io"
+
+    def _root(self, program: Program) -> Body:
+        """Return the innermost root of `program` that is open, or else its main graph."""
+        bodies = (graph._body for graph in reversed(self._graphs or self._helped()._graphs))
+        return next((b for b in bodies if b.is_root and b.program is program), program.main)
 
     def _helped(self) -> Context:
         """Return the context of the thread that this one is a helper of, or else this context."""

@@ -22,7 +22,7 @@ _hook_handles = itertools.count(1)
 class Graph:
     """A list of ops with inputs and outputs. `with graph:` appends to it, at any time.
 
-    Make one with `Ir.create_graph` or `Ir.create_empty_graph`.
+    Make one with `Ir.create_graph`, `Ir.create_empty_graph` or `Ir.entry_point`.
     """
 
     _body: Body
@@ -133,7 +133,9 @@ class Graph:
     def __contains__(self, value: object) -> bool:
         if not isinstance(value, Tensor):
             raise TypeError(f"A Graph contains only Tensors, not {type(value).__name__}.")
-        return value.scope == self.name and value.name in self._body.values
+        if value.scope != self.name:
+            return self._body.can_use(value._value)
+        return value.name in self._body.values
 
     def __enter__(self) -> Graph:
         _thread.context._enter(self)

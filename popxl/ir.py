@@ -10,6 +10,7 @@ from typing import Any, Literal
 from popxl._base.instance import Instance, this_instance
 from popxl._build.graph_function import GraphFunction
 from popxl._build.stand_ins import PbIr
+from popxl.context import get_current_context
 from popxl.core.builtins import HOST_LOAD, HOST_STORE
 from popxl.core.call_graph import callees_first
 from popxl.core.display import dot
@@ -24,7 +25,7 @@ _ids = itertools.count()
 
 
 class Ir:
-    """A program: a main graph, the graphs it calls, and their variables, streams and buffers.
+    """A program: a main graph, any entry points, the graphs they call, and their state.
 
     Args:
         replication: The number of replicas, or `"popdist"` to take it from the launcher.
@@ -52,14 +53,42 @@ class Ir:
         """The graph that `Session.run` executes, once for each call."""
         return Graph._of(self._program.main)
 
+    def entry_point(self, name: str, num_host_transfers: int | None = None) -> Graph:
+        """Return the graph that `session.run(inputs, entry_point=name)` executes.
+
+        The first call with a name makes it. Inside `with ir.entry_point(name):`, the Ir's
+        variables, remote buffers and graphs are used as in the main graph. A Session keeps one
+        device copy of that state for all its entry points, and compiles each on its own.
+
+        Args:
+            name: What `Session.run` knows it by.
+            num_host_transfers: How many times one of its runs may use each stream. At first, 1.
+        """
+        if not isinstance(name, str):
+            raise TypeError(f"The name of an entry point must be a string, not {name!r}.")
+        if not name:
+            raise ValueError(
+                "An entry point needs a name. The graph without one is `ir.main_graph`."
+            )
+        roots = self._program.roots
+        if name not in roots:
+            roots[name] = self._program.add_body(name)
+            roots[name].is_root = True
+        if num_host_transfers is not None:
+            roots[name].transfers = num_host_transfers
+        return Graph._of(roots[name])
+
     @property
     def num_host_transfers(self) -> int:
-        """How many times a run may use each stream. It sizes the host arrays and adds no loop."""
-        return self._program.transfers
+        """How many times a run may use each stream. It sizes the host arrays and adds no loop.
+
+        Inside `with ir.entry_point(name):` it is that entry point's, and else the main graph's.
+        """
+        return get_current_context()._root(self._program).transfers
 
     @num_host_transfers.setter
     def num_host_transfers(self, value: int) -> None:
-        self._program.transfers = value
+        get_current_context()._root(self._program).transfers = value
 
     @property
     def replication_factor(self) -> int:
@@ -115,8 +144,9 @@ class Ir:
 
     def _streams_of(self, op: Op) -> set[Any]:
         program = self._program
-        # A Session drops the graphs that the main graph does not reach.
-        bodies = callees_first(program.main) if program.has_session else program.bodies.values()
+        # A Session drops the graphs that neither the main graph nor an entry point reaches.
+        roots = program.roots.values()
+        bodies = callees_first(*roots) if program.has_session else program.bodies.values()
         nodes = (node for body in bodies for node in body.nodes)
         return {program.streams[node.attrs["stream"]] for node in nodes if node.op is op}
 

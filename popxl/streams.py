@@ -28,7 +28,7 @@ class Stream:
         context = get_current_context()
         program = context.graph._body.program
         self = object.__new__(cls)
-        self._value = program.main.add_value(
+        self._value = context._root(program).add_value(
             context._scoped(name), as_spec(shape, dtype), Kind.STREAM
         )
         program.streams[self._value] = self
@@ -51,7 +51,7 @@ class Stream:
 
     @property
     def tensor_id(self) -> str:
-        """The name, which is unique among the tensors of the main graph."""
+        """The name, which is unique in the Ir. One made in an entry point starts with `<name>/`."""
         return self._value.id
 
     def __repr__(self) -> str:

@@ -388,11 +388,14 @@ def value_in(body: Body, name: str, t: object) -> Value:
             "Wrap host data in `popxl.constant`."
         )
     value = t._value
-    if value.body is not body:
+    if not body.can_use(value):
         other_ir = "" if value.body.program is body.program else " of another Ir"
+        way_out = "Pass it in as an input."
+        if body.is_root and value.body.is_root and not other_ir:
+            way_out = "They share only variables and remote buffers, so make it again in this one."
         raise ValueError(
             f"`{name}` ('{value.name}') is not in the current graph ({body}): it belongs to "
-            f"{value.body}{other_ir}. Pass it in as an input."
+            f"{value.body}{other_ir}. {way_out}"
         )
     return value
 

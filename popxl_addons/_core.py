@@ -34,9 +34,9 @@ def is_by_ref(t: Tensor) -> bool:
     return t._value.by_ref
 
 
-def graph_of(t: Tensor) -> Graph:
-    """Return the graph that `t` belongs to."""
-    return Graph._of(t._value.body)
+def graphs_of(t: Tensor) -> list[Graph]:
+    """Return the graph that `t` belongs to and, if it is a variable, the entry points."""
+    return list(map(Graph._of, edit.users_of(t._value)))
 
 
 def reaches(parent: Graph, graph: Graph) -> bool:

@@ -21,7 +21,7 @@ def route_tensor_into_graph(
     if modified not in (True, False):
         raise TypeError(f"`modified` must be True or False, not {modified!r}.")
     graph = popxl.gcg() if graph is None else graph
-    if not is_subgraph(_core.graph_of(tensor), graph):
+    if not any(is_subgraph(parent, graph) for parent in _core.graphs_of(tensor)):
         raise ValueError(
             f"{tensor} is not in the graph {graph}, and is not in a known parent graph of it. Call "
             "the graph before routing into it."

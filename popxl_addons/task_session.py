@@ -92,11 +92,16 @@ class TaskSession(popxl.Session):
         self.session_state.update(info)
 
     def run(
-        self, inputs: h2dStreamBufferMaps | None = None, downcast_inputs: bool = True
+        self,
+        inputs: h2dStreamBufferMaps | None = None,
+        downcast_inputs: bool = True,
+        *,
+        entry_point: str | None = None,
     ) -> dict[DeviceToHostStream, np.ndarray]:
-        """Like `Session.run`, and count the step if it succeeds."""
-        outputs = super().run(inputs, downcast_inputs)
-        self.session_state["steps"] = self.session_state.get("steps", 0) + 1
+        """Like `Session.run`. A run of the main graph that succeeds counts as a step."""
+        outputs = super().run(inputs, downcast_inputs, entry_point=entry_point)
+        if entry_point is None:
+            self.session_state["steps"] = self.session_state.get("steps", 0) + 1
         return outputs
 
     def __variables(self) -> dict[str, Any]:

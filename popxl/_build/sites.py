@@ -31,9 +31,9 @@ def callee_of(graph: Graph, name: str) -> Body:
     callee = graph._body
     if callee.program is not parent.program:
         raise ValueError(f"`{name}` ({callee}) belongs to another Ir. Create it in this one.")
-    if callee is parent.program.main:
+    if callee.is_root:
         raise ValueError(
-            f"`{name}` is the main graph, which only a Session can run. Move its ops into a "
+            f"`{name}` is {callee}, which only a Session can run. Move its ops into a "
             "graph from `ir.create_graph`."
         )
     if callee is parent:

@@ -35,6 +35,8 @@ def variable(
 ) -> Variable:
     """Add a tensor to the main graph that keeps its content from run to run.
 
+    It can be made in an entry point too, and every entry point can use it.
+
     Args:
         data: The first value, with a leading axis for the groups if there are several. It is
             copied, unless it is a `np.memmap`: that becomes the host copy.
@@ -166,7 +168,7 @@ class _Draft:
         body = context.graph._body
         self.program: Program = body.program
         self.full_name = context._scoped(self.name)
-        if body is not self.program.main:
+        if not body.is_root:
             raise ValueError(
                 f"{self} cannot be made in {body}. Make it in the main graph, and pass it in "
                 "through `popxl.graph_input`."

@@ -7,14 +7,14 @@ from popxl.errors import PopartError
 MAX_NESTING = 32
 
 
-def callees_first(root: Body) -> list[Body]:
-    """Return `root` and every body it runs, each once and after all of its callees.
+def callees_first(*roots: Body) -> list[Body]:
+    """Return `roots` and every body they run, each once and after all of its callees.
 
     Raises:
         PopartError: If a body runs itself, or bodies nest more than `MAX_NESTING` deep.
     """
     depths: dict[Body, int] = {}
-    path = {root: iter(root.callees)}
+    path = {root: iter(root.callees) for root in roots}
     while path:
         body = next(reversed(path))
         callee = next(path[body], None)

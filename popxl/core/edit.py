@@ -100,19 +100,27 @@ def add_operand(site: Node, value: Value, by_ref: bool = False, callee: int = 0)
     if by_ref and site.op is CONDITIONAL:
         raise ValueError(f"{value} cannot be passed by reference to {site}, which is a branch.")
     _require_made_before(value, site)
-    nodes, position = value.body.nodes, len(site.inputs)
+    position = len(site.inputs)
     if site.op is CONDITIONAL and callee == 0:
         position = 1 + bound
         site.attrs = {**site.attrs, "then_inputs": bound + 1}
     site.inputs = (*site.inputs[:position], value, *site.inputs[position:])
     if by_ref:
         site.by_ref |= {position}
-    if value.first_consumer is None or nodes.index(value.first_consumer) > nodes.index(site):
+    # The site and the first consumer of a variable may be in different roots.
+    in_order = [node for node in value.body.nodes if node in (site, value.first_consumer)]
+    if value.first_consumer is None or in_order == [site, value.first_consumer]:
         value.first_consumer = site
 
 
+def users_of(value: Value) -> list[Body]:
+    """Return the graphs that can use `value`: its own, and for a variable every root."""
+    bodies = dict.fromkeys([value.body, *value.body.program.roots.values()])
+    return [body for body in bodies if body.can_use(value)]
+
+
 def pass_down(value: Value, body: Body, by_ref: bool = False) -> Value:
-    """Pass `value` along every chain of sites from its own graph to `body`.
+    """Pass `value` along every chain of sites from a graph that can use it to `body`.
 
     Each graph on the way gains an input, unless all those sites already pass the value to one.
 
@@ -124,8 +132,9 @@ def pass_down(value: Value, body: Body, by_ref: bool = False) -> Value:
         RuntimeError: If `by_ref` is asked of a branch. After either error, nothing has changed.
     """
     on_the_way = {body}
-    below = callees_first(value.body)
-    for each in below:
+    stands = dict.fromkeys(users_of(value), value)
+    below = [each for each in callees_first(*stands) if each not in stands]
+    for each in (*below, *stands):
         if not on_the_way.isdisjoint(each.callees):
             on_the_way.add(each)
     entrances = {
@@ -135,14 +144,13 @@ def pass_down(value: Value, body: Body, by_ref: bool = False) -> Value:
             for k in range(len(site.callees))
             if parent in on_the_way and site.callees[k] is callee
         ]
-        for callee in reversed(below[:-1])
+        for callee in reversed(below)
         if callee in on_the_way
     }
     for each_entrances in entrances.values():
         for entrance in each_entrances:
             entrance.check(value, by_ref)
 
-    stands = {value.body: value}
     for callee, ways_in in entrances.items():
         common = set.intersection(*(way.positions_of(stands[way.parent]) for way in ways_in))
         position = min(common, default=len(callee.inputs))

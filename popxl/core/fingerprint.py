@@ -1,50 +1,64 @@
-"""A digest of what a program computes, equal across processes. Variable values are not in it."""
+"""A digest of what a root computes, equal across processes. Variable values are not in it.
+
+Graphs, tensors and buffers count by their order of appearance. Their names come from counters of
+the whole Ir, so an edit of one entry point would otherwise change the digests of the others.
+"""
 
 import hashlib
 from collections.abc import Iterable
 
 from popxl.core.call_graph import callees_first
-from popxl.core.ir import Kind, Program, Slot, Value
+from popxl.core.ir import Body, Buffer, Kind, Program, Value
 from popxl.core.op import Op, ops_in
 from popxl.core.op_digest import op_digest
 
 
-def fingerprint(program: Program) -> bytes:
-    """Return the digest of the reachable graphs, the state's layout and the options in effect."""
-    options = program.options
+def fingerprint(
+    program: Program, root: Body | None = None, interface: Iterable[object] = ()
+) -> bytes:
+    """Return the digest of the graphs that `root` reaches, their state and the options in effect.
+
+    Args:
+        program: The whole program.
+        root: By default, the main graph.
+        interface: The state and streams in the order of the executable's arguments and results.
+            Two of one type could otherwise swap unnoticed.
+    """
+    options, root = program.options, root or program.main
     digest = hashlib.sha256()
+    numbers: dict[object, int] = {}
 
     def add(*facts: object) -> None:
         # A repr tells 1 from 1.0 and True, and 0.0 from -0.0, which equality does not.
         digest.update(repr(facts).encode(errors="backslashreplace"))
 
-    add(program.replicas, program.transfers, options.throwIfLog2ScaleTensorNotInRange)
+    def numbered(items: Iterable[object]) -> list[int]:
+        return [numbers.setdefault(item, len(numbers)) for item in items]
+
+    add(program.replicas, root.transfers, options.throwIfLog2ScaleTensorNotInRange)
     add(options.groupNormStridedChannelGrouping, options.enableStochasticRounding)
     add(sorted(options.engineOptions.items()))
-    for weight in program.weights.values():
-        home = weight.home
-        add(weight.value, weight.assignment, weight.pieces, home if isinstance(home, Slot) else "")
     ops: dict[Op, None] = {}
-    for body in callees_first(program.main):
-        add(body.name, _names(body.inputs), _names(body.outputs))
-        add(
-            [
-                (v.name, v.shape, v.dtype.name, v.meta_shape, v.kind.value)
-                for v in body.values.values()
-            ]
-        )
-        for value in body.values.values():
-            if value.kind is Kind.CONSTANT and value.data is not None:
-                digest.update(value.data.reshape(-1).view("u1").data)
+    for body in callees_first(root):
+        add(numbered([body]), numbered(body.inputs), numbered(body.outputs))
         for node in body.nodes:
-            add(node.op, node.mode.value, _names(node.inputs), _names(node.outputs), node.attrs)
+            attrs = {
+                name: numbered([item]) if isinstance(item, Value | Buffer) else item
+                for name, item in node.attrs.items()
+            }
+            # The scope is part of the name that the executable gives the op in a profile.
+            add(node.op, node.mode.value, node.origin.scope, attrs)
+            add(numbered(node.inputs), numbered(node.outputs))
             ops[node.op] = None
             ops.update(dict.fromkeys(ops_in(node.attrs)))
             if node.callees:
-                add(node.callees, sorted(node.by_ref))
-    add([op_digest(op) for op in ops])
+                add(numbered(node.callees), sorted(node.by_ref))
+    add([op_digest(op) for op in ops], numbered(interface))
+    for item in numbers:
+        if isinstance(item, Value):
+            add(item.shape, item.dtype.name, item.meta_shape, item.kind.value)
+            if item.kind is Kind.CONSTANT and item.data is not None:
+                digest.update(item.data.reshape(-1).view("u1").data)
+        elif isinstance(item, Buffer):
+            add(item.shape, item.dtype.name, item.meta_shape, item.entries)
     return digest.digest()
-
-
-def _names(values: Iterable[Value]) -> list[str]:
-    return [value.name for value in values]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from popxl.core.ir import IpuTag, Kind, Value
+from popxl.core.ir import IpuTag, Kind, Program, Value
 from popxl.core.op import Op, OpTable
 
 # The operands that may be on any IPU and tile set. An empty entry stands for all of them.
@@ -73,3 +73,11 @@ def check_same_ipu_tag(operands: Iterable[tuple[str, Value]]) -> None:
                     f"{known[0][0]} and {name} are on different {plural}: {known[0][1]!r} and "
                     f"{where!r}. Move one with `ops.{way_out}`."
                 )
+
+
+def ipus_needed(program: Program) -> int:
+    """Return the number of IPUs that PopXL would acquire: a power of two."""
+    nodes = (node for body in program.bodies.values() for node in body.nodes)
+    tags = (value.ipu_tag for node in nodes for value in node.outputs)
+    highest = max((tag.ipu or 0 for tag in tags if tag), default=0) if program.has_ipu_tags else 0
+    return 1 << ((highest + 1) * program.local_replicas - 1).bit_length()

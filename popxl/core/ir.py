@@ -32,6 +32,9 @@ class Kind(enum.Enum):
     STREAM = enum.auto()  # A placeholder that gives a stream its name and type.
 
 
+_STATE = (Kind.VARIABLE, Kind.SHARD)
+
+
 class Mode(enum.Enum):
     """How a node's first result relates to its operands."""
 
@@ -168,10 +171,16 @@ class SequenceTail:
 
 @dataclass(eq=False, repr=False)
 class Body:
-    """A graph. It stays open to edits until a Session is made, and its sites follow."""
+    """A graph. It stays open to edits until a Session is made, and its sites follow.
+
+    A *root* is a body that a Session runs: the main graph or an entry point. The variables belong
+    to the main graph, and every root can use them.
+    """
 
     program: Program
     name: str
+    is_root: bool = False
+    transfers: int = 1  # How many times a run of this root may use each stream.
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
@@ -183,6 +192,17 @@ class Body:
     differentiable_as_callee: bool = True
     saved_outputs: frozenset[Value] = frozenset()  # Those that autodiff appended.
     handle: Any = None
+
+    def can_use(self, value: Value) -> bool:
+        """Whether `value` may be an operand here."""
+        return value.body is self or (
+            self.is_root and value.kind in _STATE and value.body is self.program.main
+        )
+
+    def borrowed(self) -> list[Value]:
+        """Return the variables that this body uses, if it is an entry point."""
+        operands = (value for node in self.nodes for value in node.inputs)
+        return [v for v in dict.fromkeys(operands) if v.body is not self and self.can_use(v)]
 
     def add_value(self, name: str, spec: Spec | Value, kind: Kind) -> Value:
         """Add a value. A name that is taken gets a suffix."""
@@ -228,7 +248,9 @@ class Body:
         return value
 
     def __repr__(self) -> str:
-        return f"graph '{self.name}'" if self.name else "the main graph"
+        if not self.name:
+            return "the main graph"
+        return f"{'entry point' if self.is_root else 'graph'} '{self.name}'"
 
 
 @dataclass(eq=False)
@@ -273,12 +295,12 @@ class Program:
     def __init__(self, handle: Any) -> None:
         self.handle = handle
         self.options = SessionOptions()
-        self.main = Body(self, "")
+        self.main = Body(self, "", is_root=True)
         self.bodies = {"": self.main}
+        self.roots: dict[str | None, Body] = {None: self.main}  # By the name of the entry point.
         self.weights: dict[Value, Weight] = {}
         self.buffers: list[Buffer] = []
         self.streams: dict[Value, Any] = {}  # Each placeholder, and the handle of its stream.
-        self.transfers = 1
         self.has_session = False
         self.host_is_current = True  # Whether no run has happened since the last download.
         self.has_ipu_tags = False  # Whether any node is off the default IPU or tile set.

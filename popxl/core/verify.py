@@ -12,6 +12,8 @@ _WAY_OUT = "Change graphs through the public API or the functions of `popxl.core
 def verify(body: Body) -> None:
     """Raise PopartInternalError if `body` breaks an invariant. Its callees are not looked into."""
     defined = {value for value in body.values.values() if value.kind is not Kind.RESULT}
+    if body.is_root:
+        defined.update(body.borrowed())
     earlier: set[Node] = set()
     for node in body.nodes:
         if not defined.issuperset(node.inputs):

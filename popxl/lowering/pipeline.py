@@ -4,19 +4,20 @@
 
 `lower` runs the passes before the bar, and finds the program's interface. That is all that an
 executable from the cache needs. `optimise` runs the others when the program is to be compiled.
+Each root is lowered on its own, and `share_state` then makes them agree on the state's layout.
 """
 
 import contextlib
 import gc
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from popxl.core.aliasing import Aliases
 from popxl.core.call_graph import callees_first
 from popxl.core.checks.ambiguity import check_ambiguity
 from popxl.core.checks.validation import validate_body, validate_program
-from popxl.core.ir import Buffer, Kind, Program, Slot, Value
+from popxl.core.ir import Body, Buffer, Kind, Program, Slot, Value
 from popxl.core.verify import verify
 from popxl.lowering.dumps import Dumps
 from popxl.lowering.functionalise import sites
@@ -46,9 +47,10 @@ class State(NamedTuple):
 
 @dataclass(frozen=True)
 class Lowered:
-    """A program as the function `(*written, *read, *inputs) -> (*written, *outputs, *reports)`.
+    """A root as the function `(*written, *read, *inputs) -> (*written, *outputs, *reports)`.
 
     Attributes:
+        root: The main graph or an entry point.
         function: As it was functionalised, and so not yet folded.
         inputs, outputs: The streams, each as a table with a row for every transfer.
         reports: What else the host must know: the fault record, the token of the prints, and the
@@ -58,6 +60,7 @@ class Lowered:
         certain_fault: A bound that every run would break, and the value that would break it.
     """
 
+    root: Body
     function: Function
     placement: Placement
     transfers: int
@@ -83,10 +86,20 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def lower_roots(program: Program, placement: Placement) -> dict[str | None, Lowered]:
+    """Lower the main graph and each entry point. Beside entry points, the former may be empty."""
+    roots = dict(program.roots)
+    if len(roots) > 1 and not program.main.nodes:
+        del roots[None]
+    lowered = share_state([lower(program, placement, root) for root in roots.values()])
+    return dict(zip(roots, lowered, strict=True))
+
+
 @_collector_paused()
-def lower(program: Program, placement: Placement) -> Lowered:
-    """Check `program`, which is left as it is, and lower it for `placement`. Nothing is traced."""
-    bodies = callees_first(program.main)
+def lower(program: Program, placement: Placement, root: Body | None = None) -> Lowered:
+    """Check and lower `root`, by default the main graph. Nothing is changed, and nothing traced."""
+    root = root or program.main
+    bodies = callees_first(root)
     for body in bodies:
         verify(body)
     validate_program(program, bodies)
@@ -100,13 +113,13 @@ def lower(program: Program, placement: Placement) -> Lowered:
     functionaliser = Functionaliser(program, survey, placement)
     for body in bodies:
         functionaliser.add(body, aliases[body])
-    main = functionaliser.callees[program.main]
+    main = functionaliser.callees[root]
 
     written = _homes(main.writes)
     homes = list(dict.fromkeys([*written, *_homes(main.reads)]))
     reports: list[Key] = [key for key in (Register.FAULT, Register.PRINTS) if key in main.writes]
     reports += [Cursor(s) for s in survey.outputs if survey.fewest[s] != survey.most[s]]
-    function = _entry_point(main, program, survey, homes, len(written), reports)
+    function = _whole_run(main, survey, homes, len(written), reports)
 
     params = function.params
     if placement.fold > 1:
@@ -117,9 +130,10 @@ def lower(program: Program, placement: Placement) -> Lowered:
 
     state = [State(*pair) for pair in zip(homes, params, strict=False)]
     return Lowered(
+        root,
         function,
         placement,
-        int(program.transfers),
+        int(root.transfers),
         state[: len(written)],
         state[len(written) :],
         list(survey.inputs),
@@ -129,6 +143,36 @@ def lower(program: Program, placement: Placement) -> Lowered:
         functionaliser.bounds,
         survey.certain_fault(),
     )
+
+
+@_collector_paused()
+def share_state(roots: Sequence[Lowered]) -> list[Lowered]:
+    """Return `roots` with one layout for each piece of state, so that all can run on one array.
+
+    They may run in any order. So what one makes differ between replicas differs in all of them,
+    where it may make more state differ in turn.
+    """
+    roots = list(roots)
+    while True:
+        joint: dict[Home, Any] = {}
+        for home, temp in (each for root in roots for each in (*root.written, *root.read)):
+            joint[home] = joint.get(home, temp.varying) | temp.varying
+        widened = [_widened(root, joint) for root in roots]
+        if all(new is old for new, old in zip(widened, roots, strict=True)):
+            return roots
+        roots = widened
+
+
+def _widened(lowered: Lowered, joint: Mapping[Home, Any]) -> Lowered:
+    """Return `lowered`, or a copy whose state varies at least as `joint` says."""
+    state, written = [*lowered.written, *lowered.read], len(lowered.written)
+    varying = tuple(joint[home] for home, _ in state)
+    if varying == varying_in(temp for _, temp in state):
+        return lowered
+    varying += (True,) * len(lowered.inputs)
+    params = fold_replicas(lowered.function, varying, written, lowered.placement).params
+    state = [State(each.home, temp) for each, temp in zip(state, params, strict=False)]
+    return replace(lowered, written=state[:written], read=state[written:])
 
 
 @_collector_paused()
@@ -170,20 +214,19 @@ def _homes(keys: Sequence[Key]) -> list[Home]:
     ]
 
 
-def _entry_point(
+def _whole_run(
     main: sites.Callee,
-    program: Program,
     survey: Survey,
     homes: Sequence[Home],
     written: int,
     reports: Sequence[Key],
 ) -> Function:
-    """Wrap the main graph in a function that sets up all that does not outlive a run."""
+    """Wrap a root in a function that sets up all that does not outlive a run."""
     scope = Scope()
     types: dict[Key, Temp] = dict(zip(main.reads, main.function.params, strict=True))
     for stream in (*survey.inputs, *survey.outputs):
         # A stream that only a loop of no iterations uses is still part of the interface.
-        table = table_spec(program.transfers, stream.shape, stream.dtype)
+        table = table_spec(survey.root.transfers, stream.shape, stream.dtype)
         types[stream], types[Cursor(stream)] = Temp(*table[:2]), Temp(*COUNTER[:2])
     params = [scope.read(key, types[key]) for key in (*homes, *survey.inputs)]
     for key, typed in types.items():

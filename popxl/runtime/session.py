@@ -10,28 +10,26 @@ from typing import Any, Self
 
 import numpy as np
 
-from popxl._base.jax_internals import direct_call, lower_unpinned
+from popxl._base.jax_internals import lower_unpinned
 from popxl._base.log import Logger
 from popxl._base.refusals import StandIn
 from popxl.core.display import dot
-from popxl.core.ir import Program, Weight
+from popxl.core.ipu_tags import ipus_needed
+from popxl.core.ir import Weight
 from popxl.core.op import Shape
 from popxl.ir import Ir
-from popxl.lowering.entry import Entry, tracing_settings
-from popxl.lowering.pipeline import lower
-from popxl.runtime.compile.compiler import obtain_executable
+from popxl.lowering.entry import leading_axes, tracing_settings
+from popxl.lowering.pipeline import lower_roots
 from popxl.runtime.devices.info import DeviceInfo, acquire, device_for, require_compatible
 from popxl.runtime.devices.selection import select_devices
-from popxl.runtime.distributed.processes import for_local_replicas
+from popxl.runtime.entry_points import EntryPoints
 from popxl.runtime.report import Report, report_on
 from popxl.runtime.runner import ABSENT, FAULTED, LOST, SOUND, Runner
 from popxl.runtime.signals import signals_held
 from popxl.runtime.state import checkpoint
 from popxl.runtime.state.device_state import DeviceState
 from popxl.runtime.state.weights import Weights
-from popxl.runtime.streams import HostStreams
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
-from popxl.targets import target_for
 from popxl.tensor import Tensor, Variable
 
 h2dStreamBufferMaps = Mapping[HostToDeviceStream, Any]
@@ -43,8 +41,9 @@ _log = Logger("session")
 class Session:
     """A compiled Ir. `with session:` attaches to the device, where variables then stay.
 
-    The constructor checks and compiles the Ir, or loads it from the cache. Later changes to the
-    Ir have no effect on the Session. Calls from several threads take turns.
+    The constructor checks and compiles the main graph and each entry point, or loads them from the
+    cache. Later changes to the Ir have no effect on the Session. Calls from several threads take
+    turns. A method that takes `entry_point` is about the main graph if that is left out.
 
     Args:
         ir: The program.
@@ -72,27 +71,23 @@ class Session:
         program = self.__program = ir._program
         self.weights_to_host_on_exit = weights_to_host_on_exit
         if not isinstance(device_desc, DeviceInfo):
-            device_desc = device_for(device_desc, _ipus_needed(program))
+            device_desc = device_for(device_desc, ipus_needed(program))
         self._device = self.__compiled_for = device_desc
         self.__next_device: DeviceInfo | None = None
         self._was_attached_stack: list[bool] = []
         self.__lock = threading.RLock()
 
-        layout, mesh = select_devices(program, self._device, placement)
-        platform = mesh.devices.flat[0].platform
-        entry = self.__entry = Entry(lower(program, layout), mesh, target_for(platform))
+        layout, self.__mesh = select_devices(program, self._device, placement)
+        _log.info(f"Placement: {layout} ({self.__mesh.devices.flat[0].device_kind})")
+        lowered = lower_roots(program, layout)
         dot.checkpoint(program, "Final")
-        _log.info(f"Placement: {layout} ({mesh.devices.flat[0].device_kind})")
-        executable = self.__executable = obtain_executable(program, entry)
+        points = self.__entry_points = EntryPoints(program, lowered, self.__mesh)
         program.has_session = True
 
-        state = DeviceState(entry)
-        call = for_local_replicas(direct_call(executable.compiled), entry)
-        cpus = len(mesh.local_devices) if platform == "cpu" else 0
-        host_bytes = cpus * sum(executable.working_bytes())
-        self.__streams = HostStreams(program, entry)
-        self.__weights = Weights(program, entry.lowered, state)
-        self.__runner = Runner(entry.lowered, call, state, self.__weights.note_run, host_bytes)
+        state = DeviceState([point.entry for point in points])
+        self.__weights = Weights(program, {home for p in points for home in p.writes}, state)
+        self.__runner = Runner(state, self.__weights.note_run)
+        self.__leading = leading_axes(program.main.transfers, program.local_replicas)
         if self.__weights.read_only:
             _log.info(
                 f"Weights will not be copied to the host on exit: {self.__weights.read_only} are "
@@ -119,7 +114,7 @@ class Session:
             if was_attached := self.is_attached:
                 require_compatible(self._device, self.__compiled_for)
             else:
-                acquire(self._device, self.__compiled_for, self.__entry.mesh)
+                acquire(self._device, self.__compiled_for, self.__mesh)
                 try:
                     self.weights_from_host()
                 except BaseException:
@@ -162,9 +157,13 @@ class Session:
         return True
 
     def run(
-        self, inputs: h2dStreamBufferMaps | None = None, downcast_inputs: bool = True
+        self,
+        inputs: h2dStreamBufferMaps | None = None,
+        downcast_inputs: bool = True,
+        *,
+        entry_point: str | None = None,
     ) -> dict[DeviceToHostStream, np.ndarray]:
-        """Execute the main graph once, and return a new array for each output stream.
+        """Execute the main graph or an entry point once, and return a new array for each output.
 
         An array's shape is `(num_host_transfers, replicas, *stream.shape)`, without either of the
         first two axes if it is 1. Ctrl-C takes effect once the run has ended.
@@ -172,43 +171,51 @@ class Session:
         Args:
             inputs: The data for each input stream that the program loads.
             downcast_inputs: Whether 64-bit data is narrowed for a 32-bit stream.
+            entry_point: A name that was given to `Ir.entry_point`.
         """
+        point = self.__entry_points[entry_point]
         with self.__lock:
             # Detaching releases the state, so sound state is on an attached device.
             if self.__runner.condition is not SOUND and not self.__has_device_state():
                 raise _not_attached("run")
-            arrays = self.__runner.run(self.__streams.arguments(inputs, downcast_inputs), np.array)
-        return self.__streams.results(arrays)
+            arrays = self.__runner.run(
+                point, point.streams.arguments(inputs, downcast_inputs), np.array
+            )
+        return point.streams.results(arrays)
 
     def run_with_outputs(
         self,
         inputs: h2dStreamBufferMaps | None = None,
         outputs: d2hStreamBufferMaps | None = None,
         downcast_inputs: bool = True,
+        *,
+        entry_point: str | None = None,
     ) -> None:
         """Like `run`, but fill the arrays in `outputs`. Rows not stored keep their data."""
+        point = self.__entry_points[entry_point]
         with self.__lock:
             if not self.__has_device_state():
                 raise _not_attached("run_with_outputs")
-            arguments = self.__streams.arguments(inputs, downcast_inputs)
-            targets = self.__streams.targets(outputs)
-            arrays = self.__runner.run(arguments, np.asarray)
-        for i, rows in enumerate(self.__runner.rows_stored(arrays)):
-            self.__streams.fill(targets[i], arrays[i], rows)
+            arguments = point.streams.arguments(inputs, downcast_inputs)
+            targets = point.streams.targets(outputs)
+            arrays = self.__runner.run(point, arguments, np.asarray)
+        for i, rows in enumerate(point.rows_stored(arrays)):
+            point.streams.fill(targets[i], arrays[i], rows)
 
-    def expected_inputs(self) -> set[HostToDeviceStream]:
+    def expected_inputs(self, entry_point: str | None = None) -> set[HostToDeviceStream]:
         """Return the streams that `run` needs data for."""
-        return {port.stream for port in self.__streams.inputs}
+        return {port.stream for port in self.__entry_points[entry_point].streams.inputs}
 
-    def create_host_outputs(self) -> dict[DeviceToHostStream, np.ndarray]:
+    def create_host_outputs(
+        self, entry_point: str | None = None
+    ) -> dict[DeviceToHostStream, np.ndarray]:
         """Return an uninitialised array for each output stream, to pass to `run_with_outputs`."""
-        return {
-            port.stream: np.empty(port.shape, port.host_dtype) for port in self.__streams.outputs
-        }
+        ports = self.__entry_points[entry_point].streams.outputs
+        return {port.stream: np.empty(port.shape, port.host_dtype) for port in ports}
 
     def _full_input_shape(self, shape: Iterable[int]) -> Shape:
-        """Return the shape of the host array for a stream of `shape`."""
-        return (*self.__streams.leading, *shape)
+        """Return the shape of the host array for a stream of `shape`, in the main graph."""
+        return (*self.__leading, *shape)
 
     def weights_from_host(self) -> None:
         """Overwrite every variable on the device with its host copy."""
@@ -314,14 +321,16 @@ class Session:
                 self.__upload()
             weights.flush()
 
-    def stablehlo(self, debug_info: bool = False) -> str:
+    def stablehlo(self, debug_info: bool = False, *, entry_point: str | None = None) -> str:
         """Return the program as XLA is given it. `debug_info` adds each op's name and scope."""
-        with tracing_settings(self.__entry.target):
-            return lower_unpinned(self.__entry.trace("popxl")).as_text(debug_info=debug_info)
+        entry = self.__entry_points[entry_point].entry
+        with tracing_settings(entry.target):
+            return lower_unpinned(entry.trace("popxl")).as_text(debug_info=debug_info)
 
-    def report(self) -> Report:
+    def report(self, entry_point: str | None = None) -> Report:
         """Return the placement, the compile time, and the arithmetic and memory of a run."""
-        return report_on(self.__entry, self.__executable)
+        point = self.__entry_points[entry_point]
+        return report_on(point.entry, point.executable)
 
     def _set_device(self, device: DeviceInfo) -> None:
         """Use `device` from the next entry on."""
@@ -347,11 +356,3 @@ def _not_attached(action: str) -> ValueError:
     return ValueError(
         f"Must be attached to the device before calling `{action}`. Call it inside `with session:`."
     )
-
-
-def _ipus_needed(program: Program) -> int:
-    """Return the number of IPUs that PopXL would acquire: a power of two."""
-    nodes = (node for body in program.bodies.values() for node in body.nodes)
-    tags = (value.ipu_tag for node in nodes for value in node.outputs)
-    highest = max((tag.ipu or 0 for tag in tags if tag), default=0) if program.has_ipu_tags else 0
-    return 1 << ((highest + 1) * program.local_replicas - 1).bit_length()

@@ -32,9 +32,15 @@ class Port(NamedTuple):
 
 
 class HostStreams:
-    """The streams of one program, in the executable's order."""
+    """The streams of one root, in the executable's order.
+
+    Attributes:
+        others: Those of the Session's other roots, for saying where a stray stream belongs.
+    """
 
     def __init__(self, program: Program, entry: Entry) -> None:
+        self._root = entry.lowered.root
+        self.others: Sequence[HostStreams] = ()
         self.transfers, self.replicas = entry.lowered.transfers, program.local_replicas
         self.leading = leading_axes(self.transfers, self.replicas)
 
@@ -70,7 +76,7 @@ class HostStreams:
                 return self._inbox_arguments
         return [
             x if _fits(x, port) else self._converted(x, port, downcast)
-            for x, port in _paired(inputs, self.inputs, "inputs")
+            for x, port in self._paired(inputs, self.inputs, "inputs")
         ]
 
     def results(self, arrays: Sequence[np.ndarray]) -> dict[Any, np.ndarray]:
@@ -84,8 +90,47 @@ class HostStreams:
         """Return views of the user's `outputs`, each in the shape of its port."""
         return [
             y if _fits(y, port) else self._target(y, port)
-            for y, port in _paired(outputs, self.outputs, "outputs")
+            for y, port in self._paired(outputs, self.outputs, "outputs")
         ]
+
+    def _paired(self, given: Any, ports: Sequence[Port], what: str) -> list[tuple[Any, Port]]:
+        """Return the user's data for each port, having checked that there is no more or less."""
+        if given is None:
+            given = {}
+        elif not isinstance(given, Mapping):
+            raise TypeError(
+                f"The {what} must be a dict from stream to array, not a {type(given).__name__}."
+            )
+        pairs = [(x, port) for port in ports if (x := given.get(port.stream)) is not None]
+        if len(pairs) == len(ports) == len(given):
+            return pairs
+        expected = {port.stream: None for port in ports}
+        problems = [
+            f"{label}: [{', '.join(self._describe_key(key, ports) for key in streams)}]."
+            for label, streams in (
+                ("Missing", [stream for stream in expected if given.get(stream) is None]),
+                ("Unexpected", [key for key in given if key not in expected]),
+            )
+            if streams
+        ]
+        user = self._root if self.others or self._root.name else "the program"
+        raise ValueError(
+            f"The {what} must be keyed by exactly the streams that {user} uses. "
+            + " ".join(problems)
+        )
+
+    def _describe_key(self, key: Any, ports: Sequence[Port]) -> str:
+        """Name `key` so that it cannot be mistaken for the stream that was meant."""
+        if not isinstance(key, Stream):
+            return f"{key!r} (a {type(key).__name__}, not a stream)"
+        if all(port.stream is not key for port in ports):
+            for other in self.others:
+                if any(port.stream is key for port in (*other.inputs, *other.outputs)):
+                    return f"{key.tensor_id!r} (of {other._root})"
+        is_namesake = any(
+            p.stream is not key and p.stream.tensor_id == key.tensor_id for p in ports
+        )
+        return repr(key.tensor_id) + " (of another Ir)" * is_namesake
 
     def _target(self, array: Any, port: Port) -> np.ndarray:
         what = f"The output array for '{port.stream.tensor_id}'"
@@ -166,40 +211,6 @@ def _fits(x: Any, port: Port) -> bool:
 
 def _raw_dtypes(port: Port) -> tuple[np.dtype, ...]:
     return (dtypes.uint8.as_numpy(),) if port.stream.dtype._is_float8 else ()
-
-
-def _paired(given: Any, ports: Sequence[Port], what: str) -> list[tuple[Any, Port]]:
-    """Return the user's data for each port, having checked that there is no more and no less."""
-    if given is None:
-        given = {}
-    elif not isinstance(given, Mapping):
-        raise TypeError(
-            f"The {what} must be a dict from stream to array, not a {type(given).__name__}."
-        )
-    pairs = [(x, port) for port in ports if (x := given.get(port.stream)) is not None]
-    if len(pairs) == len(ports) == len(given):
-        return pairs
-    expected = {port.stream: None for port in ports}
-    problems = [
-        f"{label}: [{', '.join(_describe_key(key, ports) for key in streams)}]."
-        for label, streams in (
-            ("Missing", [stream for stream in expected if given.get(stream) is None]),
-            ("Unexpected", [key for key in given if key not in expected]),
-        )
-        if streams
-    ]
-    raise ValueError(
-        f"The {what} must be keyed by exactly the streams that the program uses. "
-        + " ".join(problems)
-    )
-
-
-def _describe_key(key: Any, ports: Sequence[Port]) -> str:
-    """Name `key` so that it cannot be mistaken for the stream that was meant."""
-    if not isinstance(key, Stream):
-        return f"{key!r} (a {type(key).__name__}, not a stream)"
-    is_namesake = any(p.stream is not key and p.stream.tensor_id == key.tensor_id for p in ports)
-    return repr(key.tensor_id) + " (of another Ir)" * is_namesake
 
 
 @functools.cache

@@ -138,6 +138,23 @@ def only_loopback_is_listened_on():
         assert hosts and set(hosts) <= allowed, hosts
 
 
+def entry_points_share_their_state():
+    ir = popxl.Ir("popdist")
+    with ir.entry_point("add"):
+        stream, x = load(np.int32(0))
+        total = popxl.variable(0, retrieval_mode="all_replicas")
+        total += x
+    with ir.entry_point("sum", num_host_transfers=2), popxl.in_sequence():
+        sums = store(collectives.replicated_all_reduce(total))
+        ops.host_store(sums, total)
+    with popxl.Session(ir, placement="folded") as session:
+        for runs in (1, 2):
+            session.run({stream: np.int32([1, 2, 3, 4])[OWN]}, entry_point="add")
+            expected = runs * np.int32([[10] * 4, [1, 2, 3, 4]])
+            assert_array_equal(session.run(entry_point="sum")[sums], expected[:, OWN])
+    assert_array_equal(session.get_tensor_data(total), [2, 4, 6, 8])
+
+
 def an_instance_that_has_ended_is_reported():
     ir, _, offsets, _ = lookup()
     session = popxl.Session(ir).__enter__()
@@ -157,6 +174,7 @@ if __name__ == "__main__":
     for check in (
         plain_programs_stay_local,
         streams_may_be_empty,
+        entry_points_share_their_state,
         a_fault_in_one_raises_in_all,
         the_cache_is_shared,
         calls_that_differ_are_reported,

@@ -98,7 +98,7 @@ def test_op_and_scope_names_reach_the_profiler():
             return [ops.exp(ops.repeat(graph, 2, x, w)[0])]
 
     session = popxl.Session(product_ir(use))
-    compiled = session._Session__executable.compiled
+    compiled = session._Session__entry_points[None].executable.compiled
     names = " ".join(re.findall(r'op_name="(.*?)"', compiled.as_text()))
     assert re.search(r"encoder/head/repeat/\S*matmul", names) and "encoder/head/exp" in names
     assert "encoder/head/exp" in session.stablehlo(debug_info=True)

@@ -15,15 +15,25 @@ def blame(node: Node, problem: object, error: type[Exception] = PopartError) -> 
 
 
 def validate_program(program: Program, bodies: Sequence[Body]) -> None:
-    """Check what belongs to no single node."""
-    if not any(body.nodes for body in bodies):
-        raise RuntimeError("The Ir has no ops. Add some inside `with ir.main_graph:`.")
-    if not hasattr(program.transfers, "__index__") or program.transfers < 1:
+    """Check what belongs to no single node. The last of `bodies` is their root."""
+    root = bodies[-1]
+    if not root.nodes:
+        if root is program.main:
+            raise RuntimeError("The Ir has no ops. Add some inside `with ir.main_graph:`.")
+        raise RuntimeError(
+            f"There are no ops in {root}. Add some inside `with ir.entry_point({root.name!r}):`."
+        )
+    if not hasattr(root.transfers, "__index__") or root.transfers < 1:
         raise ValueError(
-            f"`ir.num_host_transfers` is {program.transfers!r}, but must be a positive integer."
+            f"{transfers_of(root)} is {root.transfers!r}, but must be a positive integer."
         )
     for weight in program.weights.values():
         _validate_weight(weight, program.replicas)
+
+
+def transfers_of(root: Body) -> str:
+    """Name the setting that gives `root` its number of transfers."""
+    return f"the `num_host_transfers` of {root}" if root.name else "`ir.num_host_transfers`"
 
 
 def validate_body(body: Body, aliases: Aliases) -> None:
@@ -78,8 +88,8 @@ def _validate_operand(value: Value, program: Program) -> None:
         )
     if value.kind is Kind.STREAM:
         raise PopartError(f"{value} stands for a stream. Read it with `ops.host_load`.")
-    if value.kind is Kind.INPUT and value.body is program.main:
-        raise PopartError(f"{value} is an input of the main graph. Use a stream or a variable.")
+    if value.kind is Kind.INPUT and value.body.is_root:
+        raise PopartError(f"{value} is an input of {value.body}. Use a stream or a variable.")
 
 
 def _validate_write(node: Node, aliases: Aliases) -> None:

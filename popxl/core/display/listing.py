@@ -15,7 +15,7 @@ _COMMENT_COLUMN = 90
 
 def list_program(program: Program) -> str:
     """Return the remote buffers and then every graph, the main one first."""
-    header = [f"ir: replicas={program.replicas}, host_transfers={program.transfers}"]
+    header = [f"ir: replicas={program.replicas}, host_transfers={program.main.transfers}"]
     header += [f"  {buffer_text(b)}: {b.entries} x {type_text(b)}" for b in program.buffers]
     return "\n".join([_lines(header), *map(list_body, program.bodies.values())])
 
@@ -28,13 +28,16 @@ def list_body(body: Body) -> str:
         rows.append((f"return {_names(body.outputs)}", ""))
     width = max((len(text) for text, _ in rows if len(text) <= _COMMENT_COLUMN), default=0)
     lines = [f"  {text:{width}}  # {note}" if note else f"  {text}" for text, note in rows]
-    return _lines([f"graph {body.name or 'main'}:", *lines])
+    heading = f"graph {body.name or 'main'}:"
+    if body.is_root and body.name:
+        heading = f"entry point {body.name} (host_transfers={body.transfers}):"
+    return _lines([heading, *lines])
 
 
 def sources(body: Body) -> list[Value]:
     """Return the values that no node produces, the inputs first."""
     others = (v for v in body.values.values() if v.kind not in (Kind.INPUT, Kind.RESULT))
-    return [*body.inputs, *others]
+    return [*body.inputs, *body.borrowed(), *others]
 
 
 def printable(text: str) -> str:

@@ -142,11 +142,11 @@ class _BodyPass:
 
     def _next_transfer(self, node: Node) -> tuple[Temp, Temp, Temp | None]:
         """Advance a stream's cursor. Return its table, the row, and whether to transfer."""
-        scope, stream, rows = self._scope, node.attrs["stream"], self._whole.program.transfers
-        table = scope.read(stream, tables.table_spec(rows, stream.shape, stream.dtype))
+        scope, stream, root = self._scope, node.attrs["stream"], self._whole.survey.root
+        table = scope.read(stream, tables.table_spec(root.transfers, stream.shape, stream.dtype))
         cursor = scope.read(Cursor(stream), COUNTER)
-        if self._whole.survey.most[stream] > rows:
-            allowed: Temp | None = self._check(cursor, faults.cursor_bound(node, rows))
+        if self._whole.survey.most[stream] > root.transfers:
+            allowed: Temp | None = self._check(cursor, faults.cursor_bound(node, root))
         else:
             allowed = self._mask()
         step = allowed or full(scope, FLAG, True)

@@ -8,7 +8,8 @@ from jax import Array
 
 from popxl import dtypes
 from popxl.core.builtins import REMOTE_LOAD, REMOTE_STORE
-from popxl.core.ir import Node, Program, Value
+from popxl.core.checks.validation import transfers_of
+from popxl.core.ir import Body, Node, Program, Value
 from popxl.core.op import Op, OpTable, Spec
 from popxl.errors import ApplicationRuntimeError, PopartRuntimeError
 from popxl.ssa.ir import primitive
@@ -65,16 +66,16 @@ def operand_bound(node: Node, program: Program) -> tuple[Value, Bound] | None:
     return None
 
 
-def cursor_bound(node: Node, transfers: int) -> Bound:
-    """Return the bound on the cursor of the stream that `node` uses."""
-    stream = node.attrs["stream"]
+def cursor_bound(node: Node, root: Body) -> Bound:
+    """Return the bound on the cursor of the stream that `node` uses, in a run of `root`."""
+    stream, transfers = node.attrs["stream"], root.transfers
     return Bound(
         node,
         range(transfers),
         PopartRuntimeError,
         lambda value: (
             f"the stream '{stream.name}' is used more than {transfers} times in one "
-            "run. Raise `ir.num_host_transfers`."
+            f"run. Raise {transfers_of(root)}."
         ),
     )
 

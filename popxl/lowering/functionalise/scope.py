@@ -24,11 +24,6 @@ class Register(enum.Enum):
     PRINTS = "the token that orders prints"
     ROUNDINGS = "the counter of stochastic roundings, which lasts from run to run"
 
-    @property
-    def id(self) -> str:
-        """What names the register among the variables and buffers of a program's state."""
-        return str(self)
-
 
 class Cursor(NamedTuple):
     """The next row of a stream."""

@@ -9,9 +9,10 @@ from popxl.lowering.functionalise.faults import Bound, cursor_bound, operand_bou
 
 
 class Survey:
-    """Facts about the bodies that the main graph reaches, which come callees first.
+    """Facts about the bodies that one root reaches, which come callees first.
 
     Attributes:
+        root: The main graph or entry point that is run.
         inputs, outputs: The streams in use.
         fewest, most: The bounds on how often one run uses each stream.
         stored: The remote buffers that some op writes.
@@ -19,7 +20,7 @@ class Survey:
     """
 
     def __init__(self, program: Program, bodies: Sequence[Body]) -> None:
-        self._program = program
+        self._program, self.root = program, bodies[-1]
         self._fewest: dict[Body, Counter[Value]] = {}
         self._most: dict[Body, Counter[Value]] = {}
         self._broken: dict[Body, tuple[Bound, int]] = {}
@@ -28,7 +29,7 @@ class Survey:
         self.stored: set[Buffer] = set()
         for body in bodies:
             self._visit(body)
-        self.fewest, self.most = self._fewest[program.main], self._most[program.main]
+        self.fewest, self.most = self._fewest[self.root], self._most[self.root]
 
         self.conditional: set[Body] = set()
         for body in reversed(bodies):
@@ -75,15 +76,15 @@ class Survey:
 
     def certain_fault(self) -> tuple[Bound, int] | None:
         """Return a bound that every run would break, and the value that would break it."""
-        transfers = self._program.transfers
+        transfers = self.root.transfers
         for stream, uses in self.fewest.items():
             if uses > transfers:
-                return cursor_bound(self._user(stream, transfers), transfers), transfers
-        return self._broken.get(self._program.main)
+                return cursor_bound(self._user(stream, transfers), self.root), transfers
+        return self._broken.get(self.root)
 
     def _user(self, stream: Value, earlier_uses: int) -> Node:
         """Return the node that uses `stream` once `earlier_uses` have gone by."""
-        nodes = iter(self._program.main.nodes)
+        nodes = iter(self.root.nodes)
         while True:
             node = next(nodes)
             uses = self._uses(node)[0][stream]

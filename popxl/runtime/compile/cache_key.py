@@ -35,10 +35,14 @@ _JAX_COMPILE_OPTIONS = (
 def cache_key(program: Program, entry: Entry) -> bytes:
     """Return 32 bytes that differ whenever the executable could."""
     devices = list(entry.mesh.devices.flat)
+    lowered, state = entry.lowered, [*entry.lowered.written, *entry.lowered.read]
+    interface = [*(home for home, _ in state), *lowered.inputs, *lowered.outputs]
     facts = (
-        entry.lowered.placement,
+        lowered.placement,
         entry.target.name,
-        _signature(entry),
+        # The state's layout is all that an executable takes from the groupings and the other roots.
+        len(lowered.written),
+        [temp for _, temp in state],
         [(device.id, device.device_kind) for device in devices],
         devices[0].client.platform_version,
         [module.__version__ for module in (jax, jaxlib, ml_dtypes, np)],
@@ -47,14 +51,8 @@ def cache_key(program: Program, entry: Entry) -> bytes:
         list(map(jax.config.values.get, _JAX_COMPILE_OPTIONS)),
         _processor(),
     )
-    return hashlib.sha256(fingerprint(program) + _own_source() + repr(facts).encode()).digest()
-
-
-def _signature(entry: Entry) -> list[object]:
-    """Name the arguments and results in order. Two of one type could swap unnoticed."""
-    lowered = entry.lowered
-    homes = [state.home.id for state in (*lowered.written, *lowered.read)]
-    return [homes, [stream.id for stream in (*lowered.inputs, *lowered.outputs)]]
+    computed = fingerprint(program, lowered.root, interface)
+    return hashlib.sha256(computed + _own_source() + repr(facts).encode()).digest()
 
 
 def _xla_flags() -> list[str]:

@@ -44,7 +44,8 @@ class _LocalCall:
         lowered = self._lowered
         if not self._has_run:
             # Gloo connects a group at its first collective, and gives latecomers only seconds.
-            job.exchange(f"run a program ({lowered.placement}) for the first time")
+            what = lowered.root if lowered.root.name else "a program"
+            job.exchange(f"run {what} ({lowered.placement}) for the first time")
             self._has_run = True
         arguments = list(map(self._as_global, inputs, self._input_types))
         written, results = self._compiled(written, read, arguments)

@@ -13,7 +13,7 @@ from jax.sharding import Sharding, make_single_device_sharding
 from popxl.core.ir import Buffer, Slot, Weight
 from popxl.lowering.entry import Entry
 from popxl.lowering.functionalise.scope import Register
-from popxl.lowering.pipeline import Home, State
+from popxl.lowering.pipeline import Home, Lowered, State
 from popxl.lowering.target import HOST_MEMORY
 from popxl.runtime.distributed import job
 from popxl.runtime.state.weight_layout import content_for
@@ -24,33 +24,55 @@ _LARGEST_STAGED_BYTES = 1 << 26
 
 
 class DeviceState:
-    """The first two arguments of the executable. They exist only while a Session is attached.
+    """One array for each piece of state. They exist only while a Session is attached.
 
     A variable that the program never uses has no array here, and lives in its host copy alone.
+
+    Attributes:
+        written, read: The first two arguments of the executable that they were last arranged for.
     """
 
-    def __init__(self, entry: Entry) -> None:
-        self._entry, lowered = entry, entry.lowered
-        own = set(entry.mesh.local_devices)
-        self._own_devices = {i: d for i, d in enumerate(entry.mesh.devices.flat) if d in own}
-        self._states = [*lowered.written, *lowered.read]
-        self._positions = {state.home: i for i, state in enumerate(self._states)}
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        mesh, self._placement = entries[0].mesh, entries[0].lowered.placement
+        own = set(mesh.local_devices)
+        self._own_devices = {i: d for i, d in enumerate(mesh.devices.flat) if d in own}
+        # Entries agree on the layout of what they share, so any that uses an array describes it.
+        self._states: dict[Home, State] = {}
+        self._entries: dict[Home, Entry] = {}
+        for entry in entries:
+            for state in (*entry.lowered.written, *entry.lowered.read):
+                self._states[state.home], self._entries[state.home] = state, entry
         self.written: list[Any] = []
         self.read: list[Any] = []
+        self._idle: list[Any] = [None] * len(self._states)
+        self._positions = {home: i for i, home in enumerate(self._states)}
         self._roundings = np.zeros((), np.uint64)
-        self.release()
+
+    def arrange_for(self, lowered: Lowered) -> None:
+        """Make `written` and `read` the arguments of `lowered`. No data moves."""
+        arrays = dict(zip(self._positions, self.written + self.read + self._idle, strict=True))
+        homes = [state.home for state in (*lowered.written, *lowered.read)]
+        used, written = [arrays.pop(home) for home in homes], len(lowered.written)
+        self.written, self.read, self._idle = used[:written], used[written:], [*arrays.values()]
+        self._positions = {home: i for i, home in enumerate([*homes, *arrays])}
 
     def release(self) -> None:
         """Free the arrays. The counter of roundings is kept, so that no bits are used twice."""
-        position = self._positions.get(Register.ROUNDINGS)
-        if position is not None and self.written and _holds_data(self.written[position]):
-            self._roundings = np.array(self.written[position].addressable_data(0)).reshape(())
-        self.written = [None] * len(self._entry.lowered.written)
-        self.read = [None] * len(self._entry.lowered.read)
+        if Register.ROUNDINGS in self._states:
+            arrays, index = self._locate(self._states[Register.ROUNDINGS])
+            if _holds_data(arrays[index]):
+                self._roundings = np.array(arrays[index].addressable_data(0)).reshape(())
+        self.written, self.read, self._idle = (
+            [None] * len(arrays) for arrays in (self.written, self.read, self._idle)
+        )
 
     def _locate(self, state: State) -> tuple[list[Any], int]:
-        position, written = self._positions[state.home], len(self.written)
-        return (self.written, position) if position < written else (self.read, position - written)
+        index = self._positions[state.home]
+        for arrays in (self.written, self.read):
+            if index < len(arrays):
+                return arrays, index
+            index -= len(arrays)
+        return self._idle, index
 
     def upload(self, weights: Iterable[Weight]) -> None:
         """Set `weights` from their host copies. Other contents stay, or start as zeros."""
@@ -58,7 +80,7 @@ class DeviceState:
         for weight in weights:
             residents.setdefault(_home_of(weight), []).append(weight)
         with jax.enable_x64(True):
-            for state in self._states:
+            for state in self._states.values():
                 arrays, index = self._locate(state)
                 if isinstance(state.home, Buffer):
                     self._fill_buffer(state, residents.get(state.home, ()))
@@ -75,7 +97,7 @@ class DeviceState:
         shape, dtype = state.temp.shape, state.temp.dtype._native
         slots = {weight.home.offset: weight for weight in weights if isinstance(weight.home, Slot)}
         if arrays[index] is None or arrays[index].is_deleted():
-            staged, typed = {}, self._entry.state_type(state.temp)
+            staged, typed = {}, self._entries[state.home].state_type(state.temp)
             if math.prod(typed.shape) * dtype.itemsize <= _LARGEST_STAGED_BYTES:
                 staged, slots = slots, {}
 
@@ -98,8 +120,8 @@ class DeviceState:
 
     def _put(self, state: State, content: Callable[[int], Any], memory: str = "device") -> Array:
         """Return an array laid out like `state`'s, in which each replica has its `content`."""
-        placement = self._entry.lowered.placement
-        has_axis, blocks = bool(self._entry.block_axes(state.temp)), []
+        entry, placement = self._entries[state.home], self._placement
+        has_axis, blocks = bool(entry.block_axes(state.temp)), []
         for position, device in self._own_devices.items():
             first = position * placement.fold
             if state.temp.varying:
@@ -107,8 +129,8 @@ class DeviceState:
             else:
                 block = content(first)[None] if has_axis else content(first)
             blocks.append(_copy_to(device, memory, block))
-        sharding = self._entry.state_type(state.temp).sharding.with_memory_kind(memory)
-        shape = self._entry.joined(blocks[0].shape)
+        sharding = entry.state_type(state.temp).sharding.with_memory_kind(memory)
+        shape = entry.joined(blocks[0].shape)
         return jax.make_array_from_single_device_arrays(shape, sharding, blocks)
 
     def contents(self, weight: Weight) -> Callable[[int], np.ndarray] | None:
@@ -119,10 +141,10 @@ class DeviceState:
         """
         if _home_of(weight) not in self._positions:
             return None
-        state = self._states[self._positions[_home_of(weight)]]
+        state = self._states[_home_of(weight)]
         arrays, index = self._locate(state)
         blocks = {shard.device: shard.data for shard in arrays[index].addressable_shards}
-        placement, shape = self._entry.lowered.placement, state.temp.shape
+        placement, shape = self._placement, state.temp.shape
         slot = (weight.home.offset,) if isinstance(weight.home, Slot) else ()
 
         def own_content(replica: int) -> np.ndarray | None:

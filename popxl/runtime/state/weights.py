@@ -12,7 +12,7 @@ import numpy as np
 
 from popxl._base.log import Logger
 from popxl.core.ir import Program, Slot, Weight
-from popxl.lowering.pipeline import Lowered
+from popxl.lowering.pipeline import Home
 from popxl.runtime.state.device_state import DeviceState
 from popxl.runtime.state.weight_layout import absorb, for_all_replicas
 from popxl.tensor import Constant, Tensor, Variable
@@ -29,11 +29,11 @@ _sharers = weakref.WeakKeyDictionary()
 class Weights:
     """The variables of one Session. The caller knows whether it is attached."""
 
-    def __init__(self, program: Program, lowered: Lowered, state: DeviceState) -> None:
-        self._program, self._state, self._replicas = program, state, lowered.placement.replicas
+    def __init__(self, program: Program, written: set[Home], state: DeviceState) -> None:
+        self._program, self._state, self._replicas = program, state, program.replicas
         self.all = dict.fromkeys(program.weights.values())
         self.read_only = [w.value.name for w in self.all if not w.host.flags.writeable]
-        self._written = {state.home for state in lowered.written}
+        self._written = written
         self._has_run = self._is_overtaken = False
         # What each replica held at the last download, for the variables that ask for it.
         self._by_replica: dict[Weight, np.ndarray] = {}

@@ -112,9 +112,10 @@ def _differentiate(
 def _forward_body(graph: Graph) -> Body:
     if not isinstance(graph, Graph):
         raise TypeError(f"`autodiff` takes a Graph, from `ir.create_graph`, not {graph!r}.")
-    if graph._body is graph._body.program.main:
+    if graph._body.is_root:
+        root = f"The entry point '{graph.name}'" if graph.name else "The main graph"
         raise PopartError(
-            "The main graph cannot be differentiated. Move the forward pass into a graph from "
+            f"{root} cannot be differentiated. Move the forward pass into a graph from "
             "`ir.create_graph`."
         )
     return graph._body

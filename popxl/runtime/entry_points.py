@@ -1,0 +1,108 @@
+"""What a Session can run: the main graph and the entry points, each compiled on its own."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from popxl._base.jax_internals import direct_call
+from popxl.core.ir import Program
+from popxl.lowering.entry import Entry
+from popxl.lowering.functionalise.scope import Cursor, Register
+from popxl.lowering.pipeline import Lowered
+from popxl.runtime.compile.compiler import obtain_executable
+from popxl.runtime.devices.workspace import workspace_for
+from popxl.runtime.distributed.processes import for_local_replicas
+from popxl.runtime.streams import HostStreams
+from popxl.targets import target_for
+
+# A run first checks that its memory can be allocated. Below this size, the check would cost more
+# than a percent of the run.
+_SMALLEST_CHECKED_BYTES = 1 << 25
+
+
+class EntryPoint:
+    """One root, compiled or loaded from the cache, with all that a `Runner` needs to run it.
+
+    Attributes:
+        call: `(written, read, inputs) -> (written, results)`, for this process's replicas.
+        writes: The state that a run may change.
+        host_bytes: What a run allocates in the host's memory.
+        may_fail_early: Whether a failure could be foreseen before the state is touched.
+        fault_record: The position of the fault record among the results, if there is one.
+    """
+
+    def __init__(self, program: Program, entry: Entry) -> None:
+        self.entry, self.lowered = entry, entry.lowered
+        self.executable = obtain_executable(program, entry)
+        self.streams = HostStreams(program, entry)
+        lowered, mesh = entry.lowered, entry.mesh
+
+        call = for_local_replicas(direct_call(self.executable.compiled), entry)
+        # JAX takes 64-bit host arrays only in 64-bit mode, which is slow to enter.
+        is_wide = any(stream.dtype._native.itemsize >= 8 for stream in lowered.inputs)
+        self.call = _in_64_bit_mode(call) if is_wide else call
+        self.writes = frozenset(state.home for state in lowered.written)
+
+        cpus = len(mesh.local_devices) if mesh.devices.flat[0].platform == "cpu" else 0
+        self.host_bytes = cpus * sum(self.executable.working_bytes())
+        is_large = self.host_bytes >= _SMALLEST_CHECKED_BYTES
+        self.may_fail_early = is_large or bool(lowered.certain_fault)
+        # A workspace serves the calling thread, and several devices run in other threads.
+        self.workspace = workspace_for(self.host_bytes) if mesh.size == 1 else None
+
+        reports = {key: len(lowered.outputs) + i for i, key in enumerate(lowered.reports)}
+        self.fault_record = reports.get(Register.FAULT)
+        self._rows_and_cursors = [(n, reports.get(Cursor(s))) for s, n in lowered.rows.items()]
+
+    def rows_stored(self, arrays: list[np.ndarray]) -> list[int | np.ndarray]:
+        """Return, for each output of the run that gave `arrays`, how many rows it filled."""
+        return [
+            rows if cursor is None else arrays[cursor] for rows, cursor in self._rows_and_cursors
+        ]
+
+
+class EntryPoints:
+    """The roots of a program by name, which is None for the main graph. They share their state."""
+
+    def __init__(self, program: Program, roots: Mapping[str | None, Lowered], mesh: Mesh) -> None:
+        target = target_for(mesh.devices.flat[0].platform)
+        self._by_name = {
+            name: EntryPoint(program, Entry(lowered, mesh, target))
+            for name, lowered in roots.items()
+        }
+        for point in self:
+            point.streams.others = [other.streams for other in self if other is not point]
+
+    def __iter__(self) -> Iterator[EntryPoint]:
+        return iter(self._by_name.values())
+
+    def __getitem__(self, name: str | None) -> EntryPoint:
+        try:
+            return self._by_name[name]
+        except (KeyError, TypeError):
+            raise self._unknown(name) from None
+
+    def _unknown(self, name: object) -> Exception:
+        names = [each for each in self._by_name if each is not None]
+        choices = [f"pass one of {names} as `entry_point`"] if names else []
+        if None in self._by_name:
+            choices.append("leave `entry_point` out for the main graph")
+        way_out = ", or ".join(choices)
+        if name is None:
+            return ValueError(f"The main graph has no ops, so {way_out}.")
+        if not isinstance(name, str):
+            return TypeError(f"An entry point is given by its name, not as {name!r}: {way_out}.")
+        return ValueError(
+            f"The Ir had no entry point {name!r} when this Session was made: {way_out}."
+        )
+
+
+def _in_64_bit_mode(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        with jax.enable_x64(True):
+            return function(*arguments)
+
+    return call
