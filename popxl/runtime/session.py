@@ -285,41 +285,67 @@ class Session:
             if is_attached:
                 self.__upload(fills)
 
-    def save_variables(self, path: str | os.PathLike[str]) -> None:
-        """Write every variable, under its name, to a safetensors file, which is replaced whole.
+    def save_variables(
+        self, path: str | os.PathLike[str], variables: Iterable[Variable | str] | None = None
+    ) -> None:
+        """Write `variables` (by default, all) by name to a safetensors file, replacing it whole.
 
-        Like `get_tensors_data`, this downloads the variables if need be. With several instances,
-        all must call it, and the first writes.
+        Like `get_tensors_data`, saving all downloads the variables if need be. With several
+        instances, all must call it, and the first writes.
         """
         program, weights = self.__program, self.__weights
+        saved = checkpoint.chosen(weights.all, variables)
         with self.__lock:
             read: checkpoint.Read = operator.attrgetter("host")
             if self.__host_is_stale():
                 is_faulted = self.__runner.condition is FAULTED
                 if is_faulted:
                     _log.warn(f"Saving variables to {path} that a fault may have partly updated.")
-                if is_faulted or weights.read_only:
+                if is_faulted or weights.read_only or variables is not None:
                     read = weights.peek
                 else:
                     self.weights_to_host()
             if program.replicas > program.local_replicas:
-                checkpoint.save_from_all_instances(Path(path), weights.all, read)
+                checkpoint.save_from_all_instances(Path(path), saved, read)
             else:
-                checkpoint.save(Path(path), weights.all, read)
+                checkpoint.save(Path(path), saved, read)
 
-    def load_variables(self, path: str | os.PathLike[str]) -> None:
-        """Overwrite every variable from a safetensors file, on the device too if attached.
+    def load_variables(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        strict: bool = True,
+        rename: checkpoint.Rename | None = None,
+        convert: bool = False,
+        split_axes: checkpoint.SplitAxes | None = None,
+    ) -> checkpoint.Loaded:
+        """Overwrite variables from a checkpoint, by name, and on the device too if attached.
+
+        Args:
+            path: A safetensors file, or the folder of a Hugging Face model, which may be sharded.
+            strict: Whether a name that only one side has is an error.
+            rename: A dict or a function, from a name in the checkpoint to that of its variable,
+                or to None to skip it.
+            convert: Whether one float type may be converted to another. Overflow is an error.
+            split_axes: A dict or a function, from a variable's name to the axis of its `shape`
+                along which replica groups split it. It then loads from any split, or from a whole.
+
+        Returns:
+            The lists of names `(missing, unused)`: variables not loaded, and tensors not read.
 
         Raises:
-            ValueError: If the file is damaged, or differs from the Ir in any name, shape or dtype.
-                The error lists every difference, and no variable has changed.
+            ValueError: If the checkpoint is damaged or does not fit. No variable has changed.
         """
         weights = self.__weights
-        with self.__lock, checkpoint.opened(Path(path), weights.all) as fills, signals_held():
-            weights.overwrite(fills)
-            if self.is_attached:
-                self.__upload()
+        opened = checkpoint.opened(Path(path), weights.all, strict, rename, convert, split_axes)
+        with self.__lock, opened as (fills, loaded), signals_held():
+            # The variables that are not loaded may be newer on the device than on the host.
+            is_attached = self.__has_device_state() if loaded.missing else self.is_attached
+            weights.overwrite({weight: fill for weight, fill in fills.items() if fill})
+            if is_attached:
+                self.__upload(fills if loaded.missing else None)
             weights.flush()
+        return loaded
 
     def stablehlo(self, debug_info: bool = False, *, entry_point: str | None = None) -> str:
         """Return the program as XLA is given it. `debug_info` adds each op's name and scope."""
