@@ -181,7 +181,7 @@ class GPT2:
 
         # A token in another replica's part of the vocabulary is out of range, which gives zeros.
         first = self._rank() * w["wte.weight"].shape[0]
-        x = self._sum(ops.gather(w["wte.weight"], tokens - first))
+        x = self._sum(ops.gather(w["wte.weight"], tokens - first, zero_OOR=True))
         x = (x + ops.gather(w["wpe.weight"], positions)).reshape((sequences * length, -1))
         for i in range(self.config["n_layer"]):
             qkv = self._widen(w, f"h.{i}.attn.c_attn", self._norm(w, f"h.{i}.ln_1", x))

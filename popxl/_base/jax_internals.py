@@ -63,6 +63,13 @@ def lower_unpinned(traced: jax.stages.Traced) -> jax.stages.Lowered:
     return lowered
 
 
+def optimised_program(compiled: Any) -> tuple[bytes, bytes]:
+    """Return XLA's `HloModuleProto` and `BufferAssignmentProto` of an executable."""
+    with _needed("read a compiled program", "Install jax 0.10.2 or 0.12.1, which do."):
+        module = compiled.runtime_executable().hlo_modules()[0].as_serialized_hlo_module_proto()
+        return module, compiled.memory_analysis().serialized_buffer_assignment_proto
+
+
 # Starting JAX's backends.
 
 

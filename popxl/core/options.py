@@ -69,7 +69,6 @@ _TUNING: dict[str, Any] = {
 
 # What would change results on an IPU, with its default and what happens here instead.
 _NOT_HONOURED: dict[str, tuple[Any, str]] = {
-    "enableFloatingPointChecks": (False, "an overflow gives infinity or NaN, and raises nothing"),
     "enableGradientAccumulation": (False, "a run executes the main graph once. Use `ops.repeat`"),
     "accumulationFactor": (1, "a run executes the main graph once. Use `ops.repeat`"),
     "syntheticDataMode": (None, "streams always carry the data that `run` is given"),
@@ -95,6 +94,7 @@ class SessionOptions:
     throwIfLog2ScaleTensorNotInRange: bool = True
     groupNormStridedChannelGrouping: bool = False
     enableStochasticRounding: bool = False
+    enableFloatingPointChecks: bool = False
     partialsTypeMatMuls: str = ""
     enableReplicatedGraphs: bool = False
     replicatedGraphCount: int = 1

@@ -20,7 +20,7 @@ from popxl.lowering.fences import Fences
 
 # Primitives that only wrap a jaxpr, and the parameter that holds it. Nothing differentiates the
 # result, so custom derivatives can go.
-_WRAPPERS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+WRAPPERS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 _ALL_RULES = "JAX primitives"
 
 
@@ -103,8 +103,8 @@ class Evaluator(NamedTuple):
 
     def _apply(self, equation: core.JaxprEqn, operands: Sequence[Any]) -> Sequence[Operand]:
         primitive = equation.primitive
-        if primitive.name in _WRAPPERS:
-            return self._by_equation(equation.params[_WRAPPERS[primitive.name]], operands)
+        if primitive.name in WRAPPERS:
+            return self._by_equation(equation.params[WRAPPERS[primitive.name]], operands)
         for rule in self.rules.get(primitive.name, ()):
             result = fallback.attempt(rule.__name__, self._checked, rule, equation, operands)
             if result is not None:

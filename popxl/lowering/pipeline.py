@@ -9,7 +9,7 @@ Each root is lowered on its own, and `share_state` then makes them agree on the 
 
 import contextlib
 import gc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -17,22 +17,23 @@ from popxl.core.aliasing import Aliases
 from popxl.core.call_graph import callees_first
 from popxl.core.checks.ambiguity import check_ambiguity
 from popxl.core.checks.validation import validate_body, validate_program
-from popxl.core.ir import Body, Buffer, Kind, Program, Slot, Value
+from popxl.core.ir import Body, Buffer, Kind, Node, Program, Slot, Value
 from popxl.core.verify import verify
 from popxl.lowering.dumps import Dumps
 from popxl.lowering.functionalise import sites
 from popxl.lowering.functionalise.bodies import Functionaliser
-from popxl.lowering.functionalise.faults import Bound
+from popxl.lowering.functionalise.faults import Bound, Landmarks
 from popxl.lowering.functionalise.scope import COUNTER, Cursor, Key, Register, Scope, full
 from popxl.lowering.functionalise.survey import Survey
 from popxl.lowering.functionalise.tables import table_spec
+from popxl.lowering.functionalise.watching import Watcher
 from popxl.lowering.replicas.folding import fold_replicas
 from popxl.lowering.replicas.placement import Placement
 from popxl.lowering.replicas.sum_hoisting import hoist_sums
 from popxl.lowering.target import Target
 from popxl.ssa import verify as ssa_verify
 from popxl.ssa.inline import inline_single_calls
-from popxl.ssa.ir import Function, Pass, Temp, varying_in
+from popxl.ssa.ir import Function, Pass, Temp, all_steps, varying_in
 from popxl.ssa.prune import prune
 
 Home = Value | Buffer | Register
@@ -56,7 +57,8 @@ class Lowered:
         reports: What else the host must know: the fault record, the token of the prints, and the
             cursors of the outputs whose number of rows depends on a branch.
         rows: How many rows of each output are always filled.
-        bounds: What the fault record can refer to.
+        landmarks: What the fault record can refer to.
+        is_checked: Whether `enableFloatingPointChecks` was set.
         certain_fault: A bound that every run would break, and the value that would break it.
     """
 
@@ -70,7 +72,8 @@ class Lowered:
     outputs: Sequence[Value]
     reports: Sequence[Key]
     rows: dict[Value, int]
-    bounds: Sequence[Bound]
+    landmarks: Landmarks
+    is_checked: bool
     certain_fault: tuple[Bound, int] | None
 
 
@@ -96,7 +99,12 @@ def lower_roots(program: Program, placement: Placement) -> dict[str | None, Lowe
 
 
 @_collector_paused()
-def lower(program: Program, placement: Placement, root: Body | None = None) -> Lowered:
+def lower(
+    program: Program,
+    placement: Placement,
+    root: Body | None = None,
+    watchers: Mapping[Value, Watcher] | None = None,
+) -> Lowered:
     """Check and lower `root`, by default the main graph. Nothing is changed, and nothing traced."""
     root = root or program.main
     bodies = callees_first(root)
@@ -110,9 +118,21 @@ def lower(program: Program, placement: Placement, root: Body | None = None) -> L
             check_ambiguity(body, aliases[body])
 
     survey = Survey(program, bodies)
-    functionaliser = Functionaliser(program, survey, placement)
-    for body in bodies:
-        functionaliser.add(body, aliases[body])
+
+    def functionalise(
+        watchers: Mapping[Value, Watcher], checked: Collection[Node]
+    ) -> Functionaliser:
+        functionaliser = Functionaliser(program, survey, placement, watchers, checked)
+        for body in bodies:
+            functionaliser.add(body, aliases[body])
+        return functionaliser
+
+    checked: set[Node] = set()
+    if program.options.enableFloatingPointChecks:
+        # Only what a run computes anyway is checked. A gradient that nothing uses may well be NaN.
+        needed = prune(functionalise({}, ()).callees[root].function)
+        checked = {step.node for step in all_steps(needed) if step.node}
+    functionaliser = functionalise(watchers or {}, checked)
     main = functionaliser.callees[root]
 
     written = _homes(main.writes)
@@ -140,7 +160,8 @@ def lower(program: Program, placement: Placement, root: Body | None = None) -> L
         list(survey.outputs),
         reports,
         {stream: survey.fewest[stream] for stream in survey.outputs},
-        functionaliser.bounds,
+        functionaliser.landmarks,
+        bool(checked),
         survey.certain_fault(),
     )
 

@@ -11,6 +11,7 @@ from popxl.core.gradient import STOP, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
+from popxl.lowering.functionalise.index_ranges import IndexRange, takes_indices
 from popxl.lowering.functionalise.storage import patches_with
 from popxl.lowering.replicas.linearity import linear_in
 from popxl.ops._shared.indices import Selection, signed
@@ -83,6 +84,15 @@ def _window(shape: Shape, index: Array, axes: Shape, sizes: Shape, once: bool = 
     return Selection(_window_shape(shape, axes, sizes), positions)
 
 
+def _start_ranges(
+    t: Value, index: Value, *update: Value, axes: Shape, sizes: Shape
+) -> Iterable[IndexRange]:
+    for i, (axis, size) in enumerate(zip(axes, sizes, strict=True)):
+        within = f"the start of a window of length {size} along axis {axis % t.rank} of {t}"
+        yield IndexRange(index, t.shape[axis] - size + 1, within, part=slice(i, None, len(axes)))
+
+
+@takes_indices(_start_ranges)
 @linear_in((0,))
 @repeats_elements
 @define_op(infer=_window_type, check=_check_index, grad=(by_vjp(1), STOP))
@@ -104,6 +114,7 @@ def dynamic_slice(
     return emit(_dynamic_slice, t, index, **_window_attrs(axes, sizes))
 
 
+@takes_indices(_start_ranges)
 @linear_in((0, 2))
 @patches_with(operand=2)
 @define_op(infer=same_as_input, check=_check_update, grad=(by_vjp(1), STOP, by_vjp(1)))

@@ -11,6 +11,7 @@ from popxl.core.gradient import STOP, by_hand, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Spec, define_op
 from popxl.errors import PopartError
+from popxl.lowering.functionalise.index_ranges import IndexRange, along, takes_indices
 from popxl.lowering.replicas.linearity import linear_in
 from popxl.ops._shared.indices import Selection, bounded, one_hot_mask, signed
 from popxl.ops._shared.numbers import as_int
@@ -21,7 +22,7 @@ from popxl.tensor import Tensor
 __all__ = ["gather", "groupedgather", "onehot", "take_along_axis", "tied_gather"]
 
 
-def _gathered(t: Value, indices: Value, *, axis: int, groups: int) -> Spec:
+def _gathered(t: Value, indices: Value, *, axis: int, groups: int, **attrs: Any) -> Spec:
     axis = resolve_axis(axis, t.rank, t)
     if groups > 1 and axis == 0:
         raise PopartError(f"axis 0 of {t} holds the {groups} groups. Gather along a later axis.")
@@ -29,7 +30,7 @@ def _gathered(t: Value, indices: Value, *, axis: int, groups: int) -> Spec:
     return Spec(t.shape[:axis] + taken + t.shape[axis + 1 :], t.dtype)
 
 
-def _check_gather(t: Value, indices: Value, *, axis: int, groups: int) -> None:
+def _check_gather(t: Value, indices: Value, *, axis: int, groups: int, **attrs: Any) -> None:
     require_ints(indices)
     if groups != 1 and not t.shape[:1] == indices.shape[:1] == (groups,):
         raise PopartError(
@@ -43,10 +44,18 @@ def _take(t: Array, indices: Array, axis: int) -> Array:
     return jnp.take(t, bounded(indices, t.shape[axis]), axis, mode="fill", fill_value=0)
 
 
+def _gather_range(
+    t: Value, indices: Value, *, axis: int, groups: int, zero_OOR: bool = False
+) -> list[IndexRange]:
+    way_out = "To get zeros for such an index, use `ops.gather` with `zero_OOR=True`."
+    return [] if zero_OOR else [along(indices, t, axis, way_out)]
+
+
+@takes_indices(_gather_range)
 @linear_in((0,))
 @repeats_elements
 @define_op(infer=_gathered, check=_check_gather, grad=(by_vjp(1), STOP))
-def _gather(t: Array, indices: Array, *, axis: int, groups: int) -> Array:
+def _gather(t: Array, indices: Array, *, axis: int, groups: int, zero_OOR: bool = False) -> Array:
     axis %= t.ndim
     if groups == 1:
         return _take(t, indices, axis)
@@ -62,9 +71,10 @@ def gather(
 ) -> Tensor:
     """Return the slices of `t` at `indices` along `axis`, like `numpy.take`.
 
-    A negative or too large index gives zeros, whatever `zero_OOR` is, and receives no gradient.
+    A negative or too large index gives zeros and receives no gradient. Unless `zero_OOR` is true,
+    `enableFloatingPointChecks` reports it.
     """
-    return groupedgather(t, indices, axis)
+    return groupedgather(t, indices, axis, zero_OOR=zero_OOR)
 
 
 def tied_gather(
@@ -75,7 +85,7 @@ def tied_gather(
     zero_OOR: bool = False,
 ) -> Tensor:
     """The same as `gather`. On an IPU it lays out a table that a matmul also reads."""
-    return groupedgather(t, indices, axis)
+    return groupedgather(t, indices, axis, zero_OOR=zero_OOR)
 
 
 def groupedgather(
@@ -90,9 +100,9 @@ def groupedgather(
 
     With more than one group, axis 0 of both `t` and `indices` is the group, and `axis` counts it.
     """
-    return emit(
-        _gather, t, indices, axis=as_int("axis", axis), groups=as_int("group_size", group_size)
-    )
+    axis, groups = as_int("axis", axis), as_int("group_size", group_size)
+    asked: dict[str, Any] = {"zero_OOR": True} if zero_OOR else {}
+    return emit(_gather, t, indices, axis=axis, groups=groups, **asked)
 
 
 def _taken(t: Value, indices: Value, *, axis: int) -> Spec:
@@ -107,6 +117,7 @@ def _taken(t: Value, indices: Value, *, axis: int) -> Spec:
     return Spec(shape, t.dtype)
 
 
+@takes_indices(lambda t, indices, axis: [along(indices, t, axis)])
 @linear_in((0,))
 @repeats_elements
 @define_op(infer=_taken, grad=(by_vjp(1), STOP))
@@ -149,6 +160,7 @@ def _values_grad(
     return jnp.stack([grad.sum(where=~is_on), grad.sum(where=is_on)]).reshape(values.shape)
 
 
+@takes_indices(lambda t, *others, classes, axis: [IndexRange(t, classes, f"{classes} classes")])
 @define_op(infer=_encoded, check=_check_onehot, grad=(STOP, STOP, by_hand(_values_grad, 0)))
 def _onehot(t: Array, num_classes: Array, values: Array, *, classes: int, axis: int) -> Array:
     off, on = values.ravel()

@@ -14,6 +14,7 @@ from popxl.core.gradient import STOP, Refuse, by_hand
 from popxl.core.ir import Value
 from popxl.core.op import Spec, define_op
 from popxl.errors import PopartError
+from popxl.lowering.functionalise.index_ranges import IndexRange, along, takes_indices
 from popxl.ops._shared.choices import require_one_of
 from popxl.ops._shared.indices import bounded, one_hot_mask, signed
 from popxl.ops._shared.numbers import as_int
@@ -51,6 +52,13 @@ def _loss_attrs(ignore_index: int | None, reduction: str) -> dict[str, Any]:
 
 def _loss_type(probs: Value, labels: Value, reduction: str) -> Spec:
     return Spec(labels.shape if reduction == "none" else (), probs.dtype)
+
+
+def _label_range(
+    scores: Value, labels: Value, *others: Value, ignored: int | None, **attrs: Any
+) -> list[IndexRange]:
+    way_out = "To skip a label, pass it as `ignore_index`."
+    return [along(labels, scores, -1, way_out)._replace(ignored=ignored)]
 
 
 def _at_labels(probs: Array, labels: Array) -> Array:
@@ -102,6 +110,7 @@ def _probs_grad(
     return jnp.where(is_label, slope[..., None], 0)
 
 
+@takes_indices(_label_range)
 @define_op(
     infer=_infer_nll_loss,
     check=lambda probs, labels, **attrs: require_floats(probs),
@@ -157,6 +166,7 @@ def _logits_grad(
     return jnp.where((counted & _is_class(labels, logits))[..., None], errors * slope[..., None], 0)
 
 
+@takes_indices(_label_range)
 @define_op(
     infer=_infer_nll_loss,
     check=lambda logits, labels, **attrs: require_floats(logits),
@@ -208,6 +218,7 @@ def _check_loss_and_grad(
 _IS_A_GRADIENT = Refuse("it computes a gradient itself. Use `ops.nll_loss` with `autodiff`")
 
 
+@takes_indices(_label_range)
 @define_op(
     infer=_infer_loss_and_grad,
     check=_check_loss_and_grad,

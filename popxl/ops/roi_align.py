@@ -11,6 +11,7 @@ from popxl.core.gradient import STOP, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError, PoplibsError
+from popxl.lowering.functionalise.index_ranges import along, takes_indices
 from popxl.lowering.replicas.linearity import linear_in
 from popxl.ops._shared.indices import bounded
 from popxl.ops._shared.numbers import as_int, as_ints, as_number
@@ -57,6 +58,7 @@ def _taps(start: Array, end: Array, length: int, bins: int, samples: int) -> tup
     return jnp.where(jnp.tile(x > length, 2), length, indices), weights
 
 
+@takes_indices(lambda t, rois, batch_index, **attrs: [along(batch_index, t, 0)])
 @linear_in((0,))
 @define_op(infer=_pooled, check=_check_roi_align, grad=(by_vjp(1, 2), STOP))
 def _roi_align(

@@ -8,6 +8,7 @@ from popxl._build.emit import emit
 from popxl.core.gradient import STOP, by_hand
 from popxl.core.ir import Value
 from popxl.core.op import define_op
+from popxl.lowering.functionalise.index_ranges import along, takes_indices
 from popxl.lowering.functionalise.storage import patches_with
 from popxl.lowering.replicas.linearity import linear_in
 from popxl.ops._shared.numbers import as_int
@@ -39,6 +40,7 @@ def _values_grad(grad: Array, t: Any, indices: Array, values: Any, *, axis: int)
     return Destinations(values.shape, indices, axis).read(grad)
 
 
+@takes_indices(lambda t, indices, values, axis: [along(indices, t, axis)])
 @linear_in((0, 2))
 @patches_with(operand=2)
 @define_op(

@@ -10,6 +10,7 @@ from popxl.core.gradient import STOP, Chosen, Computed, by_hand
 from popxl.core.ir import Node, Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
+from popxl.lowering.functionalise.index_ranges import IndexRange, takes_indices
 from popxl.lowering.functionalise.storage import patches_with
 from popxl.ops._shared.choices import require_one_of
 from popxl.ops._shared.numbers import as_int
@@ -126,6 +127,13 @@ def _saving_for_ties(formula: Any, operand: int) -> Chosen:
     return Chosen(choose)
 
 
+def _index_range(data: Value, indices: Value, *initial: Value, **attrs: Any) -> list[IndexRange]:
+    axis = attrs["layout"].axis % data.rank
+    size = _infer(data, indices, *initial, **attrs).shape[axis]
+    return [IndexRange(indices, size, f"axis {axis} of the result, whose length is {size}")]
+
+
+@takes_indices(_index_range)
 @patches_with(operand=0)
 @define_op(
     infer=_infer,

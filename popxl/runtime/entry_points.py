@@ -1,6 +1,6 @@
 """What a Session can run: the main graph and the entry points, each compiled on its own."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,9 +10,10 @@ from jax.sharding import Mesh
 from popxl._base.jax_internals import direct_call
 from popxl.core.ir import Program
 from popxl.lowering.entry import Entry
+from popxl.lowering.functionalise.faults import first_fault
 from popxl.lowering.functionalise.scope import Cursor, Register
 from popxl.lowering.pipeline import Lowered
-from popxl.runtime.compile.compiler import obtain_executable
+from popxl.runtime.compile.compiler import Executable, obtain_executable
 from popxl.runtime.devices.workspace import workspace_for
 from popxl.runtime.distributed.processes import for_local_replicas
 from popxl.runtime.streams import HostStreams
@@ -34,9 +35,11 @@ class EntryPoint:
         fault_record: The position of the fault record among the results, if there is one.
     """
 
-    def __init__(self, program: Program, entry: Entry) -> None:
+    def __init__(
+        self, program: Program, entry: Entry, executable: Executable | None = None
+    ) -> None:
         self.entry, self.lowered = entry, entry.lowered
-        self.executable = obtain_executable(program, entry)
+        self.executable = executable or obtain_executable(program, entry)
         self.streams = HostStreams(program, entry)
         lowered, mesh = entry.lowered, entry.mesh
 
@@ -56,6 +59,13 @@ class EntryPoint:
         reports = {key: len(lowered.outputs) + i for i, key in enumerate(lowered.reports)}
         self.fault_record = reports.get(Register.FAULT)
         self._rows_and_cursors = [(n, reports.get(Cursor(s))) for s, n in lowered.rows.items()]
+
+    def fault_in(self, results: Sequence[Any], consequence: str) -> Exception | None:
+        """Return the error for the fault that the run which gave `results` recorded."""
+        if self.fault_record is None or not results:
+            return None
+        records, lowered = results[self.fault_record].tolist(), self.lowered
+        return first_fault(records, lowered.landmarks, consequence, lowered.is_checked)
 
     def rows_stored(self, arrays: list[np.ndarray]) -> list[int | np.ndarray]:
         """Return, for each output of the run that gave `arrays`, how many rows it filled."""

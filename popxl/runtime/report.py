@@ -41,10 +41,10 @@ class Report:
         rows = {
             "Placement": f"{self.placement} ({self.device})",
             "Executable": f"{source} in {self.compile_seconds:.2f} s",
-            "One run": _with_prefix(self.flops, "FLOP"),
-            "Variables": _with_prefix(self.variable_bytes, "B"),
-            "Remote buffers": _with_prefix(self.remote_buffer_bytes, "B"),
-            "Temporaries": _with_prefix(self.temporary_bytes, "B"),
+            "One run": with_prefix(self.flops, "FLOP"),
+            "Variables": with_prefix(self.variable_bytes, "B"),
+            "Remote buffers": with_prefix(self.remote_buffer_bytes, "B"),
+            "Temporaries": with_prefix(self.temporary_bytes, "B"),
         }
         return "\n".join(f"{label:16}{text}" for label, text in rows.items())
 
@@ -70,7 +70,8 @@ def report_on(entry: Entry, executable: Executable) -> Report:
     )
 
 
-def _with_prefix(amount: float, unit: str) -> str:
+def with_prefix(amount: float, unit: str) -> str:
+    """Return `amount` to three digits, as in "1.5 MB"."""
     prefixes = ["", "k", "M", "G", "T", "P", "E"]
     while amount >= 999.5 and len(prefixes) > 1:
         amount /= 1000

@@ -14,7 +14,7 @@ from popxl.lowering.pipeline import Home
 from popxl.runtime.devices.workspace import Workspace
 from popxl.runtime.entry_points import EntryPoint
 from popxl.runtime.signals import SignalGate
-from popxl.runtime.state.device_state import DeviceState
+from popxl.runtime.state.device_state import DeviceState, copies_of
 
 _NOTHING_RAN = "Nothing has run, and no state has changed."
 _RESTORE = "The host copies are as last downloaded, and `Session.weights_from_host` restores them."
@@ -23,6 +23,7 @@ _PARTLY_RAN = (
     f"by `Session.weights_to_host`, and not on leaving the `with` block. {_RESTORE}"
 )
 _ONLY_READ = "This run writes no variable or remote buffer, so none is partly updated."
+_UNDONE = "The run has been undone, so `Session.watch` can repeat it and show any tensor."
 
 _log = Logger("session")
 
@@ -51,6 +52,8 @@ class Runner:
         self._unread: Sequence[Any] = ()
         # What a fault may have partly updated, and no run has written since.
         self._suspect: frozenset[Home] = frozenset()
+        # With `enableFloatingPointChecks`, the state from before the run, until that has ended.
+        self._backup: list[Any] | None = None
         self.condition = ABSENT
 
     def run(
@@ -59,7 +62,7 @@ class Runner:
         """Return what `read` makes of the outputs and then the reports, once the run has ended."""
         refuse_forked_child()
         if point.may_fail_early:
-            _refuse_certain_failure(point)
+            refuse_certain_failure(point)
         state, gate, workspace = self._state, self._gate, point.workspace
         if workspace:
             self._workspaces.add(workspace)
@@ -71,6 +74,7 @@ class Runner:
                 self._last = point
             if self._suspect and self.condition is SOUND:
                 self._suspect = frozenset()
+            self._backup = copies_of(state.written) if point.lowered.is_checked else None
             self.condition = UNKNOWN
             self._note_run()
             state.written, self._unread = point.call(state.written, state.read, inputs)
@@ -81,7 +85,7 @@ class Runner:
             arrays = []
             for result in self._unread:
                 arrays.append(read(result))
-            if point.fault_record is None and not self._suspect:
+            if point.fault_record is None and not self._suspect and not self._backup:
                 self._unread, self.condition = (), SOUND
             elif fault := self._conclude(point, arrays):
                 raise fault
@@ -96,8 +100,15 @@ class Runner:
 
     def _conclude(self, point: EntryPoint, results: Sequence[Any]) -> Exception | None:
         """Note that a run has ended, and return the error for its fault."""
-        fault = _fault_in(point, results)
-        self._suspect = self._suspect | point.writes if fault else self._suspect - point.writes
+        backup, self._backup = self._backup, None
+        consequence = _PARTLY_RAN if point.writes else _ONLY_READ
+        fault = point.fault_in(results, consequence if backup is None else _UNDONE)
+        if not fault:
+            self._suspect -= point.writes
+        elif backup is None:
+            self._suspect |= point.writes
+        else:
+            self._state.written = backup
         self._unread, self.condition = (), FAULTED if self._suspect else SOUND
         return fault
 
@@ -118,6 +129,7 @@ class Runner:
         self._state.release()
         for workspace in self._workspaces:
             workspace.release()
+        self._backup = None
         self._unread, self.condition = (), ABSENT
 
     def require_state(self, opening: str = "After an earlier failure, the") -> None:
@@ -126,7 +138,7 @@ class Runner:
             raise PopartRuntimeError(f"{opening} state on the device is lost. {_RESTORE}")
 
 
-def _refuse_certain_failure(point: EntryPoint) -> None:
+def refuse_certain_failure(point: EntryPoint) -> None:
     """Raise the error that the run could not avoid, while the state is still whole."""
     if point.lowered.certain_fault:
         bound, value = point.lowered.certain_fault
@@ -139,16 +151,6 @@ def _refuse_certain_failure(point: EntryPoint) -> None:
             f"A run needs {point.host_bytes:,} bytes for temporaries and outputs, which cannot be "
             f"allocated. {_NOTHING_RAN}"
         ) from None
-
-
-def _fault_in(point: EntryPoint, results: Sequence[Any]) -> Exception | None:
-    """Return the error for the first fault that a replica recorded."""
-    if point.fault_record is not None and results:
-        for number, value in results[point.fault_record].tolist():
-            if number:
-                consequence = _PARTLY_RAN if point.writes else _ONLY_READ
-                return point.lowered.bounds[number - 1].broken_by(value, consequence)
-    return None
 
 
 def _have_data(arrays: Sequence[Any]) -> bool:

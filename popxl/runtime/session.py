@@ -20,6 +20,8 @@ from popxl.core.op import Shape
 from popxl.ir import Ir
 from popxl.lowering.entry import leading_axes, tracing_settings
 from popxl.lowering.pipeline import lower_roots
+from popxl.runtime.debug.debugger import Debugger
+from popxl.runtime.debug.profile import Profile
 from popxl.runtime.devices.info import DeviceInfo, acquire, device_for, require_compatible
 from popxl.runtime.devices.selection import select_devices
 from popxl.runtime.entry_points import EntryPoints
@@ -87,6 +89,7 @@ class Session:
         state = DeviceState([point.entry for point in points])
         self.__weights = Weights(program, {home for p in points for home in p.writes}, state)
         self.__runner = Runner(state, self.__weights.note_run)
+        self.__debugger = Debugger(program, points, state)
         self.__leading = leading_axes(program.main.transfers, program.local_replicas)
         if self.__weights.read_only:
             _log.info(
@@ -357,6 +360,37 @@ class Session:
         """Return the placement, the compile time, and the arithmetic and memory of a run."""
         point = self.__entry_points[entry_point]
         return report_on(point.entry, point.executable)
+
+    def watch(
+        self,
+        tensors: Iterable[Tensor | str] | Tensor | str,
+        inputs: h2dStreamBufferMaps | None = None,
+        *,
+        entry_point: str | None = None,
+    ) -> dict[Any, list[np.ndarray]]:
+        """Return what tensors of any graph would hold in the next `run`. No state changes.
+
+        `result[tensor][replica][i]` is the value of the `i`-th time that the tensor was computed.
+        A tensor can be given by its `name` or `id` too. A new set of tensors is compiled first.
+        """
+        point = self.__entry_points[entry_point]
+        with self.__lock:
+            if not self.__has_device_state():
+                raise _not_attached("watch")
+            return self.__debugger.watch(point, tensors, inputs)
+
+    def profile(
+        self, inputs: h2dStreamBufferMaps | None = None, *, entry_point: str | None = None
+    ) -> Profile:
+        """Return the time and temporary memory of a run, by name scope and by source line.
+
+        This runs twice, on copies of the state, so no state changes. The first call compiles.
+        """
+        point = self.__entry_points[entry_point]
+        with self.__lock:
+            if not self.__has_device_state():
+                raise _not_attached("profile")
+            return self.__debugger.profile(point, inputs)
 
     def _set_device(self, device: DeviceInfo) -> None:
         """Use `device` from the next entry on."""

@@ -78,6 +78,12 @@ def test_only_active_checkpoints_are_written(monkeypatch, tmp_path, variable, op
     assert files(tmp_path) == [f"{check}_{k}.dot" for check in written for k in ("", "1")]
 
 
+def test_a_tilde_in_the_folder_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    small_ir().dot_checkpoint("check", "~/dots")
+    assert files(tmp_path) == ["home/dots/check_.dot", "home/dots/check_1.dot"]
+
+
 def test_names_never_steer_a_path(tmp_path):
     small_ir("../up").dot_checkpoint("../a\\b\n", tmp_path / "inner")
     assert files(tmp_path) == ["inner/.._a_b__.dot", "inner/.._a_b__1.dot"]

@@ -32,7 +32,7 @@ def test_tuning_is_stored_silently_and_per_ir(capfd):
 @pytest.mark.parametrize(
     ("name", "warning"),
     [
-        ("enableFloatingPointChecks", "raises nothing"),
+        ("enableGradientAccumulation", "Use `ops.repeat`"),
         ("enableEngineCashing", "Did you mean `enableEngineCaching`"),
         ("turbo", "unknown"),
     ],

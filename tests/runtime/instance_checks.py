@@ -155,6 +155,26 @@ def entry_points_share_their_state():
     assert_array_equal(session.get_tensor_data(total), [2, 4, 6, 8])
 
 
+def the_debugger_sees_every_instance():
+    ir = popxl.Ir("popdist")
+    ir._pb_ir.getSessionOptions().enableFloatingPointChecks = True
+    with ir.main_graph, popxl.in_sequence():
+        stream, x = load(np.float32(0))
+        total = popxl.variable(0.0)
+        with popxl.name_scope("roots"):
+            root = ops.sqrt(x)
+        total += collectives.replicated_all_reduce(root)
+    data = np.float32([1, 4, 9, -1])
+    with popxl.Session(ir, placement="folded") as session:
+        with assert_raises_regex(popart.exception, "(?s)`sqrt` .* NaN.*on replica 3, in the scope"):
+            session.run({stream: data[OWN]})
+        roots = session.watch([root], {stream: data[OWN]})[root]
+        assert_array_equal(roots, np.float32([[1], [2], [3], [np.nan]])[OWN])
+        assert session.profile({stream: abs(data)[OWN]}).by_scope["roots"].seconds > 0
+        session.run({stream: abs(data)[OWN]})
+    assert session.get_tensor_data(total) == 7
+
+
 def an_instance_that_has_ended_is_reported():
     ir, _, offsets, _ = lookup()
     session = popxl.Session(ir).__enter__()
@@ -176,6 +196,7 @@ if __name__ == "__main__":
         streams_may_be_empty,
         entry_points_share_their_state,
         a_fault_in_one_raises_in_all,
+        the_debugger_sees_every_instance,
         the_cache_is_shared,
         calls_that_differ_are_reported,
         the_instances_lock_together_or_not_at_all,

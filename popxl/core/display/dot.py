@@ -32,7 +32,7 @@ def checkpoint(program: Program, check: str) -> None:
     checks = {*program.options.dotChecks, *os.environ.get(CHECKS_VARIABLE, "").split(":")}
     if {name.upper() for name in checks if name}.isdisjoint({check.upper(), "ALL"}):
         return
-    folder = Path(program.options.logDir)
+    folder = Path(program.options.logDir).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     stem = "".join(c if c.isprintable() and c not in "/\\" else "_" for c in check)
     for position, body in enumerate(program.bodies.values()):

@@ -1,6 +1,6 @@
 """Removing mutation: each body becomes a pure function, with what it writes as extra results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +10,16 @@ from jax import Array
 from popxl.core import builtins
 from popxl.core.aliasing import Aliases
 from popxl.core.checks.validation import blame, unwritable
-from popxl.core.ir import Body, Mode, Node, Program, Value
+from popxl.core.ir import Body, Kind, Mode, Node, Program, Value
 from popxl.core.op import Forward, Op, OpTable
 from popxl.core.options import Option, SessionOptions
-from popxl.lowering.functionalise import faults, rounding, sites, tables
+from popxl.lowering.functionalise import checks, faults, rounding, sites, tables
 from popxl.lowering.functionalise.guards import GUARDED, NEEDS_A_GUARD
 from popxl.lowering.functionalise.printing import PRINTING_OPS, SHOW
 from popxl.lowering.functionalise.scope import COUNTER, FLAG, Cursor, Register, Scope, full
 from popxl.lowering.functionalise.storage import Storage
 from popxl.lowering.functionalise.survey import Survey, constant_integer
+from popxl.lowering.functionalise.watching import Watcher, message_for
 from popxl.lowering.replicas.collectives import COLLECTIVES, Group, Receives
 from popxl.lowering.replicas.placement import Placement
 from popxl.ssa.ir import Temp, primitive
@@ -32,13 +33,24 @@ class Functionaliser:
     """Functionalises the bodies of one program. A body's callees must have been added before it.
 
     Attributes:
-        bounds: What the functions check during a run. The fault record numbers them from 1.
+        watchers: The values to send to the host, each time that they are computed.
+        checked: The nodes that get the checks of `enableFloatingPointChecks`.
+        landmarks: What the fault record can refer to. It numbers them from 1.
     """
 
-    def __init__(self, program: Program, survey: Survey, placement: Placement) -> None:
+    def __init__(
+        self,
+        program: Program,
+        survey: Survey,
+        placement: Placement,
+        watchers: Mapping[Value, Watcher],
+        checked: Collection[Node] = (),
+    ) -> None:
         self.program, self.survey, self.placement = program, survey, placement
+        self.watchers, self.checked = watchers, checked
+        self.fault_record = checks.record_for(survey.root) if checked else faults.FAULT_RECORD
         self.callees: dict[Body, sites.Callee] = {}
-        self.bounds: list[faults.Bound] = []
+        self.landmarks: list[faults.Bound | Node] = []
 
     def add(self, body: Body, aliases: Aliases) -> None:
         """Functionalise `body` into `callees`."""
@@ -61,11 +73,14 @@ class _BodyPass:
         self._is_masked = body in whole.survey.conditional
 
     def run(self) -> sites.Callee:
-        scope, body = self._scope, self._body
+        scope, body, watchers = self._scope, self._body, self._whole.watchers
+        self._watch([v for v in watchers if v.kind is not Kind.RESULT and body.can_use(v)])
         for node in body.nodes:
             scope.node = node
             if node.mode is not Mode.VIEW:
                 _RULES.get(node.op, _BodyPass._compute)(self, node)
+            if watchers:
+                self._watch([value for value in node.outputs if value in watchers])
         outputs = [self._storage.read(value) for value in body.outputs]
         self._storage.flush()
 
@@ -78,9 +93,12 @@ class _BodyPass:
 
     def _compute(self, node: Node) -> None:
         op, operands = node.op, self._operands(node)
+        given, is_checked = operands, node in self._whole.checked
         self._check_operand(node)
+        if is_checked:
+            self._check_all(checks.of_indices(self._scope, node, operands))
         if printing := PRINTING_OPS.get(op):
-            self._show(node, printing.show, operands[0])
+            self._show(printing.show, operands[0], node.attrs)
         if receives := COLLECTIVES.get(op):
             group = self._group(node, communicates=receives is not Receives.RANK)
             operands = group.exchange(receives, operands[0], node.attrs.get("reduction"))
@@ -90,10 +108,14 @@ class _BodyPass:
         updated = () if op.updates is None else node.written
         types = node.outputs + updated
         if self._is_masked and op in NEEDS_A_GUARD:
-            attrs = {"op": op, "attrs": attrs, "results": len(types)}
-            results = self._scope.emit_all(GUARDED, (self._active(), *operands), types, attrs)
+            guard = {"op": op, "attrs": attrs, "results": len(types)}
+            results = self._scope.emit_all(GUARDED, (self._active(), *operands), types, guard)
         else:
             results = self._scope.emit_all(op, operands, types, attrs)
+        if is_checked and receives in (Receives.REDUCED, Receives.SCATTERED):
+            self._check_all(checks.of_reduction(self._scope, node, group, given[0], results[0]))
+        elif is_checked:
+            self._check_all(checks.of_results(self._scope, node, op, attrs, operands, results))
         for value, result in zip(node.outputs, results, strict=False):
             self._storage.define(value, result)
         for value in updated:
@@ -106,7 +128,7 @@ class _BodyPass:
         return tuple(operands)
 
     def _site(self, node: Node) -> None:
-        callees = [self._whole.callees[body] for body in node.callees]
+        callees = self._callees(node)
         arguments = [self._read(node.arguments(i)) for i in range(len(callees))]
         if node.op is builtins.CALL:
             result = sites.call(self._scope, callees[0], arguments[0])
@@ -127,6 +149,15 @@ class _BodyPass:
             if i in result.inputs or not overwritten.isdisjoint(roots):
                 self._overwrite(node, node.inputs[i], result.inputs.get(i, arguments[0][i]))
                 overwritten.update(roots)
+
+    def _callees(self, site: Node) -> list[sites.Callee]:
+        whole = self._whole
+        callees = [whole.callees[body] for body in site.callees]
+        if not whole.checked:
+            return callees
+        whole.landmarks.append(site)
+        number = len(whole.landmarks) if site in whole.checked else None
+        return [checks.leaving_a_trail(self._scope, callee, site, number) for callee in callees]
 
     def _host_load(self, node: Node) -> None:
         table, cursor, _ = self._next_transfer(node)
@@ -187,8 +218,17 @@ class _BodyPass:
         operands = [table, index, self._storage.read(t), *([allowed] if allowed else [])]
         return self._scope.emit(write, *operands, out=table)
 
-    def _show(self, node: Node, show: Callable[..., None], x: Temp) -> None:
-        attrs = {"show": show, "attrs": node.attrs, "fold": self._whole.placement.fold}
+    def _watch(self, values: list[Value]) -> None:
+        whole = self._whole
+        for value in values:
+            content = self._storage.read(value)
+            show, message = message_for(
+                whole.watchers[value], self._scope, whole.placement, content
+            )
+            self._show(show, message, {})
+
+    def _show(self, show: Callable[..., None], x: Temp, attrs: dict[str, Any]) -> None:
+        attrs = {"show": show, "attrs": attrs, "fold": self._whole.placement.fold}
         token = self._scope.read(Register.PRINTS, COUNTER)
         (token,) = self._scope.emit_all(SHOW, (token, self._active(), x), (token,), attrs)
         self._scope.write(Register.PRINTS, token)
@@ -209,10 +249,14 @@ class _BodyPass:
                 return self._check(self._storage.read(operand), bound)
         return None
 
+    def _check_all(self, found: checks.Checks) -> None:
+        for value, bound in found:
+            self._check(value, bound)
+
     def _check(self, value: Temp, bound: faults.Bound) -> Temp:
-        self._whole.bounds.append(bound)
-        record = self._scope.read(Register.FAULT, faults.FAULT_RECORD)
-        attrs = {"number": len(self._whole.bounds), "allowed": bound.allowed}
+        self._whole.landmarks.append(bound)
+        record = self._scope.read(Register.FAULT, self._whole.fault_record)
+        attrs = {"number": len(self._whole.landmarks), "allowed": bound.allowed}
         record, allowed = self._scope.emit_all(
             faults.check, (record, self._active(), value), (record, FLAG), attrs
         )

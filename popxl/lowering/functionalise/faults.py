@@ -1,6 +1,6 @@
 """What can go wrong during a run. The program records the first fault as a value; `run` raises."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -15,7 +15,9 @@ from popxl.errors import ApplicationRuntimeError, PopartRuntimeError
 from popxl.ssa.ir import primitive
 
 # The number of the first `Bound` that was broken, counted from 1, and the value that broke it.
+# With `enableFloatingPointChecks` a trail follows: the number and iteration of each site.
 FAULT_RECORD = Spec((2,), dtypes.int64)
+NOT_A_LOOP = -1
 
 _LOG2_SCALES = OpTable[int]("log2 scales")
 
@@ -37,6 +39,51 @@ class Bound:
     def broken_by(self, value: int, consequence: str) -> Exception:
         """Return the error for the integer being `value`."""
         return self.error(f"{self.node}: {self.describe(value)} {consequence}")
+
+
+# What the numbers in a fault record stand for. Within a graph, they rise in the order of its nodes.
+Landmarks = Sequence[Bound | Node]
+
+
+def first_fault(
+    records: Sequence[list[int]], landmarks: Landmarks, consequence: str, is_located: bool
+) -> Exception | None:
+    """Return the error for the replicas' `records`. If `is_located`, it says where and when."""
+    faulted = [replica for replica, record in enumerate(records) if record[0]]
+    if not faulted:
+        return None
+    # A fault can spread through a collective, so the cause is the one that came first.
+    first = min(faulted, key=lambda r: _moment(records[r])) if is_located else faulted[0]
+    number, value, *_ = records[first]
+    bound = landmarks[number - 1]
+    assert isinstance(bound, Bound)
+    if not is_located:
+        return bound.broken_by(value, consequence)
+
+    others = sum(_moment(records[r]) == _moment(records[first]) for r in faulted) - 1
+    lines = [f"on replica {first}{f' and {others} more' * bool(others)}{_in_scope(bound.node)}"]
+    for site, iteration in reversed(_trail(records[first])):
+        node = landmarks[site - 1]
+        assert isinstance(node, Node)
+        graphs = " or ".join(f"'{body.name}'" for body in node.callees)
+        when = "" if iteration == NOT_A_LOOP else f"iteration {iteration} of "
+        lines.append(f"in {when}{node}, which runs {graphs}{_in_scope(node)}")
+    where = "".join(f"\n  {line}" for line in lines)
+    return bound.error(f"{bound.node}: {bound.describe(value)}{where}\n{consequence}")
+
+
+def _trail(record: list[int]) -> list[tuple[int, int]]:
+    """Return each site and its iteration, from the outermost in."""
+    return [pair for pair in zip(record[2::2], record[3::2], strict=True) if pair[0]]
+
+
+def _moment(record: list[int]) -> list[tuple[int, int]]:
+    """Return a key that sorts faults by when they arose."""
+    return [*_trail(record), (record[0], NOT_A_LOOP)]
+
+
+def _in_scope(node: Node) -> str:
+    return f", in the scope '{node.origin.scope[:-1]}'" if node.origin.scope else ""
 
 
 def operand_bound(node: Node, program: Program) -> tuple[Value, Bound] | None:
@@ -101,4 +148,7 @@ def check(
     value = value.reshape(()).astype(jnp.int64)
     holds = (allowed.start <= value) & (value < allowed.stop)
     is_first_fault = active & ~holds & (record[0] == 0)
-    return jnp.where(is_first_fault, jnp.stack([jnp.int64(number), value]), record), active & holds
+    fault = jnp.stack([jnp.int64(number), value])
+    if record.size > fault.size:
+        fault = jnp.pad(fault, (0, record.size - fault.size))
+    return jnp.where(is_first_fault, fault, record), active & holds

@@ -49,8 +49,7 @@ def obtain_executable(program: Program, entry: Entry) -> Executable:
         optimise(entry.lowered, entry.target)
     if compiled is None:
         _log.info("Starting compilation")
-        with shown_if_slow("Compiling"):
-            compiled = _compile(entry, will_be_saved=cache is not None)
+        compiled = _compile(entry, will_be_saved=cache is not None)
         if cache:
             _save(cache, compiled)
     return Executable(compiled, cache_hit, time.perf_counter() - start)
@@ -62,9 +61,16 @@ def _compile(entry: Entry, will_be_saved: bool) -> jax.stages.Compiled:
         # What JAX loads from its own cache does not survive being serialized again. A name that
         # was never used makes it compile.
         name = f"popxl_{uuid.uuid4().hex}"
-    with tracing_settings(entry.target):
+    return compile_as(name, entry).compiled
+
+
+def compile_as(name: str, entry: Entry) -> Executable:
+    """Compile `entry` as an XLA module of the given name, without popxl's cache."""
+    start = time.perf_counter()
+    with shown_if_slow("Compiling"), tracing_settings(entry.target):
         traced = entry.trace(name)
-        return lower_unpinned(traced).compile(entry.target.xla_options(traced.jaxpr.jaxpr))
+        compiled = lower_unpinned(traced).compile(entry.target.xla_options(traced.jaxpr.jaxpr))
+    return Executable(compiled, False, time.perf_counter() - start)
 
 
 def _load(cache: CacheEntry, entry: Entry) -> jax.stages.Compiled | None:

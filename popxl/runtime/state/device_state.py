@@ -66,6 +66,14 @@ class DeviceState:
             [None] * len(arrays) for arrays in (self.written, self.read, self._idle)
         )
 
+    def __contains__(self, state: State) -> bool:
+        return state.home in self._states
+
+    def array(self, state: State) -> Array:
+        """Return the array that holds `state` now."""
+        arrays, index = self._locate(state)
+        return arrays[index]
+
     def _locate(self, state: State) -> tuple[list[Any], int]:
         index = self._positions[state.home]
         for arrays in (self.written, self.read):
@@ -159,6 +167,18 @@ class DeviceState:
         job.exchange(f"download '{weight.value.name}'")
         dtype = state.temp.dtype._native
         return lambda replica: job.broadcast(own_content(replica), shape[len(slot) :], dtype)
+
+
+def copies_of(arrays: Sequence[Array]) -> list[Array]:
+    """Return copies that a run can consume, or that outlive a run which consumes `arrays`."""
+
+    def copy(array: Array) -> Array:
+        parts = [shard.data for shard in array.addressable_shards]
+        blocks = [jax.device_put(part, part.sharding, may_alias=False) for part in parts]
+        return jax.make_array_from_single_device_arrays(array.shape, array.sharding, blocks)
+
+    with jax.enable_x64(True):
+        return jax.block_until_ready([copy(array) for array in arrays])
 
 
 def _home_of(weight: Weight) -> Home:

@@ -1,0 +1,154 @@
+"""What `enableFloatingPointChecks` adds: a check of each op, and a trail that leads to the fault.
+
+A graph does not know who runs it, so the trail is laid on the way out, like a traceback. Each site
+under which the fault arose puts its own number and its iteration in front of what is there:
+
+    [bound, value, 0, 0, 0, 0]  ->  [bound, value, call, -1, 0, 0]  ->  [..., repeat, 7, call, -1]
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from popxl import dtypes
+from popxl.core import builtins
+from popxl.core.call_graph import callees_first
+from popxl.core.ir import Body, Node, Value
+from popxl.core.op import Op, Spec
+from popxl.errors import ApplicationRuntimeError
+from popxl.lowering.functionalise import non_finite
+from popxl.lowering.functionalise.faults import FAULT_RECORD, NOT_A_LOOP, Bound
+from popxl.lowering.functionalise.index_ranges import INDEX_RULES, IndexRange, first_out_of_range
+from popxl.lowering.functionalise.non_finite import SEVERITY
+from popxl.lowering.functionalise.scope import Register, Scope, full
+from popxl.lowering.functionalise.sites import Callee
+from popxl.lowering.replicas.collectives import Group
+from popxl.ssa.ir import CALL, Temp, primitive
+
+_INTEGER = Spec((), dtypes.int64)
+
+# An integer that a step computes, and the bound that it is to keep.
+Checks = Iterator[tuple[Temp, Bound]]
+
+
+def record_for(root: Body) -> Spec:
+    """Return the type of a fault record with room for the longest trail."""
+    depths: dict[Body, int] = {}
+    for body in callees_first(root):
+        depths[body] = max((depths[callee] + 1 for callee in body.callees), default=0)
+    return FAULT_RECORD._replace(shape=(FAULT_RECORD.shape[0] + 2 * depths[root],))
+
+
+def of_indices(scope: Scope, node: Node, operands: Sequence[Temp]) -> Checks:
+    """Yield the checks that the indices among the `operands` of `node` are in range."""
+    rule = INDEX_RULES.get(node.op)
+    for expected in rule(*node.inputs, **node.attrs) if rule else ():
+        if expected.indices.nelms:
+            index = scope.emit(
+                first_out_of_range,
+                operands[node.inputs.index(expected.indices)],
+                size=expected.size,
+                ignored=expected.ignored,
+                part=expected.part,
+                out=_INTEGER,
+            )
+            yield index, _index_bound(node, expected)
+
+
+def of_results(
+    scope: Scope,
+    node: Node,
+    op: Op,
+    attrs: dict[str, Any],
+    operands: Sequence[Temp],
+    results: Sequence[Temp],
+) -> Checks:
+    """Yield the check that `op`, which computes `node`, made no NaN or infinity."""
+    if op.write_back is None and any(map(_is_inexact, results)):
+        use = {"op": op, "attrs": attrs, "operands": len(operands)}
+        (made,) = scope.emit_all(non_finite.severity_made, [*operands, *results], [SEVERITY], use)
+        yield made, _finite_bound(node)
+
+
+def of_reduction(scope: Scope, node: Node, group: Group, operand: Temp, result: Temp) -> Checks:
+    """Like `of_results`, for a collective, whose operands are those of the whole group."""
+    if _is_inexact(result):
+        given = group.reduce(scope.emit(non_finite.severity, operand, out=SEVERITY), "max")
+        made = scope.emit(non_finite.severity_beyond, result, given, out=SEVERITY)
+        yield made, _finite_bound(node)
+
+
+def _is_inexact(typed: Temp | Value) -> bool:
+    return typed.dtype.is_floating_point or typed.dtype.is_complex
+
+
+def _index_bound(node: Node, expected: IndexRange) -> Bound:
+    def describe(index: int) -> str:
+        problem = f"'{expected.indices.name}' holds the index {index}, which is out of range"
+        return f"{problem} for {expected.within}. {expected.way_out}".rstrip()
+
+    return Bound(node, range(expected.size), ApplicationRuntimeError, describe)
+
+
+def _finite_bound(node: Node) -> Bound:
+    results = " or ".join(repr(v.id) for v in node.outputs if _is_inexact(v))
+    dtype = next((v.dtype.name for v in (*node.outputs, *node.written) if _is_inexact(v)), "")
+
+    def describe(severity: int) -> str:
+        if severity == non_finite.NAN:
+            return f"it made a NaN in {results}, from the operands {list(node.inputs)}."
+        return (
+            f"it overflowed {dtype}, and made an infinity in {results} from the finite operands "
+            f"{list(node.inputs)}."
+        )
+
+    return Bound(node, range(non_finite.INFINITE), ApplicationRuntimeError, describe)
+
+
+class _Iteration(NamedTuple):
+    """The key of the counter of a loop's iterations."""
+
+    loop: Node
+
+
+@primitive
+def _extend_trail(before: Array, after: Array, iteration: Array, *, site: int) -> Array:
+    (head,) = FAULT_RECORD.shape
+    extended = jnp.concatenate([after[:head], jnp.stack([site, iteration]), after[head:-2]])
+    return jnp.where(before[0] != after[0], extended, after)
+
+
+@primitive
+def _next(iteration: Array) -> Array:
+    return iteration + 1
+
+
+def leaving_a_trail(outer: Scope, callee: Callee, site: Node, number: int | None) -> Callee:
+    """Return `callee` as `site`, which is about to be added to `outer`, is to run it.
+
+    A site whose results nothing uses has no `number`. Its faults are dropped, and so is the site.
+    """
+    if Register.FAULT not in callee.writes:
+        return callee
+    scope, function = Scope(), callee.function
+    scope.node = site
+    given = [scope.read(*pair) for pair in zip(callee.reads, function.params, strict=True)]
+    results = scope.emit_all(CALL, given, function.results, {}, (function,))
+    written = dict(zip(callee.writes, results, strict=False))
+    after = written.pop(Register.FAULT)
+    if number is not None:
+        if site.op is builtins.CALL or site.op is builtins.CONDITIONAL:
+            iteration = full(scope, _INTEGER, NOT_A_LOOP)
+        else:
+            outer.current[_Iteration(site)] = full(outer, _INTEGER, 0)
+            iteration = scope.read(_Iteration(site), _INTEGER)
+            written[_Iteration(site)] = scope.emit(_next, iteration, out=_INTEGER)
+        before = scope.current[Register.FAULT]
+        written[Register.FAULT] = scope.emit(
+            _extend_trail, before, after, iteration, site=number, out=after
+        )
+    outputs = [*written.values(), *results[len(callee.writes) :]]
+    wrapper = scope.finish(function.name, list(scope.params.values()), outputs)
+    return Callee(callee.body, wrapper, list(scope.params), list(written))

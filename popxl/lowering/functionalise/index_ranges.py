@@ -1,0 +1,59 @@
+"""The indices that an op can use as they are. It wraps or drops any others without a word."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from popxl.core.ir import Value
+from popxl.core.op import Op, OpTable
+from popxl.ssa.ir import primitive
+
+
+class IndexRange(NamedTuple):
+    """What an op expects of the operand `indices`.
+
+    Attributes:
+        size: Each index should be at least 0, and less than this.
+        within: What the indices point into, in words, as in "axis 0 of 'table'".
+        way_out: A sentence on how to ask for indices that are out of range.
+        ignored: An index that the program has asked to be skipped.
+        part: The flat positions of the indices that this is about.
+    """
+
+    indices: Value
+    size: int
+    within: str
+    way_out: str = ""
+    ignored: int | None = None
+    part: slice = slice(None)
+
+
+# Like a shape rule, this takes an op's operands and attributes.
+IndexRule = Callable[..., Iterable[IndexRange]]
+INDEX_RULES = OpTable[IndexRule]("index ranges")
+
+
+def takes_indices(rule: IndexRule) -> Callable[[Op], Op]:
+    """Declare the ranges of an op's indices, which `enableFloatingPointChecks` holds it to."""
+    return INDEX_RULES.declare(rule)
+
+
+def along(indices: Value, t: Value, axis: int, way_out: str = "") -> IndexRange:
+    """Return the range of `indices` that pick positions along an axis of `t`."""
+    return IndexRange(indices, t.shape[axis], f"axis {axis % t.rank} of {t}", way_out)
+
+
+@primitive
+def first_out_of_range(indices: Array, *, size: int, ignored: int | None, part: slice) -> Array:
+    """Return the first index that is out of range, or 0 if there is none."""
+    indices = indices.ravel()[part]
+    wide = indices.astype(jnp.int64)
+    is_outside = (wide < 0) | (wide >= size)
+    if ignored is not None:
+        # As in the losses, -100 also matches a -100 that was stored as uint32.
+        signed = np.int64 if indices.dtype.itemsize == 8 else np.int32
+        is_outside &= indices.astype(signed) != np.array(ignored).astype(signed)
+    return jnp.where(is_outside, wide, 0)[is_outside.argmax()]
