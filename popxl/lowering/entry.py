@@ -2,7 +2,7 @@
 
 | Array | Shape | Split over devices |
 |---|---|---|
-| varying state | `(replicas, *shape)` | axis 0 |
+| varying state | `(devices * rows, *shape)`, with the rows of `replicas/axes.py` | axis 0 |
 | shared state | `shape` on one device, else the devices' copies joined along axis 0 | axis 0 |
 | a shared scalar or buffer | `shape` on one device, else `(devices, *shape)` | axis 0 |
 | a stream | `(transfers, replicas, *shape)`, less either axis if it is 1 | the replicas |
@@ -17,7 +17,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
@@ -26,9 +25,10 @@ from popxl.core.op import Shape
 from popxl.lowering.functionalise.scope import Register
 from popxl.lowering.functionalise.tables import table_spec
 from popxl.lowering.pipeline import Lowered, optimise
+from popxl.lowering.replicas.axes import array_shape, by_stride, leading_shape, regrouped
 from popxl.lowering.replicas.placement import AXIS
 from popxl.lowering.target import HOST_MEMORY, Target
-from popxl.lowering.tracing import Tracer, array_shape
+from popxl.lowering.tracing import Tracer
 from popxl.ssa.ir import Function, Temp
 
 Arrays = list[Array]
@@ -59,7 +59,7 @@ class Entry:
     def block_axes(self, temp: Temp) -> Shape:
         """Return the axes that one device's part of some state has before the state's own."""
         if temp.varying:
-            return (self._placement.fold,)
+            return leading_shape(temp.varying)
         # The devices' copies are joined along their own first axis where possible, because XLA
         # would copy a weight to add an axis. A scalar has none, and a buffer's counts its entries.
         needs_an_axis = not temp.shape or temp in self._buffers
@@ -106,7 +106,7 @@ class Entry:
     def jitted(self, name: str) -> Any:
         """Return the function, which is to be traced under `tracing_settings`."""
         lowered = self.lowered
-        tracer = Tracer(self.target, self._placement.fold)
+        tracer = Tracer(self.target)
 
         def run(written: Arrays, read: Arrays, inputs: Arrays) -> tuple[Arrays, Arrays]:
             return self._on_one_device(tracer, [*written, *read], inputs)
@@ -141,15 +141,18 @@ class Entry:
         lowered, fold = self.lowered, self._placement.fold
         function, written = self.function, len(lowered.written)
 
+        in_order = by_stride(self._placement.axes)
+
         def for_each_replica(x: Array, temp: Temp) -> Array:
-            return x if temp.varying else jnp.broadcast_to(x, (fold, *temp.shape))
+            return regrouped(x, sorted(temp.varying), in_order).reshape(fold, *temp.shape)
 
         arguments = [
-            x.reshape(array_shape(v, fold)) for x, v in zip(state, function.params, strict=False)
+            x.reshape(array_shape(v)) for x, v in zip(state, function.params, strict=False)
         ]
         for x, temp in zip(inputs, function.params[len(state) :], strict=True):
             by_replica = x.reshape(lowered.transfers, fold, *temp.shape[1:]).swapaxes(0, 1)
-            arguments.append(by_replica.reshape(array_shape(temp, fold)))
+            rows = by_replica.reshape(array_shape(temp))
+            arguments.append(regrouped(rows, in_order, sorted(temp.varying)))
 
         results = tracer.run(function, *arguments)
 

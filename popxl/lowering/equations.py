@@ -53,13 +53,15 @@ class Equation:
         self._primitive, self._fences = equation.primitive, fences
         self.params: Mapping[str, Any] = equation.params
 
-    def bind(self, *operands: Operand) -> Any:
-        """Apply the primitive itself, with its parameters, to these operands."""
+    def bind(self, *operands: Operand, **changed: Any) -> Any:
+        """Apply the primitive itself to these operands, with its parameters or `changed` ones."""
         primitive = self._primitive
         arrays = [x.array if isinstance(x, Annotated) else x for x in operands]
         if primitive.name == "pow" and isinstance(operands[1], Constant):
             arrays[1] = operands[1].data  # XLA turns a small whole power into products.
-        bind = functools.partial(primitive.bind, **primitive.get_bind_params(self.params))
+        bind = functools.partial(
+            primitive.bind, **primitive.get_bind_params({**self.params, **changed})
+        )
         return self._fences.apply(primitive.name, bind, arrays)
 
 

@@ -8,10 +8,12 @@ Each root is lowered on its own, and `share_state` then makes them agree on the 
 """
 
 import contextlib
+import functools
 import gc
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from popxl.core.aliasing import Aliases
 from popxl.core.call_graph import callees_first
@@ -27,13 +29,14 @@ from popxl.lowering.functionalise.scope import COUNTER, Cursor, Key, Register, S
 from popxl.lowering.functionalise.survey import Survey
 from popxl.lowering.functionalise.tables import table_spec
 from popxl.lowering.functionalise.watching import Watcher
+from popxl.lowering.replicas.collectives import groupings_of
 from popxl.lowering.replicas.folding import fold_replicas
 from popxl.lowering.replicas.placement import Placement
 from popxl.lowering.replicas.sum_hoisting import hoist_sums
 from popxl.lowering.target import Target
 from popxl.ssa import verify as ssa_verify
 from popxl.ssa.inline import inline_single_calls
-from popxl.ssa.ir import Function, Pass, Temp, all_steps, varying_in
+from popxl.ssa.ir import Axes, Function, Pass, Temp, all_steps, varying_in
 from popxl.ssa.prune import prune
 
 Home = Value | Buffer | Register
@@ -94,6 +97,7 @@ def lower_roots(program: Program, placement: Placement) -> dict[str | None, Lowe
     roots = dict(program.roots)
     if len(roots) > 1 and not program.main.nodes:
         del roots[None]
+    placement = placement.split_for(groupings_of(program))
     lowered = share_state([lower(program, placement, root) for root in roots.values()])
     return dict(zip(roots, lowered, strict=True))
 
@@ -144,8 +148,8 @@ def lower(
     params = function.params
     if placement.fold > 1:
         # State that starts out equal on a device's replicas may still come to differ.
-        uneven = _homes_that_differ(program, placement)
-        varying = tuple(home in uneven for home in homes) + (True,) * len(survey.inputs)
+        uploaded = _varying_when_uploaded(program, placement)
+        varying = tuple(uploaded[home] for home in homes) + (placement.axes,) * len(survey.inputs)
         params = fold_replicas(function, varying, len(written), placement).params
 
     state = [State(*pair) for pair in zip(homes, params, strict=False)]
@@ -175,7 +179,7 @@ def share_state(roots: Sequence[Lowered]) -> list[Lowered]:
     """
     roots = list(roots)
     while True:
-        joint: dict[Home, Any] = {}
+        joint: dict[Home, Axes] = {}
         for home, temp in (each for root in roots for each in (*root.written, *root.read)):
             joint[home] = joint.get(home, temp.varying) | temp.varying
         widened = [_widened(root, joint) for root in roots]
@@ -184,13 +188,13 @@ def share_state(roots: Sequence[Lowered]) -> list[Lowered]:
         roots = widened
 
 
-def _widened(lowered: Lowered, joint: Mapping[Home, Any]) -> Lowered:
+def _widened(lowered: Lowered, joint: Mapping[Home, Axes]) -> Lowered:
     """Return `lowered`, or a copy whose state varies at least as `joint` says."""
     state, written = [*lowered.written, *lowered.read], len(lowered.written)
     varying = tuple(joint[home] for home, _ in state)
     if varying == varying_in(temp for _, temp in state):
         return lowered
-    varying += (True,) * len(lowered.inputs)
+    varying += (lowered.placement.axes,) * len(lowered.inputs)
     params = fold_replicas(lowered.function, varying, written, lowered.placement).params
     state = [State(each.home, temp) for each, temp in zip(state, params, strict=False)]
     return replace(lowered, written=state[:written], read=state[written:])
@@ -200,19 +204,16 @@ def _widened(lowered: Lowered, joint: Mapping[Home, Any]) -> Lowered:
 def optimise(lowered: Lowered, target: Target) -> Function:
     """Return the function to trace. It is verified, and dumped if asked, after each pass."""
     placement, state = lowered.placement, [*lowered.written, *lowered.read]
-    varying = varying_in(each.temp for each in state) + (placement.fold > 1,) * len(lowered.inputs)
+    varying = varying_in(each.temp for each in state) + (placement.axes,) * len(lowered.inputs)
 
     def fold(main: Function) -> Function:
         return fold_replicas(main, varying, len(lowered.written), placement)
-
-    def hoist_fold_sums(main: Function) -> Function:
-        return hoist_sums(main, placement.fold)
 
     passes: list[Pass] = [prune, inline_single_calls, *target.early]
     if placement.replicas > 1:
         passes.append(fold)
     if placement.fold > 1:
-        passes.append(hoist_fold_sums)
+        passes.append(hoist_sums)
 
     function, dumps = lowered.function, Dumps()
     dumps.write("functionalise", function)
@@ -258,11 +259,12 @@ def _whole_run(
     return scope.finish("run", params, results)
 
 
-def _homes_that_differ(program: Program, placement: Placement) -> set[Home]:
-    """Return the state that an upload fills differently for the replicas of one device."""
-    return {
-        weight.home.buffer if isinstance(weight.home, Slot) else weight.home
-        for weight in program.weights.values()
-        for labels in (weight.assignment, weight.pieces)
-        if labels and placement.differs_within_a_device(labels)
-    }
+def _varying_when_uploaded(program: Program, placement: Placement) -> dict[Home, Axes]:
+    """Return the axes along which an upload fills each piece of state differently."""
+    axes: dict[Home, Axes] = defaultdict(frozenset)
+    varying = functools.cache(placement.varying)
+    for weight in program.weights.values():
+        home = weight.home.buffer if isinstance(weight.home, Slot) else weight.home
+        for labels in filter(None, (weight.assignment, weight.pieces)):
+            axes[home] |= varying(labels)
+    return axes

@@ -12,6 +12,7 @@ from popxl.core.op import ops_in
 from popxl.errors import PopartError, PopartInternalError, PopxlError
 from popxl.lowering.equations import Constant, Evaluator, Operand, plain
 from popxl.lowering.fences import Fences
+from popxl.lowering.replicas.axes import array_shape, mapped
 from popxl.lowering.target import Target
 from popxl.ssa.ir import (
     BRANCH,
@@ -31,8 +32,8 @@ from popxl.ssa.listing import step_name
 class Tracer:
     """Traces one program. Each called function, and each distinct use of an op, is traced once."""
 
-    def __init__(self, target: Target, fold: int) -> None:
-        self._target, self._fold = target, fold
+    def __init__(self, target: Target) -> None:
+        self._target = target
         self._jitted: dict[Function, Callable[..., Any]] = {}
         self._jaxprs: dict[object, core.ClosedJaxpr] = {}
 
@@ -107,7 +108,7 @@ class Tracer:
 
     def _check_types(self, step: Step, traced: Sequence[Any]) -> None:
         """The rest of the program was built on the declared types, so the op must give those."""
-        declared = [(array_shape(temp, self._fold), temp.dtype._native) for temp in step.outputs]
+        declared = [(array_shape(temp), temp.dtype._native) for temp in step.outputs]
         found = [(aval.shape, aval.dtype) for aval in traced]
         if found != declared:
             raise PopartInternalError(
@@ -116,16 +117,8 @@ class Tracer:
             )
 
 
-def array_shape(temp: Temp, fold: int) -> tuple[int, ...]:
-    """Return the shape of the array that holds `temp` on one device."""
-    return (fold, *temp.shape) if temp.varying else temp.shape
-
-
 def _apply(op: AnyOp, step: Step, *arrays: Array) -> Any:
     varying = varying_in(step.inputs)
     if isinstance(op, FoldOp):
         return op.compute(varying, *arrays, **step.attrs)
-    compute = functools.partial(op.compute, **step.attrs)
-    if any(varying):
-        compute = jax.vmap(compute, [0 if flag else None for flag in varying])
-    return compute(*arrays)
+    return mapped(functools.partial(op.compute, **step.attrs), varying, arrays)

@@ -12,6 +12,7 @@ from popxl.core.ir import Node, Value
 from popxl.core.op import Op, Spec, define_op
 from popxl.errors import PopartError
 from popxl.lowering.functionalise.faults import takes_log2_scale
+from popxl.lowering.replicas.linearity import LINEAR
 from popxl.ops._shared.float8 import NO_GRADIENT, check_float8_operands, pow2scaled
 from popxl.ops._shared.rules import require_dtypes, require_no_float8
 from popxl.tensor import Tensor
@@ -45,6 +46,7 @@ def _cast_grad(node: Node, operand: int) -> GradRule:
     return _CAST_BACK if source.is_floating_point or source.is_complex else STOP
 
 
+@LINEAR.declare(lambda operands, attrs: ((0,),) if attrs["dtype"].is_floating_point else ())
 @define_op(infer=_retyped, check=require_no_float8, grad=Chosen(_cast_grad))
 def _cast(t: Array, *, dtype: dtypes.dtype) -> Array:
     return _converted(t, dtype._native)

@@ -21,7 +21,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from popxl import dtypes
 from popxl.core.ir import Node, Value
@@ -30,13 +30,35 @@ from popxl.core.op import Op, Shape, Spec
 Flags = tuple[bool, ...]
 
 
+class FoldAxis(NamedTuple):
+    """One digit of a replica's position `p` among those of its device: `p // stride % size`.
+
+    Attributes:
+        order: Where the axis lies in arrays. The lowest is outermost.
+    """
+
+    order: int
+    stride: int
+    size: int
+
+
+Axes = frozenset[FoldAxis]
+Varying = tuple[Axes, ...]  # For several temporaries.
+SHARED: Axes = frozenset()
+
+
 @dataclass(eq=False, slots=True)
 class Temp:
-    """One replica's value. If it is `varying`, its array has an extra first axis for the fold."""
+    """One replica's value.
+
+    Attributes:
+        varying: The axes along which the replicas of a device may hold different values. If there
+            are any, the array has an extra first axis, with a row for each distinct value.
+    """
 
     shape: Shape
     dtype: dtypes.dtype
-    varying: bool = False
+    varying: Axes = SHARED
 
     @property
     def nelms(self) -> int:
@@ -48,16 +70,16 @@ class Temp:
 class FoldOp:
     """An op that works on all of a device's replicas at once, instead of being mapped over them.
 
-    Both functions first take the flags that say which inputs are varying.
+    Both functions first take the axes that each input varies along.
 
     Attributes:
         compute: `(varying, *arrays, **attrs)` to the results.
-        varies: `(varying, **attrs)` to the flags that say which results are varying.
+        varies: `(varying, **attrs)` to the axes that each result varies along.
     """
 
     name: str
     compute: Callable[..., Any]
-    varies: Callable[..., Flags]
+    varies: Callable[..., Varying]
 
 
 AnyOp = Op | FoldOp
@@ -140,9 +162,12 @@ class Builder:
         """Append a step and return its outputs, which have the given `types`."""
         step = Step(op, tuple(inputs), (), attrs, self.node, functions)
         types = tuple(types)
-        flags = varying_outputs(step, len(types))
+        varying = varying_outputs(step, len(types))
         step.outputs = tuple(
-            [Temp(typed.shape, typed.dtype, flag) for typed, flag in zip(types, flags, strict=True)]
+            [
+                Temp(typed.shape, typed.dtype, axes)
+                for typed, axes in zip(types, varying, strict=True)
+            ]
         )
         self.append(step)
         return step.outputs
@@ -161,18 +186,23 @@ class Builder:
         return Function(name, params, kept[::-1], results)
 
 
-def varying_in(temps: Iterable[Temp]) -> Flags:
-    """Return which of `temps` are varying."""
+def varying_in(temps: Iterable[Temp]) -> Varying:
+    """Return the axes that each of `temps` varies along."""
     return tuple([temp.varying for temp in temps])
 
 
-def varying_outputs(step: Step, count: int) -> Flags:
-    """Return which of the `count` outputs of `step` are varying, as its op and inputs imply."""
+def union(varying: Iterable[Axes]) -> Axes:
+    """Return the axes that a function of such values varies along."""
+    return SHARED.union(*varying) or SHARED  # Most are empty, and need no set of their own.
+
+
+def varying_outputs(step: Step, count: int) -> Varying:
+    """Return the axes that each of the `count` outputs varies along, as the op and inputs imply."""
     if isinstance(step.op, FoldOp):
         return step.op.varies(varying_in(step.inputs), **step.attrs)
     if step.functions:
         return varying_in(step.functions[0].results)
-    return (any(varying_in(step.inputs)),) * count
+    return (union(varying_in(step.inputs)),) * count
 
 
 def callees_first(main: Function) -> list[Function]:

@@ -1,7 +1,7 @@
 """Functions as text.
 
-function main(%0: float32[2, 3], %1: varying float32[3]):
-  %2: varying float32[2, 3] = add(%0, %1)  # model.py:12
+function main(%0: float32[2, 3], %1: float32[3] x8):
+  %2: float32[2, 3] x8 = add(%0, %1)  # model.py:12
   return %2
 """
 
@@ -32,8 +32,9 @@ def step_name(step: Step) -> str:
 
 
 def type_text(temp: Temp) -> str:
-    """Return a type like `varying float32[2, 3]`."""
-    return f"{'varying ' if temp.varying else ''}{temp.dtype.name}{list(temp.shape)}"
+    """Return a type like `float32[2, 3] x8/2`, which varies over 8 replicas that are 2 apart."""
+    axes = [f" x{a.size}" + f"/{a.stride}" * (a.stride > 1) for a in sorted(temp.varying)]
+    return f"{temp.dtype.name}{list(temp.shape)}{''.join(axes)}"
 
 
 def _lines(function: Function, names: dict[Function, str]) -> Iterator[str]:

@@ -11,7 +11,7 @@ from popxl._base.jax_internals import cpu_devices
 from popxl.lowering.entry import Entry
 from popxl.lowering.equations import Evaluator, plain
 from popxl.lowering.fences import Fences
-from popxl.lowering.pipeline import lower, optimise
+from popxl.lowering.pipeline import lower_roots, optimise
 from popxl.lowering.replicas.placement import AXIS, Placement
 from popxl.runtime.compile.compiler import obtain_executable
 from popxl.ssa.ir import all_steps
@@ -39,7 +39,7 @@ def per_replica(data, dtype=None):
 
 
 def lowered(ir, devices=1):
-    return lower(ir._program, Placement(ir.replication_factor, devices))
+    return lower_roots(ir._program, Placement(ir.replication_factor, devices))[None]
 
 
 def step_names(ir, devices=1):

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import popxl
 from popxl import ops
+from popxl.lowering.replicas.axes import rows
 from popxl.ops import var_updates
 from popxl.ops.collectives import replicated_all_reduce, replicated_all_reduce_
 from popxl.ssa.ir import all_steps
@@ -113,6 +114,10 @@ def test_xla_needs_no_room_for_a_gradient_of_each_replica():
     assert scratch_bytes(training(by_autodiff)[0]) < REPLICAS * WIDTH * WIDTH * 4 // 2
 
 
+def rounded_first(x, w):
+    return replicated_all_reduce(ops.cast(ops.cast(gradient(x, w), popxl.float16), w.dtype))
+
+
 def also_used_whole(x, w):
     g = gradient(x, w)
     store(g)
@@ -122,7 +127,7 @@ def also_used_whole(x, w):
 @pytest.mark.parametrize(
     ("reduced_gradient", "dtype"),
     [
-        (directly, np.float16),
+        (rounded_first, np.float32),
         (also_used_whole, np.float32),
         (lambda x, w: replicated_all_reduce(ops.relu(gradient(x, w))), np.float32),
         (lambda x, w: replicated_all_reduce(gradient(x, w), "max"), np.float32),
@@ -131,7 +136,7 @@ def also_used_whole(x, w):
 def test_a_sum_stays_where_moving_it_would_change_values_or_add_work(reduced_gradient, dtype):
     ir, _ = training(reduced_gradient, dtype)
     assert "sum_of_results" not in step_names(ir)
-    assert [state.temp.varying for state in lowered(ir).written] == [False]
+    assert [bool(state.temp.varying) for state in lowered(ir).written] == [False]
 
 
 def test_a_variable_that_diverges_only_in_a_later_run_is_not_shared():
@@ -150,4 +155,4 @@ def test_a_grouped_variable_is_shared_where_a_device_holds_one_group():
     ir = popxl.Ir(4)
     with ir.main_graph:
         store(popxl.variable([1, 2], replica_grouping=ir.replica_grouping(group_size=2)))
-    assert [lowered(ir, devices).read[0].temp.varying for devices in (1, 2)] == [True, False]
+    assert [rows(lowered(ir, n).read[0].temp.varying) for n in (1, 2)] == [2, 1]

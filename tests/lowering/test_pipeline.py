@@ -54,9 +54,9 @@ def test_the_program_is_dumped_after_each_pass_also_on_a_cache_hit(tmp_path, mon
     first, second = (sorted(folder.iterdir()) for folder in sorted((tmp_path / "dumps").iterdir()))
     assert [path.read_text() for path in first] == [path.read_text() for path in second]
     texts = {path.stem[3:]: path.read_text() for path in first}
-    assert {"functionalise", "prune", "fold", "hoist_fold_sums"} < texts.keys()
+    assert {"functionalise", "prune", "fold", "hoist_sums"} < texts.keys()
     assert ": float32[3] = tanh(%" in texts["prune"] and "programs.py:" in texts["prune"]
-    assert "varying float32[3] = tanh(%" in texts["fold"]
+    assert "float32[3] x2 = tanh(%" in texts["fold"]
 
 
 def test_a_dump_folder_that_cannot_be_made_only_warns(tmp_path, monkeypatch, capfd):

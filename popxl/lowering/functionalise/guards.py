@@ -12,12 +12,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from popxl.core.op import Op, OpTable
-from popxl.ssa.ir import Flags, FoldOp
+from popxl.lowering.replicas.axes import repeated
+from popxl.ssa.ir import FoldOp, Varying, union
 
 NEEDS_A_GUARD = OpTable[bool]("ops that need a guard")
 
 
-def _guarded(varying: Flags, *arrays: Array, op: Op, attrs: dict[str, Any], results: int) -> Any:
+def _guarded(varying: Varying, *arrays: Array, op: Op, attrs: dict[str, Any], results: int) -> Any:
     compute = functools.partial(op.compute, **attrs)
 
     def skip(*operands: Array) -> Any:
@@ -28,11 +29,13 @@ def _guarded(varying: Flags, *arrays: Array, op: Op, attrs: dict[str, Any], resu
         return lax.cond(active, compute, skip, *operands)
 
     # A loop and not `vmap`, which would run both sides of the `cond` again.
-    stacks = {i: x for i, x in enumerate(arrays) if varying[i]}
+    stacks = {
+        i: repeated(x, varying[i], union(varying)) for i, x in enumerate(arrays) if varying[i]
+    }
     return lax.map(for_one_replica, stacks) if stacks else for_one_replica({})
 
 
 # Takes the mask `ACTIVE` and then the operands of `op`. Where the mask is false it gives zeros.
 GUARDED = FoldOp(
-    "guarded", _guarded, lambda varying, *, results, **attrs: (any(varying),) * results
+    "guarded", _guarded, lambda varying, *, results, **attrs: (union(varying),) * results
 )

@@ -10,7 +10,8 @@ from jax import Array
 from jax.experimental import io_callback
 
 from popxl.core.op import Op, OpTable
-from popxl.ssa.ir import FoldOp
+from popxl.lowering.replicas.axes import row_of
+from popxl.ssa.ir import SHARED, FoldOp, Varying
 
 
 class Printing(NamedTuple):
@@ -24,7 +25,7 @@ PRINTING_OPS = OpTable[Printing]("printing")
 
 
 def _show(
-    varying: tuple[bool, ...],
+    varying: Varying,
     token: Array,
     active: Array,
     x: Array,
@@ -38,8 +39,9 @@ def _show(
 
     def on_host(token: Any, active: Any, raw: Any) -> np.ndarray:
         array = np.asarray(raw).view(dtype).reshape(shape)
-        for replica in np.flatnonzero(np.broadcast_to(active, fold)):
-            show(array[replica, ...] if varying[2] else array, **attrs)
+        for replica in range(fold):
+            if np.ravel(active)[row_of(varying[1], replica)]:
+                show(array[row_of(varying[2], replica), ...] if varying[2] else array, **attrs)
         return np.zeros((), np.int32)
 
     # As bytes, because the callback's thread is not in 64-bit mode and would narrow the values.
@@ -47,4 +49,4 @@ def _show(
     return io_callback(on_host, jax.ShapeDtypeStruct((), jnp.int32), token, active, raw)
 
 
-SHOW = FoldOp("show", _show, lambda varying, **attrs: (False,))
+SHOW = FoldOp("show", _show, lambda varying, **attrs: (SHARED,))

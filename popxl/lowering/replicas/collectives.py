@@ -1,7 +1,7 @@
 """Collectives, for any grouping and placement, in terms of `primitives.py`.
 
-A grouping is usually the product of one within the fold and one across devices, and a collective
-is then one stage of each. Any other grouping gathers everything and picks its members.
+A grouping is usually the product of some axes of the fold and a grouping of the devices, and a
+collective is then one stage of each. Any other grouping gathers everything and picks its members.
 """
 
 import enum
@@ -13,10 +13,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from popxl import dtypes
+from popxl.core.ir import Program
 from popxl.core.op import Op, OpTable, Shape, Spec
 from popxl.core.reductions import combination, working_dtype
 from popxl.lowering.replicas import primitives
+from popxl.lowering.replicas.axes import rows
 from popxl.lowering.replicas.placement import Placement
+from popxl.lowering.replicas.widening import convert
 from popxl.replica_grouping import Assignment, members_of, ranks_of
 from popxl.ssa.ir import Builder, Temp, primitive
 
@@ -38,9 +41,17 @@ def collective(receives: Receives) -> Callable[[Op], Op]:
     return COLLECTIVES.declare(receives)
 
 
-@primitive
-def _convert(x: Array, *, dtype: dtypes.dtype) -> Array:
-    return x.astype(dtype._native)
+def groupings_of(program: Program) -> dict[tuple[int, ...], int]:
+    """Return the ways in which `program` labels replicas, for `Placement.split_for`."""
+    nodes = (node for body in program.bodies.values() for node in body.nodes)
+    labels = [node.attrs["group"] for node in nodes if node.op in COLLECTIVES]
+    labels += [weight.pieces for weight in program.weights.values()]
+    sizes = dict.fromkeys(filter(None, labels), 0)
+    for weight in program.weights.values():
+        if weight.assignment:
+            sizes[weight.assignment] = sizes.get(weight.assignment, 0) + weight.value.nelms
+    # A grouping that was made for another number of replicas is reported by the checks.
+    return {labels: size for labels, size in sizes.items() if len(labels) == program.replicas}
 
 
 @primitive
@@ -106,9 +117,10 @@ class Group:
             own = self._own_row(tuple(members[group] for group in self.assignment), (self.size,))
             return emit(_pick, self._gather_all(x), own, out=stack)
         across, within = self._factors
-        x = emit(primitives.GATHER_IN_FOLD, x, groups=within, out=_stack(x, within))
+        if within:
+            x = emit(primitives.GATHER_IN_FOLD, x, axes=within, out=_stack(x, rows(within)))
         if across.count(0) > 1:
-            x = emit(primitives.GATHER_ACROSS, x, groups=across, out=_stack(x, across))
+            x = emit(primitives.GATHER_ACROSS, x, groups=across, out=_stack(x, across.count(0)))
         return emit(_reshape, x, shape=stack.shape, out=stack)
 
     def reduce(self, x: Temp, op: str, scatter: bool = False) -> Temp:
@@ -128,14 +140,14 @@ class Group:
         if self._factors is None:
             return self._combine_irregular(x, kind)
         across, within = self._factors
-        if within.count(0) > 1:
-            x = emit(primitives.REDUCE_IN_FOLD, x, groups=within, kind=kind, out=x)
+        if within:
+            x = emit(primitives.REDUCE_IN_FOLD, x, axes=within, kind=kind, out=x)
         if across.count(0) == 1:
             return x
         if kind == "add":
             return emit(primitives.SUM_ACROSS, x, groups=across, out=x)
         # XLA has no product across devices, and its maximum drops NaN.
-        stack = emit(primitives.GATHER_ACROSS, x, groups=across, out=_stack(x, across))
+        stack = emit(primitives.GATHER_ACROSS, x, groups=across, out=_stack(x, across.count(0)))
         return emit(primitives.REDUCE_STACK, stack, kind=kind, out=x)
 
     def _combine_irregular(self, x: Temp, kind: str) -> Temp:
@@ -167,7 +179,7 @@ class Group:
     def _convert(self, x: Temp, dtype: dtypes.dtype) -> Temp:
         if x.dtype is dtype:
             return x
-        return self.builder.emit(_convert, x, dtype=dtype, out=Spec(x.shape, dtype))
+        return self.builder.emit(convert, x, dtype=dtype, out=Spec(x.shape, dtype))
 
     def _own_row(self, table: tuple[object, ...], shape: Shape) -> Temp:
         return self.builder.emit(
@@ -178,5 +190,5 @@ class Group:
         )
 
 
-def _stack(x: Temp, groups: Assignment) -> Spec:
-    return Spec((groups.count(0), *x.shape), x.dtype)
+def _stack(x: Temp, count: int) -> Spec:
+    return Spec((count, *x.shape), x.dtype)

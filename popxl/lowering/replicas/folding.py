@@ -1,7 +1,7 @@
-"""Deciding which temporaries differ between the replicas of a device.
+"""Deciding along which axes of the fold each temporary differs between a device's replicas.
 
-Those get an axis for the fold. All others are stored and computed once: weights, for one, stay
-shared as long as only all-reduced gradients update them.
+A value is stored and computed once for each combination of those. Weights, for one, stay shared
+within a group as long as only gradients that are all-reduced over it update them.
 
 A branch that replicas may disagree on is *predicated*: both sides run, each with the register
 `ACTIVE` saying for whom it counts. Effects obey that mask and results are selected by it. The same
@@ -14,11 +14,11 @@ from popxl.lowering.predication import predicate_sides
 from popxl.lowering.replicas.collectives import Group
 from popxl.lowering.replicas.placement import Placement
 from popxl.lowering.replicas.primitives import ACROSS_DEVICES, OWN_ROW, OWN_ROWS, REPEAT_OVER_FOLD
-from popxl.ssa.ir import BRANCH, CALL, LOOP, Builder, Flags, Function, Step, Temp, varying_in
+from popxl.ssa.ir import BRANCH, CALL, LOOP, Builder, Function, Step, Temp, Varying, varying_in
 
 
-def fold_replicas(main: Function, varying: Flags, state: int, placement: Placement) -> Function:
-    """Return `main` with its temporaries marked, given which parameters start out varying.
+def fold_replicas(main: Function, varying: Varying, state: int, placement: Placement) -> Function:
+    """Return `main` with its temporaries marked, given how the parameters start out varying.
 
     Its first `state` results are its first parameters in the next run, as in the body of a loop.
     """
@@ -30,10 +30,10 @@ class _Folder:
 
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
-        self._specialised: dict[tuple[Function, Flags], Function] = {}
+        self._specialised: dict[tuple[Function, Varying], Function] = {}
         self._communicating: dict[Function, bool] = {}
 
-    def stable(self, function: Function, varying: Flags, carried: int) -> Function:
+    def stable(self, function: Function, varying: Varying, carried: int) -> Function:
         """Specialise a function whose first `carried` results become its first parameters."""
         while True:
             specialised = self._specialise(function, varying)
@@ -43,11 +43,11 @@ class _Folder:
                 return self._widen(specialised, varying[:carried] + results[carried:])
             varying = grown
 
-    def _specialise(self, function: Function, varying: Flags) -> Function:
+    def _specialise(self, function: Function, varying: Varying) -> Function:
         if (function, varying) not in self._specialised:
             params = [
-                Temp(param.shape, param.dtype, flag)
-                for param, flag in zip(function.params, varying, strict=True)
+                Temp(param.shape, param.dtype, axes)
+                for param, axes in zip(function.params, varying, strict=True)
             ]
             builder, new = Builder(), dict(zip(function.params, params, strict=True))
             for step in function.steps:
@@ -60,8 +60,8 @@ class _Folder:
 
     def _step(self, builder: Builder, step: Step, inputs: Sequence[Temp]) -> Sequence[Temp]:
         functions = step.functions
-        if step.op is OWN_ROW and self._placement.differs_within_a_device(step.attrs["table"]):
-            return builder.emit_all(OWN_ROWS, inputs, step.outputs, step.attrs)
+        if step.op is OWN_ROW and (axes := self._placement.varying(step.attrs["table"])):
+            return builder.emit_all(OWN_ROWS, inputs, step.outputs, {**step.attrs, "axes": axes})
         if step.op is CALL:
             functions = (self._specialise(functions[0], varying_in(inputs)),)
         elif step.op is LOOP:
@@ -106,20 +106,20 @@ class _Folder:
             )
         return self._communicating[function]
 
-    def _widen(self, function: Function, varying: Flags) -> Function:
-        """Return `function` with the results that `varying` flags made varying."""
+    def _widen(self, function: Function, varying: Varying) -> Function:
+        """Return `function` with its results repeated until they vary as `varying` says."""
         builder = Builder(list(function.steps))
         results = self._conform(builder, function.results, varying)
         return Function(function.name, function.params, builder.steps, results)
 
-    def _conform(self, builder: Builder, temps: Sequence[Temp], varying: Flags) -> list[Temp]:
+    def _conform(self, builder: Builder, temps: Sequence[Temp], varying: Varying) -> list[Temp]:
         return [
-            builder.emit(REPEAT_OVER_FOLD, temp, fold=self._placement.fold, out=temp)
-            if flag and not temp.varying
-            else temp
-            for temp, flag in zip(temps, varying, strict=True)
+            temp
+            if axes == temp.varying
+            else builder.emit(REPEAT_OVER_FOLD, temp, axes=axes, out=temp)
+            for temp, axes in zip(temps, varying, strict=True)
         ]
 
 
-def _either(first: Flags, second: Flags) -> Flags:
-    return tuple(a or b for a, b in zip(first, second, strict=True))
+def _either(first: Varying, second: Varying) -> Varying:
+    return tuple(a | b for a, b in zip(first, second, strict=True))

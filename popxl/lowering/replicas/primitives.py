@@ -1,6 +1,7 @@
 """The primitives through which replicas meet: within a device's fold, and across devices.
 
-`groups` is always an `Assignment`: of the fold's positions, or of the devices.
+Within a fold, a group is all the replicas along some `axes`. Across devices, `groups` says which
+group each device is in.
 """
 
 from collections.abc import Callable
@@ -10,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from popxl.lowering.replicas.axes import by_stride, holders, regrouped, repeated, rows
 from popxl.lowering.replicas.placement import AXIS, Placement
 from popxl.replica_grouping import Assignment, members_of
-from popxl.ssa.ir import Flags, FoldOp, primitive
+from popxl.ssa.ir import SHARED, Axes, FoldOp, Varying, primitive
 
 Reduce = Callable[..., Array]
 
@@ -36,10 +38,6 @@ def _reduce_stack(x: Array, *, kind: str, reduce: Reduce = reduce_first_axis) ->
 REDUCE_STACK = primitive(_reduce_stack)
 
 
-def _repeated(x: Array, times: int) -> Array:
-    return jnp.broadcast_to(x, (times, *x.shape))
-
-
 def _rows(x: Array, table: Any) -> Array:
     return x.at[np.asarray(table, np.int32)].get(mode="promise_in_bounds")
 
@@ -47,40 +45,32 @@ def _rows(x: Array, table: Any) -> Array:
 TAKE_ROWS = primitive(_rows)
 
 
-def _size(groups: Assignment) -> int:
-    return groups.count(0)
-
-
-def _varies_between_groups(varying: Flags, *, groups: Assignment, **attrs: Any) -> Flags:
-    return (varying[0] and any(groups),)
+def _without_axes(varying: Varying, *, axes: Axes, **attrs: Any) -> Varying:
+    return (varying[0] - axes,)
 
 
 def _reduce_in_fold(
-    varying: Flags, x: Array, *, groups: Assignment, kind: str, reduce: Reduce = reduce_first_axis
+    varying: Varying, x: Array, *, axes: Axes, kind: str, reduce: Reduce = reduce_first_axis
 ) -> Array:
-    if not varying[0]:
-        if kind == "add":
-            return x * np.array(_size(groups)).astype(x.dtype)
-        return reduce(_repeated(x, _size(groups)), kind=kind)
-    if not any(groups):
-        return reduce(x, kind=kind)
-    by_rank = _rows(x, np.transpose(members_of(groups)))
-    return _rows(reduce(by_rank, kind=kind), groups)
+    (own,) = varying
+    # Equal terms need not be added one by one.
+    stacked = own & axes if kind == "add" else axes
+    if stacked:
+        x = reduce(regrouped(x, sorted(own), sorted(stacked), sorted(own - axes)), kind=kind)
+    return x if stacked == axes else x * np.array(rows(axes - stacked)).astype(x.dtype)
 
 
-def _gather_in_fold(varying: Flags, x: Array, *, groups: Assignment) -> Array:
-    if not varying[0]:
-        return _repeated(x, _size(groups))
-    members = members_of(groups)
-    return _rows(x, [members[group] for group in groups]) if any(groups) else x
+def _gather_in_fold(varying: Varying, x: Array, *, axes: Axes) -> Array:
+    (own,) = varying
+    return regrouped(x, sorted(own), sorted(own - axes), by_stride(axes))
 
 
-REDUCE_IN_FOLD = FoldOp("reduce_in_fold", _reduce_in_fold, _varies_between_groups)
-GATHER_IN_FOLD = FoldOp("gather_in_fold", _gather_in_fold, _varies_between_groups)
+REDUCE_IN_FOLD = FoldOp("reduce_in_fold", _reduce_in_fold, _without_axes)
+GATHER_IN_FOLD = FoldOp("gather_in_fold", _gather_in_fold, _without_axes)
 REPEAT_OVER_FOLD = FoldOp(
     "repeat_over_fold",
-    lambda varying, x, *, fold: _repeated(x, fold),
-    lambda varying, fold: (True,),
+    lambda varying, x, *, axes: repeated(x, varying[0], axes),
+    lambda varying, axes: (axes,),
 )
 
 
@@ -88,26 +78,26 @@ def _axis_index_groups(groups: Assignment) -> list[list[int]] | None:
     return [list(members) for members in members_of(groups)] if any(groups) else None
 
 
-def _sum_across(varying: Flags, x: Array, *, groups: Assignment) -> Array:
+def _sum_across(varying: Varying, x: Array, *, groups: Assignment) -> Array:
     return lax.psum(x, AXIS, axis_index_groups=_axis_index_groups(groups))
 
 
-def _gather_across(varying: Flags, x: Array, *, groups: Assignment) -> Array:
+def _gather_across(varying: Varying, x: Array, *, groups: Assignment) -> Array:
     return lax.all_gather(
-        x, AXIS, axis_index_groups=_axis_index_groups(groups), axis=int(varying[0])
+        x, AXIS, axis_index_groups=_axis_index_groups(groups), axis=1 if varying[0] else 0
     )
 
 
-def _scatter_sum_across(varying: Flags, pieces: Array, *, groups: Assignment) -> Array:
+def _scatter_sum_across(varying: Varying, pieces: Array, *, groups: Assignment) -> Array:
     return lax.psum_scatter(
         pieces,
         AXIS,
         axis_index_groups=_axis_index_groups(groups),
-        scatter_dimension=int(varying[0]),
+        scatter_dimension=1 if varying[0] else 0,
     )
 
 
-def _like_inputs(varying: Flags, **attrs: Any) -> Flags:
+def _like_inputs(varying: Varying, **attrs: Any) -> Varying:
     return varying
 
 
@@ -117,16 +107,19 @@ SCATTER_SUM_ACROSS = FoldOp("scatter_sum_across", _scatter_sum_across, _like_inp
 ACROSS_DEVICES = frozenset({SUM_ACROSS, GATHER_ACROSS, SCATTER_SUM_ACROSS})
 
 
-def _own_rows(varying: Flags, *, table: tuple[Any, ...], placement: Placement) -> Array:
-    rows = np.asarray(table, np.int32)
-    by_device = jnp.asarray(rows.reshape(placement.devices, placement.fold, *rows.shape[1:]))
-    return by_device[lax.axis_index(AXIS) if placement.devices > 1 else 0]
+def _own_rows(
+    varying: Varying, *, table: tuple[Any, ...], placement: Placement, axes: Axes
+) -> Array:
+    by_replica = np.asarray(table, np.int32)
+    by_device = by_replica.reshape(placement.devices, placement.fold, *by_replica.shape[1:])
+    device = lax.axis_index(AXIS) if placement.devices > 1 else 0
+    return jnp.asarray(by_device[:, holders(axes)])[device]
 
 
 def _own_row(*, table: tuple[Any, ...], placement: Placement) -> Array:
-    return _own_rows((), table=table, placement=placement)[0]
+    return _own_rows((), table=table, placement=placement, axes=SHARED)[0]
 
 
 # Each replica's row of a table. Folding swaps in the second if a device's replicas' rows differ.
 OWN_ROW = primitive(_own_row)
-OWN_ROWS = FoldOp("own_rows", _own_rows, lambda varying, **attrs: (True,))
+OWN_ROWS = FoldOp("own_rows", _own_rows, lambda varying, *, axes, **attrs: (axes,))

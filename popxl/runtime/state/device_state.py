@@ -14,6 +14,7 @@ from popxl.core.ir import Buffer, Slot, Weight
 from popxl.lowering.entry import Entry
 from popxl.lowering.functionalise.scope import Register
 from popxl.lowering.pipeline import Home, Lowered, State
+from popxl.lowering.replicas.axes import holders, row_of
 from popxl.lowering.target import HOST_MEMORY
 from popxl.runtime.distributed import job
 from popxl.runtime.state.weight_layout import content_for
@@ -133,7 +134,7 @@ class DeviceState:
         for position, device in self._own_devices.items():
             first = position * placement.fold
             if state.temp.varying:
-                block = np.stack([content(first + i) for i in range(placement.fold)])
+                block = np.stack([content(first + i) for i in holders(state.temp.varying)])
             else:
                 block = content(first)[None] if has_axis else content(first)
             blocks.append(_copy_to(device, memory, block))
@@ -159,8 +160,8 @@ class DeviceState:
             if (device := self._own_devices.get(replica // placement.fold)) is None:
                 return None
             block = blocks[device]
-            rows = block.shape[: block.ndim - len(shape)]
-            return _part_of(block, (*(replica % count for count in rows), *slot))
+            row = (row_of(state.temp.varying, replica),) if block.ndim > len(shape) else ()
+            return _part_of(block, (*row, *slot))
 
         if placement.instances == 1:
             return cast(Callable[[int], np.ndarray], own_content)

@@ -8,7 +8,7 @@ from jax import Array
 from popxl.lowering.functionalise.tables import reinterpreted
 from popxl.lowering.replicas.primitives import GATHER_ACROSS
 from popxl.lowering.target import HOST_MEMORY, Target
-from popxl.ssa.ir import Flags, FoldOp
+from popxl.ssa.ir import FoldOp, Varying
 from popxl.targets.gpu import host_memory
 
 _XLA_OPTIONS = {
@@ -23,7 +23,7 @@ _XLA_OPTIONS = {
 }
 
 
-def _gather_across(varying: Flags, x: Array, **attrs: Any) -> Array:
+def _gather_across(varying: Varying, x: Array, **attrs: Any) -> Array:
     """Float8 travels as bits, because NCCL has no type for the fnuz formats."""
     is_float8 = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize == 1
     sent = reinterpreted(x, jnp.uint8) if is_float8 else x

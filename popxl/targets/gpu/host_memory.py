@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from popxl.lowering.functionalise import tables
-from popxl.ssa.ir import AnyOp, Flags, FoldOp
+from popxl.lowering.replicas.axes import repeated, rows
+from popxl.ssa.ir import AnyOp, Axes, FoldOp, Varying, union
 
 
 def _starts(table: Array, position: Sequence[Any]) -> list[Array]:
@@ -34,32 +35,39 @@ def send(table: Array, row: Array, *position: Any) -> Array:
     return lax.dynamic_update_slice(table, row, _starts(table, position))
 
 
-def _for_each_replica(
-    update: Callable[..., Array], result: Array, varying: Flags, operands: Sequence[Array]
+def _for_each_row(
+    update: Callable[..., Array],
+    result: Array,
+    axes: Axes,
+    varying: Varying,
+    operands: Sequence[Array],
 ) -> Array:
-    """Fold `update(result, replica, *its operands)` over the replicas, one for each of `result`."""
+    """Fold `update(result, row, *its operands)` over the rows of `result`, which has `axes`."""
+    stacks = [
+        repeated(x, own, axes) if own else x for x, own in zip(operands, varying, strict=True)
+    ]
 
-    def body(replica: Array, result: Array) -> Array:
-        own = [x[replica] if flag else x for x, flag in zip(operands, varying, strict=True)]
-        return update(result, replica, *own)
+    def body(row: Array, result: Array) -> Array:
+        own = [x[row] if varies else x for x, varies in zip(stacks, varying, strict=True)]
+        return update(result, row, *own)
 
     return lax.fori_loop(0, len(result), body, result)
 
 
-def _load_entry(varying: Flags, table: Array, index: Array) -> Array:
-    if not any(varying):
+def _load_entry(varying: Varying, table: Array, index: Array) -> Array:
+    if not (axes := union(varying)):
         return fetch(table, index)
 
-    def load(rows: Array, replica: Array, index: Array) -> Array:
-        row = fetch(table, replica, index) if varying[0] else fetch(table, index)
-        return lax.dynamic_update_index_in_dim(rows, row, replica, 0)
+    def load(entries: Array, row: Array, *position: Array) -> Array:
+        return lax.dynamic_update_index_in_dim(entries, fetch(table, *position), row, 0)
 
-    fold = len(table if varying[0] else index)
-    rows = jnp.zeros((fold, *table.shape[1 + varying[0] :]), table.dtype)
-    return _for_each_replica(load, rows, varying[1:], [index])
+    entries = jnp.zeros((rows(axes), *table.shape[2 if varying[0] else 1 :]), table.dtype)
+    if not varying[0]:
+        return _for_each_row(load, entries, axes, varying[1:], [index])
+    return _for_each_row(load, entries, axes, varying, [jnp.arange(len(table)), index])
 
 
-def _store_entry(varying: Flags, table: Array, *operands: Array) -> Array:
+def _store_entry(varying: Varying, table: Array, *operands: Array) -> Array:
     def write(
         table: Array, prefix: Sequence[Array], index: Array, row: Array, allowed: Any = None
     ) -> Array:
@@ -68,19 +76,19 @@ def _store_entry(varying: Flags, table: Array, *operands: Array) -> Array:
             row = jnp.where(allowed, row, fetch(table, *prefix, index))
         return send(table, row, *prefix, index)
 
-    # A buffer that anything varying is stored in is itself varying, from the start of the run.
+    # From the start of the run, a buffer varies along all the axes of what is stored in it.
     if not varying[0]:
         return write(table, (), *operands)
-    return _for_each_replica(
-        lambda table, r, *own: write(table, (r,), *own), table, varying[1:], operands
+    return _for_each_row(
+        lambda table, r, *own: write(table, (r,), *own), table, varying[0], varying[1:], operands
     )
 
 
-def _if_any(varying: Flags) -> Flags:
-    return (any(varying),)
+def _like_any(varying: Varying) -> Varying:
+    return (union(varying),)
 
 
 REPLACEMENTS: dict[AnyOp, AnyOp] = {
-    tables.load_entry: FoldOp("load_host_entry", _load_entry, _if_any),
-    tables.store_entry: FoldOp("store_host_entry", _store_entry, _if_any),
+    tables.load_entry: FoldOp("load_host_entry", _load_entry, _like_any),
+    tables.store_entry: FoldOp("store_host_entry", _store_entry, _like_any),
 }
