@@ -12,7 +12,7 @@ from popxl import ops
 from popxl.fp8_utils import host_pow2scale_cast_to_fp8
 from popxl.lowering.entry import Entry, tracing_settings
 from popxl.lowering.pipeline import lower
-from popxl.runtime import session as session_module
+from popxl.runtime import entry_points
 from popxl.runtime.devices.selection import select_devices
 from popxl.runtime.state import device_state
 from popxl.targets import CPU, GPU
@@ -28,7 +28,7 @@ GPU_ON_A_CPU = dataclasses.replace(GPU, xla_options=lambda main: {})
 
 
 def use_target(monkeypatch, target):
-    monkeypatch.setattr(session_module, "target_for", lambda platform: target)
+    monkeypatch.setattr(entry_points, "target_for", lambda platform: target)
 
 
 @pytest.fixture(autouse=True)
