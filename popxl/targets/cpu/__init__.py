@@ -1,22 +1,42 @@
 """Compiling for a CPU."""
 
-from typing import Any
+from collections.abc import Mapping
 
+from popxl.lowering.equations import PrimitiveRule
 from popxl.lowering.functionalise import tables
 from popxl.lowering.target import Target
-from popxl.ssa.ir import Function, all_steps
-from popxl.targets.cpu import convolutions, in_place, layouts, matmuls, options, reductions
+from popxl.targets.cpu import (
+    convolutions,
+    in_place,
+    layouts,
+    matmuls,
+    narrow_types,
+    options,
+    reductions,
+)
+
+
+def _joined(
+    *tables: Mapping[str, tuple[PrimitiveRule, ...]],
+) -> dict[str, tuple[PrimitiveRule, ...]]:
+    """Return one table with each primitive's rules in the order given."""
+    rules: dict[str, tuple[PrimitiveRule, ...]] = {}
+    for table in tables:
+        for name, added in table.items():
+            rules[name] = rules.get(name, ()) + added
+    return rules
+
 
 CPU = Target(
     name="cpu",
     late=(in_place.fence_partial_updates,),
     replacements={tables.IN_ORDER: in_place.BARRIER, **reductions.REPLACEMENTS},
-    primitive_rules={
-        **layouts.RULES,
-        "conv_general_dilated": (convolutions.convolutions,),
-        "dot_general": (matmuls.matmuls,),
-        **reductions.RULES,
-    },
+    primitive_rules=_joined(
+        narrow_types.RULES,
+        layouts.RULES,
+        {"conv_general_dilated": (convolutions.convolutions,), "dot_general": (matmuls.matmuls,)},
+        reductions.RULES,
+    ),
     is_fenced=True,
     xla_options=options.xla_options,
 )

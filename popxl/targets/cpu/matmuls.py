@@ -10,24 +10,34 @@ transposed and broadcast to suit the matrix instead:
 
 XLA also transposes to contract several axes, as a gradient that is summed over the fold does. So
 those axes are first merged into one.
+
+A large product of narrow types is brought into that form here, and goes to `narrow_matmuls.py`.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from popxl.lowering.equations import Equation, Operand, plain
+from popxl.targets.cpu import narrow_matmuls
 from popxl.targets.cpu.layouts import Product, Transposed
+from popxl.targets.cpu.narrow_types import narrowest
 
 _FEW = 16
-_CONTRACTED = -1
+_HALVES = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
+# The fewest multiply-adds for which a product of narrow types is worth a kernel of its own.
+_LARGE = 1 << 15
+# The greatest depth at which no sum of int8 products can overflow an int32.
+_EXACT_DEPTH = (1 << 17) - 1
 
 
 class _Named(NamedTuple):
-    """An operand whose axes are named by their place in the result, or `_CONTRACTED`."""
+    """An operand whose axes are named by their place in the result. Contracted ones are below 0."""
 
     array: Array
     axes: list[int]
@@ -36,6 +46,14 @@ class _Named(NamedTuple):
         """Return the array with its axes in that order, and of size 1 for those that it lacks."""
         ordered = self.array.transpose([self.axes.index(a) for a in axes if a in self.axes])
         return jnp.expand_dims(ordered, [i for i, a in enumerate(axes) if a not in self.axes])
+
+    def sizes(self, axes: Sequence[int]) -> list[int]:
+        """Return the sizes of some of its axes."""
+        return [self.array.shape[self.axes.index(axis)] for axis in axes]
+
+    def beyond(self, other: "_Named") -> list[int]:
+        """Return the axes that `other` lacks, in the order in which they are stored."""
+        return [axis for axis in self.axes if axis not in other.axes]
 
 
 def matmuls(equation: Equation, lhs: Operand, rhs: Operand) -> Operand:
@@ -53,10 +71,12 @@ def matmuls(equation: Equation, lhs: Operand, rhs: Operand) -> Operand:
 def _product(
     lhs: Operand, rhs: Operand, contracted: Any, batch: Any, options: dict[str, Any]
 ) -> Array:
-    if len(contracted[0]) == 1:
-        product = _with_few_rows(lhs, rhs, contracted, batch, options)
-        if product is not None:
-            return product
+    dtype = np.dtype(options["preferred_element_type"] or plain(lhs).dtype)
+    product = _of_narrow_types(*_named(narrowest(lhs), narrowest(rhs), contracted, batch), dtype)
+    if product is None:
+        product = _with_few_rows(*_named(lhs, rhs, contracted, batch), options)
+    if product is not None:
+        return product
     left, right, leading = plain(lhs), plain(rhs), tuple(range(len(contracted[0])))
     if leading and not batch[0] and all(tuple(axes) == leading for axes in contracted):
         left, right = (lax.collapse(x, 0, len(leading)) for x in (left, right))
@@ -64,39 +84,15 @@ def _product(
     return lax.dot_general(left, right, (contracted, batch), **options)
 
 
-def _with_few_rows(
-    lhs: Operand, rhs: Operand, contracted: Any, batch: Any, options: dict[str, Any]
-) -> Array | None:
-    free = iter(range(len(batch[0]), plain(lhs).ndim + plain(rhs).ndim))
-    operands = []
-    for x, (depth,), paired in zip((lhs, rhs), contracted, batch, strict=True):
-        names = {depth: _CONTRACTED} | {axis: i for i, axis in enumerate(paired)}
-        axes = [names[a] if a in names else next(free) for a in range(plain(x).ndim)]
-        operands.append(_as_stored(x, axes))
+def _named(lhs: Operand, rhs: Operand, contracted: Any, batch: Any) -> tuple[_Named, _Named]:
+    free = itertools.count(len(batch[0]))
 
-    rows, matrix = sorted(operands, key=lambda operand: operand.array.size)
-    sizes = zip(rows.axes, rows.array.shape, strict=True)
-    own = {axis: size for axis, size in sorted(sizes) if axis not in matrix.axes}
-    count = math.prod(own.values())
-    stack, last_two = matrix.axes[:-2], matrix.axes[-2:]
-    columns = [a for a in last_two if a not in rows.axes]
-    if not columns or _CONTRACTED not in last_two or not 0 < count <= _FEW:
-        return None
-    if count > 1 and set(stack) <= set(rows.axes):
-        return None  # For several rows, XLA goes wrong only with a stack that they lack.
+    def named(x: Operand, summed: Sequence[int], paired: Sequence[int]) -> _Named:
+        names = {axis: ~i for i, axis in enumerate(summed)}
+        names |= {axis: i for i, axis in enumerate(paired)}
+        return _as_stored(x, [names[a] if a in names else next(free) for a in range(plain(x).ndim)])
 
-    stack_shape = matrix.array.shape[:-2]
-    few = rows.arranged([*stack, *own, _CONTRACTED])
-    few = few.reshape(*few.shape[: len(stack)], count, few.shape[-1])
-    few = jnp.broadcast_to(few, (*stack_shape, *few.shape[-2:]))
-    leading = tuple(range(len(stack)))
-    standard = ((len(stack) + 1,), (len(stack),)), (leading, leading)
-    if last_two[0] == _CONTRACTED:
-        product = lax.dot_general(few, matrix.array, standard, **options)
-    else:
-        product = lax.dot_general(matrix.array, few.mT, standard, **options).mT
-    product = product.reshape(*stack_shape, *own.values(), product.shape[-1])
-    return _Named(product, [*stack, *own, *columns]).arranged(range(product.ndim))
+    return named(lhs, contracted[0], batch[0]), named(rhs, contracted[1], batch[1])
 
 
 def _as_stored(operand: Operand, axes: Sequence[int]) -> _Named:
@@ -105,3 +101,95 @@ def _as_stored(operand: Operand, axes: Sequence[int]) -> _Named:
         return _Named(plain(operand), list(axes))
     by_source_axis = sorted(zip(operand.permutation, axes, strict=True))
     return _Named(operand.source, [name for _, name in by_source_axis])
+
+
+class _Form(NamedTuple):
+    """A product as `(stack..., m, k)` times `(stack..., k, n)`, or times `(stack..., n, k)`.
+
+    Each of `m`, `k` and `n` stands for a list of axes. The rows may lack axes of the stack.
+    """
+
+    rows: _Named
+    matrix: _Named
+    stack: list[int]
+    m: list[int]
+    k: list[int]
+    n: list[int]
+    is_transposed: bool
+
+    @classmethod
+    def of(cls, rows: _Named, matrix: _Named) -> "_Form":
+        """Return the form that leaves the matrix as it is stored, if any does."""
+        own, k = matrix.beyond(rows), [axis for axis in matrix.axes if axis < 0]
+        is_transposed = bool(k) and matrix.axes[-1] == k[-1]
+        others = matrix.axes[: -len(k)] if is_transposed else matrix.axes
+        n = [*itertools.takewhile(own.__contains__, reversed(others))][::-1] or own
+        stack = [axis for axis in matrix.axes if axis not in k + n]
+        return cls(rows, matrix, stack, sorted(rows.beyond(matrix)), k, n, is_transposed)
+
+    @property
+    def count(self) -> int:
+        """The number of rows."""
+        return math.prod(self.rows.sizes(self.m))
+
+    @property
+    def width(self) -> int:
+        """The number of columns."""
+        return math.prod(self.matrix.sizes(self.n))
+
+    @property
+    def depth(self) -> int:
+        """The number of terms in each sum."""
+        return math.prod(self.matrix.sizes(self.k))
+
+    @property
+    def matrix_axes(self) -> list[int]:
+        """The order in which the matrix is needed."""
+        return self.stack + (self.n + self.k if self.is_transposed else self.k + self.n)
+
+    def multiplied(self, multiply: Callable[[Array, Array, bool], Array]) -> Array:
+        """Return the product, given a function of the two operands and `is_transposed`."""
+        stack, depth, width = self.matrix.sizes(self.stack), self.depth, self.width
+        rows = self.rows.arranged(self.stack + self.m + self.k)
+        rows = rows.reshape(*rows.shape[: len(stack)], self.count, depth)
+        rows = jnp.broadcast_to(rows, (*stack, self.count, depth))
+        last_two = (width, depth) if self.is_transposed else (depth, width)
+        matrix = self.matrix.arranged(self.matrix_axes).reshape(*stack, *last_two)
+        product = multiply(rows, matrix, self.is_transposed)
+        product = product.reshape(stack + self.rows.sizes(self.m) + self.matrix.sizes(self.n))
+        return _Named(product, self.stack + self.m + self.n).arranged(range(product.ndim))
+
+
+def _with_few_rows(lhs: _Named, rhs: _Named, options: dict[str, Any]) -> Array | None:
+    form = _Form.of(*sorted((lhs, rhs), key=lambda operand: operand.array.size))
+    is_in_place = form.matrix_axes == form.matrix.axes
+    if not (is_in_place and len(form.k) == 1 and form.n and 0 < form.count <= _FEW):
+        return None
+    if form.count > 1 and set(form.matrix.axes[:-2]) <= set(form.rows.axes):
+        return None  # For several rows, XLA goes wrong only with a stack that they lack.
+
+    def multiply(rows: Array, matrix: Array, is_transposed: bool) -> Array:
+        leading = range(len(form.stack))
+        standard = ([rows.ndim - 1], [rows.ndim - 2]), (leading, leading)
+        if is_transposed:
+            return lax.dot_general(matrix, rows.mT, standard, **options).mT
+        return lax.dot_general(rows, matrix, standard, **options)
+
+    return form.multiplied(multiply)
+
+
+def _of_narrow_types(lhs: _Named, rhs: _Named, dtype: np.dtype) -> Array | None:
+    form = _Form.of(*sorted((lhs, rhs), key=lambda operand: operand.array.size))
+    rows, matrix = form.rows.array, form.matrix.array
+    if matrix.dtype == jnp.int8:
+        is_exact = dtype.itemsize <= 4 or form.depth <= _EXACT_DEPTH
+        fits = rows.dtype == jnp.int8 and dtype.kind == "i" and is_exact
+    else:
+        fits = matrix.dtype in _HALVES and {rows.dtype, dtype} <= {*_HALVES, np.dtype("float32")}
+    if not fits or form.count * matrix.size < _LARGE or min(form.depth, form.width) < 2:
+        return None
+    if not narrow_matmuls.is_bound_by_memory(form.count, form.depth * form.width):
+        form = _Form.of(lhs, rhs)  # With the operands in this order, the result needs no transpose.
+        if not narrow_matmuls.is_in_library(rows, matrix) or form.width < 2:
+            return None
+    return form.multiplied(narrow_matmuls.product).astype(dtype)
