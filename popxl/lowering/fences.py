@@ -83,12 +83,17 @@ class Fences(NamedTuple):
         return lax.add(x, lax.convert_element_type(zero, dtype))
 
     def _divisor(self, dividend: Any, divisor: Any) -> Array:
-        """Return `divisor`, picked by a condition that seems to differ between its elements."""
+        """Return `divisor`, picked by a condition that seems to differ along every axis.
+
+        XLA would find the broadcast along any other axis. LLVM sees that the condition always
+        holds, so it costs nothing.
+        """
         assert self.zero is not None
         shape = jnp.broadcast_shapes(jnp.shape(dividend), jnp.shape(divisor))
-        axes = [axis for axis, size in enumerate(shape) if size > 1]
-        positions = lax.broadcasted_iota(np.uint32, shape, axes[-1]) if axes else np.uint32(0)
-        always = jnp.broadcast_to(positions >= self.zero.astype(np.uint32), shape)
+        bits = lax.broadcast(lax.convert_element_type(self.zero, np.uint32), shape)
+        for axis in range(len(shape)):
+            bits = lax.bitwise_or(bits, lax.broadcasted_iota(np.uint32, shape, axis))
+        always = lax.ne(lax.bitwise_or(bits, np.uint32(1)), np.uint32(0))
         divisor = jnp.broadcast_to(divisor, shape)
         return lax.select(always, divisor, jnp.ones_like(divisor))
 
