@@ -6,16 +6,19 @@ That travels from op to op like any other array, and a later rule can use it.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend import core
 
 from popxl._base import fallback
+from popxl.lowering.control_flow import RETRACED
 from popxl.lowering.fences import Fences
 
 # Primitives that only wrap a jaxpr, and the parameter that holds it. Nothing differentiates the
@@ -32,6 +35,14 @@ class Annotated:
 
 
 @dataclass(frozen=True, eq=False)
+class Recomputable(Annotated):
+    """An array that a rule may compute in another way, and so perhaps with other bits.
+
+    A tensor has one value, so only an array's sole reader is told this.
+    """
+
+
+@dataclass(frozen=True, eq=False)
 class Constant(Annotated):
     """One of the program's constants. XLA is not shown its `data`, but a rule may use it."""
 
@@ -44,6 +55,23 @@ Operand = Array | Annotated
 def plain(operand: Operand) -> Array:
     """Return the array, without what is known about it."""
     return operand.array if isinstance(operand, Annotated) else jnp.asarray(operand)
+
+
+class Environment:
+    """The operand for each name of a function or a jaxpr, given every use of those names."""
+
+    def __init__(self, uses: Iterable[Any]) -> None:
+        self._uses = Counter(uses)
+        self._known: dict[Any, Operand] = {}
+
+    def __getitem__(self, name: Any) -> Operand:
+        return self._known[name]
+
+    def define(self, names: Sequence[Any], operands: Sequence[Operand]) -> None:
+        """Give each of `names` its operand."""
+        for name, x in zip(names, operands, strict=True):
+            is_shared = isinstance(x, Recomputable) and self._uses[name] > 1
+            self._known[name] = plain(x) if is_shared else x
 
 
 class Equation:
@@ -78,10 +106,12 @@ class Evaluator(NamedTuple):
     def evaluate(self, closed: core.ClosedJaxpr, operands: Sequence[Operand]) -> Sequence[Operand]:
         """Return the results of `closed`. If JAX no longer allows this, it is traced as it is."""
         failure = None
-        # A failure halfway through would leave a callback in the trace, to be repeated below.
-        if not closed.effects and _ALL_RULES not in fallback.switched_off:
+        if _ALL_RULES not in fallback.switched_off:
             try:
-                return self._by_equation(closed, operands)
+                if not closed.effects:
+                    return self._by_equation(closed, operands)
+                # A failure halfway through must leave no callback in the trace, to be repeated.
+                return core.jaxpr_as_fun(jax.make_jaxpr(lambda: self._body(closed, operands))())()
             except Exception as error:
                 failure = error
         results = core.jaxpr_as_fun(closed)(*map(plain, operands))
@@ -91,8 +121,9 @@ class Evaluator(NamedTuple):
 
     def _by_equation(self, closed: core.ClosedJaxpr, operands: Sequence[Any]) -> list[Operand]:
         jaxpr = closed.jaxpr
-        variables = [*jaxpr.constvars, *jaxpr.invars]
-        known = dict(zip(variables, [*closed.consts, *operands], strict=True))
+        atoms = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
+        known = Environment(atom for atom in atoms if not isinstance(atom, core.Literal))
+        known.define([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *operands])
 
         def read(atom: Any) -> Any:
             return atom.val if isinstance(atom, core.Literal) else known[atom]
@@ -100,13 +131,21 @@ class Evaluator(NamedTuple):
         for equation in jaxpr.eqns:
             with equation.ctx.manager:
                 results = self._apply(equation, [read(atom) for atom in equation.invars])
-            known.update(zip(equation.outvars, results, strict=True))
+            known.define(equation.outvars, results)
         return [read(atom) for atom in jaxpr.outvars]
+
+    def _body(self, closed: core.ClosedJaxpr, operands: Sequence[Operand]) -> list[Array]:
+        """Apply only the fences. The rules add barriers, which would slow a small loop down."""
+        return list(map(plain, Evaluator({}, self.fences)._by_equation(closed, operands)))
 
     def _apply(self, equation: core.JaxprEqn, operands: Sequence[Any]) -> Sequence[Operand]:
         primitive = equation.primitive
         if primitive.name in WRAPPERS:
             return self._by_equation(equation.params[WRAPPERS[primitive.name]], operands)
+        if primitive.name in RETRACED and self.fences.zero is not None:
+            results = RETRACED[primitive.name](equation, self._body, list(map(plain, operands)))
+            if results is not None:
+                return results
         for rule in self.rules.get(primitive.name, ()):
             result = fallback.attempt(rule.__name__, self._checked, rule, equation, operands)
             if result is not None:

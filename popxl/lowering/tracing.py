@@ -10,7 +10,7 @@ from jax.extend import core
 
 from popxl.core.op import ops_in
 from popxl.errors import PopartError, PopartInternalError, PopxlError
-from popxl.lowering.equations import Constant, Evaluator, Operand, plain
+from popxl.lowering.equations import Constant, Environment, Evaluator, Operand, plain
 from popxl.lowering.fences import Fences
 from popxl.lowering.replicas.axes import array_shape, mapped
 from popxl.lowering.target import Target
@@ -42,12 +42,14 @@ class Tracer:
         return self._run(main, Fences.make() if self._target.is_fenced else Fences(None), *arrays)
 
     def _run(self, function: Function, fences: Fences, *operands: Operand) -> list[Array]:
-        known: dict[Temp, Operand] = dict(zip(function.params, operands, strict=True))
+        uses = [*function.results, *(temp for step in function.steps for temp in step.inputs)]
+        known = Environment(uses)
+        known.define(function.params, operands)
         for step in function.steps:
             node = step.node
             with jax.named_scope(f"{node.origin.scope}{node.name}" if node else step.op.name):
                 results = self._step(step, fences, [known[temp] for temp in step.inputs])
-            known.update(zip(step.outputs, results, strict=True))
+            known.define(step.outputs, results)
         return [plain(known[temp]) for temp in function.results]
 
     def _step(self, step: Step, fences: Fences, operands: Sequence[Operand]) -> Sequence[Operand]:

@@ -13,7 +13,14 @@ from typing import TypeGuard
 
 from jax import Array, lax
 
-from popxl.lowering.equations import Annotated, Equation, Operand, PrimitiveRule, plain
+from popxl.lowering.equations import (
+    Annotated,
+    Equation,
+    Operand,
+    PrimitiveRule,
+    Recomputable,
+    plain,
+)
 
 _ELEMENTWISE = (
     "abs add add_any and convert_element_type div eq erf erfc exp ge gt integer_pow le log "
@@ -35,7 +42,7 @@ class Transposed(Annotated):
 
 
 @dataclass(frozen=True, eq=False)
-class Product(Annotated):
+class Product(Recomputable):
     """A matrix product. Its transpose is the product of the operands in the other order.
 
     Attributes:

@@ -108,7 +108,9 @@ def native(dtype):
 def rounded(x, dtype):
     """Return `x` as a tensor of `dtype` holds it. Integers must be whole already, and wrap."""
     if dtype in FLOATS:
-        return monotonic(lambda end: end.astype("f4").astype(native(dtype)).astype(float), flushed(x))
+        return monotonic(
+            lambda end: end.astype("f4").astype(native(dtype)).astype(float), flushed(x)
+        )
     least, most = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     fits = (x.low >= least) & (x.high <= most)
     wrapped = np.where(x.is_known, x.low, 0).astype(np.int64).astype(dtype).astype(float)

@@ -36,10 +36,18 @@ _FOR_FLOATS = """
     exp(x); log(x); sqrt(x); rsqrt(x); tanh(x); sigmoid(x); gelu(x); swish(x); floor(x / c)
     exp(x) * exp(y); exp(x) / exp(y); y / exp(x); log(exp(x)); exp(log(x)); log(1 + x); exp(x) - 1
     1 / sqrt(x); y / sqrt(x); y / rsqrt(x); sqrt(x * x); sqrt(x) * sqrt(x); rsqrt(x) * rsqrt(x)
-    log(sqrt(x)); log(rsqrt(x)); rsqrt(1 / x); 1 / (1 / x); abs(sqrt(x)); abs(exp(x)); log(1 - x + c)
+    log(sqrt(x)); log(rsqrt(x)); rsqrt(1 / x); 1 / (1 / x); abs(sqrt(x)); abs(exp(x))
+    log(1 - x + c); x * sigmoid(x); tanh(x / c) * c; exp(x - maximum(x, y)); exp(-abs(x))
     1 / (1 + exp(-x)); where(isnan(x), c, x); sqrt(abs(x)); log(abs(x) + c); x * rsqrt(y * y + c)
 """
-_OPERATORS = {"Add": "add", "Sub": "sub", "Mult": "mul", "Div": "div", "Gt": "greater", "Eq": "equal"}
+_OPERATORS = {
+    "Add": "add",
+    "Sub": "sub",
+    "Mult": "mul",
+    "Div": "div",
+    "Gt": "greater",
+    "Eq": "equal",
+}
 
 
 def _formulas(text):
@@ -126,7 +134,11 @@ class _Generator:
         rng = self.rng
         op = op or rng.choice(["input", "input", "input", "variable", "variable", "constant"])
         kind = rng.choice(["normal", "normal", "normal", "positive", "whole", "wide", "close"])
-        attrs = {"kind": kind, "extremes": rng.choice([0, self.extremes]), "seed": rng.randrange(999)}
+        attrs = {
+            "kind": kind,
+            "extremes": rng.choice([0, self.extremes]),
+            "seed": rng.randrange(999),
+        }
         if op == "variable" and self.replicas > 1 and self.chance(0.5):
             attrs["group"] = self.group()
         return self.emit(op, shape=shape, dtype=dtype, **attrs)
@@ -191,7 +203,12 @@ class _Generator:
                 return self.number(x, ast.literal_eval(node))
             case ast.Name(id=name):
                 if name not in known:
-                    makers = {"c": self.number, "d": self.number, "y": self.partner, "z": self.partner}
+                    makers = {
+                        "c": self.number,
+                        "d": self.number,
+                        "y": self.partner,
+                        "z": self.partner,
+                    }
                     known[name] = makers.get(name, lambda x: self.source((), x.dtype))(x)
                 return known[name]
             case ast.UnaryOp():
@@ -199,7 +216,10 @@ class _Generator:
             case ast.BinOp():
                 op, operands = _OPERATORS[type(node.op).__name__], [node.left, node.right]
             case ast.Compare():
-                op, operands = _OPERATORS[type(node.ops[0]).__name__], [node.left, *node.comparators]
+                op, operands = (
+                    _OPERATORS[type(node.ops[0]).__name__],
+                    [node.left, *node.comparators],
+                )
             case ast.Call():
                 op, operands = node.func.id, node.args
         dtype = "bool" if op in ("greater", "equal", "isnan") else None
@@ -216,7 +236,11 @@ class _Generator:
 
     def mask(self, x):
         y = self.partner(x)
-        mask = self.converted(y, "bool") if self.chance(0.3) else self.emit("greater", x, y, dtype="bool")
+        mask = (
+            self.converted(y, "bool")
+            if self.chance(0.3)
+            else self.emit("greater", x, y, dtype="bool")
+        )
         if self.chance(0.3):
             mask = self.converted(mask, self.dtype())
         return self.emit("mul", *self.rng.sample([x, self.converted(mask, x.dtype)], 2))
@@ -301,7 +325,11 @@ class _Generator:
 
     def pool(self, x):
         rng = self.rng
-        op = rng.choice(["max_pool", "max_pool", "average_pool"]) if x.dtype in FLOATS else "max_pool"
+        op = (
+            rng.choice(["max_pool", "max_pool", "average_pool"])
+            if x.dtype in FLOATS
+            else "max_pool"
+        )
         x = self.with_rank(x, 4)
         lengths = x.shape[2:]
         kernel = tuple(min(n, rng.choice([2, 2, 3, 4])) for n in lengths)
@@ -316,7 +344,9 @@ class _Generator:
 
     def collective(self, x):
         group, size = self.group(), math.prod(x.shape)
-        reductions = ["add", "add"] + ["mean"] * (x.dtype in FLOATS) + ["max"] * (not self.needs_gradient)
+        reductions = (
+            ["add", "add"] + ["mean"] * (x.dtype in FLOATS) + ["max"] * (not self.needs_gradient)
+        )
         attrs = {"reduction": self.rng.choice(reductions), "group": group}
         if self.chance(0.2) and size * group.count(0) <= self.limit:
             return self.emit("all_gather", x, shape=(group.count(0), *x.shape), group=group)

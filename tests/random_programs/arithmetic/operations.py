@@ -81,7 +81,9 @@ def smooth_op(build, function):
         return (function(x + 1e-5) - function(x - 1e-5)) / 2e-5
 
     def gradients(g, y, x):
-        return [product(g, b.smooth(slope, x))]
+        # The gradient has several terms, any of which may leave the range of float32.
+        term = roughly(b.mul(g, b.smooth(slope, x)), absolute=1e-30)
+        return [b.pick(b.magnitude(g).high > 1e25, b.ANYTHING, term)]
 
     return arithmetic(build, functools.partial(b.smooth, function), gradients)
 
@@ -420,9 +422,13 @@ COLLECTIVES = {
     ),
     "reduce_scatter": arithmetic(
         _grouped(collectives.replicated_reduce_scatter),
-        lambda x, reduction, group: moved(_all_reduce(x, reduction=reduction, group=group), lambda a: _own_piece(a, group)),
+        lambda x, reduction, group: moved(
+            _all_reduce(x, reduction=reduction, group=group), lambda a: _own_piece(a, group)
+        ),
         None,
-        lambda x, reduction, group: _own_piece(_all_reduce_integers(x, reduction=reduction, group=group), group),
+        lambda x, reduction, group: _own_piece(
+            _all_reduce_integers(x, reduction=reduction, group=group), group
+        ),
     ),
     "all_gather": Operation(
         _grouped(collectives.replicated_all_gather, output_shape="new_axis"),

@@ -64,7 +64,11 @@ class _Oracle:
             )
         is_exact = bounds.is_known | np.isnan(low)
         is_close = ~is_exact & (high - low < 0.02 * abs(low))
-        for kind, mask in {"exact": is_exact, "close": is_close, "loose": ~is_exact & ~is_close}.items():
+        for kind, mask in {
+            "exact": is_exact,
+            "close": is_close,
+            "loose": ~is_exact & ~is_close,
+        }.items():
             self.counts[f"{kind} elements"] += int(mask.sum())
         # A zero may be a subnormal number that was flushed on its way to the host.
         near_zero = b.Bounds(low.clip(-b.TINY), high.clip(None, b.TINY), np.isnan(array))

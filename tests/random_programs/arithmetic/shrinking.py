@@ -1,4 +1,4 @@
-"""Makes a failing program short, by trying simpler ones for as long as they fail in the same way."""
+"""Makes a failing program short, by trying simpler ones while they fail in the same way."""
 
 from tests.random_programs.arithmetic.program import SOURCES, Output, walk
 
