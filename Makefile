@@ -1,29 +1,38 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q
 
-.PHONY: demo test lint bench docs
+.PHONY: demo chat test test-long lint bench docs
 .DELETE_ON_ERROR:
 
-demo: .venv/demo.installed
+demo: $(VENV)/demo.installed
 	$(BIN)/python examples/digits.py
 
-test: .venv/dev.installed
-	$(BIN)/python -m pytest -n 2 -q
+chat: $(VENV)/chat.installed
+	$(BIN)/python examples/chat.py $(ARGS)
 
-lint: .venv/dev.installed
+test: $(VENV)/dev.installed
+	$(PYTEST) -n 2 -m "not long"
+
+test-long: $(VENV)/dev.installed
+	$(PYTEST) -n 2 -m long
+
+lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/dev.installed
+bench: $(VENV)/dev.installed
 	$(BIN)/python -m benchmarks $(ROWS)
 
-docs: .venv/dev.installed
+docs: $(VENV)/dev.installed
 	$(BIN)/python docs/op_reference.py
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/%.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+# PINS holds further requirements, such as "jax==0.10.2".
+$(VENV)/%.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
 	touch $@

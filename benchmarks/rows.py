@@ -62,6 +62,14 @@ def scaling(name, what, metric):
     return pair(name, f"Building to functionalisation, {what}", large, small, 12, metric)
 
 
+def data_and_tensor(name, what, target, metric="seconds"):
+    many, one = (
+        (label, "tensor_parallel.train", {"data": data, "tensor": tensor})
+        for label, data, tensor in (("16 replicas", 8, 2), ("1 replica", 1, 1))
+    )
+    return pair(name, f"8 data x 2 tensor replicas, {what}", many, one, target, metric)
+
+
 SHARD_MAP = Contender("`shard_map`", "in_jax.train", {"model": "mlp", "replicas": 8})
 
 ROWS = [
@@ -90,6 +98,8 @@ ROWS = [
         "MLP on 64 replicas, same total batch",
         [replicated(64), replicated(1)._replace(label="1 replica", target=1.25)],
     ),
+    data_and_tensor("tensor-parallel", "time", 1.25),
+    data_and_tensor("tensor-parallel-bytes", "variables", 1, "variables_mb"),
     dispatch("run-tiny", "tiny model", 1),
     dispatch("run-500", "500 variables", 500),
     remote("float32"),

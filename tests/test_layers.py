@@ -31,6 +31,9 @@ MAY_IMPORT["handles"] = ["leaves", "core", "handles"]
 
 # Used only at call time: operators reach `popxl.ops`, and programs import `_to_device_info`.
 EXCEPTIONS = {("tensor.py", "popxl"), ("utils.py", "popxl.runtime.devices.info.device_for")}
+OFF_LIMITS_FOR_ADDONS = tuple(
+    "popxl.ssa popxl.lowering popxl.targets popxl.runtime popart popdist jax._src jaxlib".split()  # noqa: SIM905
+)
 
 
 def imports(node):
@@ -71,6 +74,19 @@ def test_each_layer_imports_only_those_before_it(edges):
 def test_the_compatibility_packages_are_never_imported(edges):
     assert [edge for edge in edges if edge[1].split(".")[0] in ("popart", "popdist")] == []
     assert [edge for edge in edges if edge[1].startswith("popxl_addons")] == []
+
+
+def test_the_addons_stay_above_the_compiler():
+    found = {
+        name
+        for path in (PACKAGE.parent / "popxl_addons").rglob("*.py")
+        for name in imports(ast.parse(path.read_text(encoding="utf-8")))
+        if name.startswith(OFF_LIMITS_FOR_ADDONS)
+    }
+    assert {name.rpartition(".")[0] for name in found} == {
+        "popxl.lowering.replicas.collectives",  # Declares that an op is a collective.
+        "popxl.runtime.distributed",  # Lets one instance write a checkpoint.
+    }
 
 
 def test_building_an_ir_does_not_need_jax(edges):

@@ -23,7 +23,6 @@ from popxl.ssa.ir import (
     FoldOp,
     Function,
     Step,
-    Temp,
     varying_in,
 )
 from popxl.ssa.listing import step_name

@@ -4,10 +4,10 @@ import sys
 
 import numpy as np
 import pytest
-from cppimport import import_hook
-from cppimport._rotary_pos_embed import RotaryPosEmbedOp
 
 import popxl
+from cppimport import import_hook
+from cppimport._rotary_pos_embed import RotaryPosEmbedOp
 from popxl import ops
 from popxl.context import get_current_context
 from popxl.errors import PopartError

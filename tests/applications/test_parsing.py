@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+
+import popxl
 from examples_utils.parsing.simple_parsing_tools import (
     Choice,
     Config,
     parse_args_with_config_file,
     parse_args_with_presets,
 )
-
-import popxl
 from tests.applications.configs import Model, Precision, Settings
 
 PRESETS = Path(__file__).with_name("presets.yml")
