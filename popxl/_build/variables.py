@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from popxl import dtypes
+from popxl._base import pages
 from popxl._base.log import Logger
 from popxl.context import get_current_context
 from popxl.core.ir import Buffer, Kind, Program, Slot, Weight
@@ -150,8 +151,8 @@ def _host_copy(
     log2_scale: int | None,
     nan_on_overflow: bool | None,
 ) -> np.ndarray:
-    copy = not isinstance(data, np.memmap)
-    return to_numpy(data, dtype, downcast, copy, log2_scale, nan_on_overflow)
+    array = to_numpy(data, dtype, downcast, False, log2_scale, nan_on_overflow)
+    return array if isinstance(data, np.memmap) else pages.copy_of(array)
 
 
 @dataclass

@@ -184,7 +184,7 @@ def index(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_folder_of_shards_loads(index, encoding):
-    index.write_text(json.dumps({"metadata": {}, "weight_map": SHARD_OF}), encoding)
+    index.write_text(json.dumps({"metadata": {"loss": np.nan}, "weight_map": SHARD_OF}), encoding)
     for source in (index, index.parent):
         session, read = holding(dict.fromkeys("abc", 0 * ONE))
         session.load_variables(source)

@@ -16,7 +16,11 @@ from popxl.lowering.entry import Entry, tracing_settings
 from popxl.lowering.pipeline import optimise
 from popxl.runtime.compile.cache import CacheEntry
 from popxl.runtime.compile.cache_key import cache_key
+from popxl.runtime.devices.workspace import return_free_memory
 from popxl.runtime.stopwatch import shown_if_slow
+
+# A compilation of this length leaves much freed memory behind, which large arrays cannot reuse.
+_LONG_SECONDS = 2
 
 _log = Logger("session")
 
@@ -52,6 +56,8 @@ def obtain_executable(program: Program, entry: Entry) -> Executable:
         compiled = _compile(entry, will_be_saved=cache is not None)
         if cache:
             _save(cache, compiled)
+        if time.perf_counter() - start > _LONG_SECONDS:
+            return_free_memory()
     return Executable(compiled, cache_hit, time.perf_counter() - start)
 
 

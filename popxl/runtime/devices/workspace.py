@@ -28,6 +28,12 @@ def _libc() -> ctypes.CDLL:
     return libc
 
 
+def return_free_memory() -> None:
+    """Give the system the free memory that glibc would otherwise keep for this process."""
+    if platform.libc_ver()[0] == "glibc":
+        _libc().malloc_trim(0)
+
+
 def workspace_for(size: int) -> "Workspace | None":
     """Return a workspace for runs that allocate `size` bytes, if one could help."""
     return (

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, cast
 
 import jax
@@ -17,7 +17,7 @@ from popxl.lowering.pipeline import Home, Lowered, State
 from popxl.lowering.replicas.axes import holders, row_of
 from popxl.lowering.target import HOST_MEMORY
 from popxl.runtime.distributed import job
-from popxl.runtime.state.weight_layout import content_for
+from popxl.runtime.state.weight_layout import content_for, stacked
 from popxl.targets.gpu import host_memory
 
 # A larger remote buffer is filled slot by slot, rather than from a second copy on the host.
@@ -31,6 +31,8 @@ class DeviceState:
 
     Attributes:
         written, read: The first two arguments of the executable that they were last arranged for.
+        borrowed: The host copies that the devices may be reading where they lie. A CPU does so
+            with a large variable that no program writes. Nobody else may write those arrays.
     """
 
     def __init__(self, entries: Sequence[Entry]) -> None:
@@ -48,6 +50,10 @@ class DeviceState:
         self._idle: list[Any] = [None] * len(self._states)
         self._positions = {home: i for i, home in enumerate(self._states)}
         self._roundings = np.zeros((), np.uint64)
+        self.borrowed: dict[Weight, np.ndarray] = {}
+        written = {state.home for entry in entries for state in entry.lowered.written}
+        is_cpu = mesh.devices.flat[0].platform == "cpu"
+        self._may_borrow = self._states.keys() - written if is_cpu else set()
 
     def arrange_for(self, lowered: Lowered) -> None:
         """Make `written` and `read` the arguments of `lowered`. No data moves."""
@@ -63,6 +69,7 @@ class DeviceState:
             arrays, index = self._locate(self._states[Register.ROUNDINGS])
             if _holds_data(arrays[index]):
                 self._roundings = np.array(arrays[index].addressable_data(0)).reshape(())
+        self.borrowed = {}
         self.written, self.read, self._idle = (
             [None] * len(arrays) for arrays in (self.written, self.read, self._idle)
         )
@@ -83,8 +90,11 @@ class DeviceState:
             index -= len(arrays)
         return self._idle, index
 
-    def upload(self, weights: Iterable[Weight]) -> None:
-        """Set `weights` from their host copies. Other contents stay, or start as zeros."""
+    def upload(self, weights: Iterable[Weight], lent: Container[Weight] = ()) -> None:
+        """Set `weights` from their host copies, which can be borrowed if they are in `lent`.
+
+        Other contents stay, or start as zeros.
+        """
         residents: dict[Home, list[Weight]] = {}
         for weight in weights:
             residents.setdefault(_home_of(weight), []).append(weight)
@@ -98,8 +108,12 @@ class DeviceState:
                         arrays[index] = self._put(state, lambda replica: self._roundings)
                 elif state.home in residents:
                     arrays[index] = None  # Freed first, so that there is never a third copy.
-                    content = functools.partial(content_for, residents[state.home][0])
-                    arrays[index] = self._put(state, content)
+                    weight = residents[state.home][0]
+                    self.borrowed.pop(weight, None)
+                    if borrows := weight in lent and state.home in self._may_borrow:
+                        self.borrowed[weight] = weight.host
+                    content = functools.partial(content_for, weight)
+                    arrays[index] = self._put(state, content, may_alias=borrows)
 
     def _fill_buffer(self, state: State, weights: Sequence[Weight]) -> None:
         arrays, index = self._locate(state)
@@ -127,17 +141,23 @@ class DeviceState:
         write = _slot_writer(sharding, row.ndim - len(state.temp.shape))
         arrays[index] = write(arrays[index], row, np.uint32(offset)).block_until_ready()
 
-    def _put(self, state: State, content: Callable[[int], Any], memory: str = "device") -> Array:
+    def _put(
+        self,
+        state: State,
+        content: Callable[[int], Any],
+        memory: str = "device",
+        may_alias: bool = False,
+    ) -> Array:
         """Return an array laid out like `state`'s, in which each replica has its `content`."""
         entry, placement = self._entries[state.home], self._placement
         has_axis, blocks = bool(entry.block_axes(state.temp)), []
         for position, device in self._own_devices.items():
             first = position * placement.fold
             if state.temp.varying:
-                block = np.stack([content(first + i) for i in holders(state.temp.varying)])
+                block = stacked([content(first + i) for i in holders(state.temp.varying)])
             else:
                 block = content(first)[None] if has_axis else content(first)
-            blocks.append(_copy_to(device, memory, block))
+            blocks.append(_copy_to(device, memory, block, may_alias))
         sharding = entry.state_type(state.temp).sharding.with_memory_kind(memory)
         shape = entry.joined(blocks[0].shape)
         return jax.make_array_from_single_device_arrays(shape, sharding, blocks)
@@ -197,10 +217,11 @@ def _holds_data(array: Array | None) -> bool:
     return True
 
 
-def _copy_to(device: Any, memory: str, data: np.ndarray) -> Array:
+def _copy_to(device: Any, memory: str, data: np.ndarray, may_alias: bool) -> Array:
     target = make_single_device_sharding(device, memory_kind=memory)
     array = jax.device_put(data, target)
-    if device.platform == "cpu" and array.unsafe_buffer_pointer() == data.ctypes.data:
+    is_adopted = device.platform == "cpu" and array.unsafe_buffer_pointer() == data.ctypes.data
+    if is_adopted and not may_alias:
         # JAX adopts aligned host memory, and honours `may_alias` only for its own arrays.
         array = jax.device_put(array, target, may_alias=False)
     return array.block_until_ready()

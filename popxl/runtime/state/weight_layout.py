@@ -42,6 +42,22 @@ def content_for(weight: Weight, replica: int) -> np.ndarray:
     return part.reshape(shape)
 
 
+def stacked(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Like `np.stack`, but return a view if the parts lie one after another in one array."""
+    first = parts[0]
+    are_in_a_row = first.base is not None and all(
+        part.base is first.base
+        and part.flags.c_contiguous
+        and part.ctypes.data == first.ctypes.data + i * first.nbytes
+        for i, part in enumerate(parts)
+    )
+    if not (are_in_a_row and first.size):
+        return np.stack(parts)
+    flat = first.reshape(-1).view(np.uint8)
+    whole = np.lib.stride_tricks.as_strided(flat, (len(parts) * len(flat),), (1,))
+    return whole.view(first.dtype).reshape(len(parts), *first.shape)
+
+
 def absorb(weight: Weight, replicas: int, content_of: Callable[[int], np.ndarray]) -> None:
     """Fill the host copy, each part from the first replica that holds it."""
     rows, seen = _by_group(weight), set()

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from popxl._base import pages
 from popxl._base.log import Logger
 from popxl.core.ir import Program, Slot, Weight
 from popxl.lowering.pipeline import Home
@@ -24,6 +25,8 @@ _log = Logger("devicex")
 # Host copies belong to the Ir, so all its Sessions share them.
 _sharers: weakref.WeakKeyDictionary[Program, list[weakref.ref["Weights"]]]
 _sharers = weakref.WeakKeyDictionary()
+# The user has been given a view of these host copies, and may write them at any time.
+_exposed: weakref.WeakSet[Weight] = weakref.WeakSet()
 
 
 class Weights:
@@ -55,13 +58,23 @@ class Weights:
             if (other := sharer()) and other is not self:
                 other._is_overtaken, other._by_replica = True, {}
 
+    def _reclaim(self, weight: Weight) -> None:
+        """Make a host copy safe to write. If any device has borrowed it, that keeps the old one."""
+        sharers = [sharer() for sharer in _sharers[self._program]]
+        if any(other and other._borrows(weight) for other in sharers):
+            weight.value.data = pages.copy_of(weight.host)
+
+    def _borrows(self, weight: Weight) -> bool:
+        return self._state.borrowed.get(weight) is weight.host
+
     def upload(self, weights: Iterable[Weight] | None = None) -> None:
         """Overwrite the device copies of `weights`, or of all."""
         _log.debug("Writing weights from host, and waiting for the devices.")
         if weights is None:
             weights, self._is_overtaken, self._by_replica = self.all, False, {}
         # A variable that was made after the Session has no device copy.
-        self._state.upload([weight for weight in weights if weight in self.all])
+        weights = [weight for weight in weights if weight in self.all]
+        self._state.upload(weights, lent=set(filter(_can_be_lent, weights)))
 
     def download(self) -> None:
         """Overwrite every host copy, and flush those that are files."""
@@ -72,8 +85,10 @@ class Weights:
         ) as reached:
             for weight in self.all:
                 if content_of := self._state.contents(weight):
-                    reached.append(weight.value.name)
-                    absorb(weight, self._replicas, content_of)
+                    if not self._borrows(weight):
+                        reached.append(weight.value.name)
+                        self._reclaim(weight)
+                        absorb(weight, self._replicas, content_of)
                     if weight.all_replicas:
                         rows = for_all_replicas(weight, self._replicas, content_of)
                         self._by_replica[weight] = rows
@@ -130,7 +145,11 @@ class Weights:
             return for_all_replicas(weight, self._replicas)
         if isinstance(weight.host, np.memmap):
             return weight.host
-        return weight.host.view() if t.replica_grouping.is_const else weight.host.copy()
+        if not t.replica_grouping.is_const:
+            return weight.host.copy()
+        self._reclaim(weight)
+        _exposed.add(weight)
+        return weight.host.view()
 
     def device_copy(self, t: Tensor) -> np.ndarray:
         """Return what the device has of a Variable or Constant, and leave the host copy alone."""
@@ -156,6 +175,7 @@ class Weights:
         with _reporting_partial_writes("Repeat the call") as reached:
             for weight, fill in fills.items():
                 reached.append(weight.value.name)
+                self._reclaim(weight)
                 fill(weight.host)
                 self._by_replica.pop(weight, None)
 
@@ -195,6 +215,12 @@ class Weights:
             raise ValueError(
                 f"'{t.name}' belongs to {t.ir}, but this Session runs {self._program.handle}."
             )
+
+
+def _can_be_lent(weight: Weight) -> bool:
+    """Whether a host copy is worth lending to a device, and cannot change behind our back."""
+    is_private = weight not in _exposed and not isinstance(weight.host, np.memmap)
+    return is_private and weight.host.nbytes >= pages.LARGE_BYTES
 
 
 @contextlib.contextmanager

@@ -119,8 +119,9 @@ def _read_index(path: Path) -> dict[str, str]:
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if key in found and found[key] != value:
             raise ValueError(f"it gives '{key}' twice, with different values")
+        found[key] = value
     return found
 
 
