@@ -308,7 +308,7 @@ class Tensor:
             raise ValueError(f"'{self.name}' is a scalar, so it has no length and no truth value.")
         return self.shape[0]
 
-    # Without these, Python would iterate through `__getitem__`.
+    # Without these two methods, Python would iterate over a Tensor by calling `__getitem__`.
     __iter__ = __contains__ = None
 
     __eq__, __ne__ = _comparison(wants_same=True), _comparison(wants_same=False)

@@ -18,7 +18,8 @@ def replacing(path: Path) -> Iterator[Path]:
 
     It is alone in a temporary folder, so that a writer may keep files of its own beside it.
     """
-    if path.is_dir():  # The rename would notice only once everything has been written.
+    # Checked now, because the final rename would fail only after all the data is written.
+    if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder, so it cannot be replaced by a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(path.parent)

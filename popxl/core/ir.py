@@ -185,12 +185,12 @@ class Body:
     outputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     values: dict[str, Value] = field(default_factory=dict)
-    sites: list[tuple[Body, Node]] = field(default_factory=list)  # Who runs this body, and where.
+    sites: list[tuple[Body, Node]] = field(default_factory=list)  # Each caller, and its site.
     callees: dict[Body, Node] = field(default_factory=dict)  # What it runs, and the first site.
     hooks: dict[int, Callable[[Node], None]] = field(default_factory=dict)
     sequence: SequenceTail | None = None  # Set while an `in_sequence` block adds to this body.
     differentiable_as_callee: bool = True
-    saved_outputs: frozenset[Value] = frozenset()  # Those that autodiff appended.
+    saved_outputs: frozenset[Value] = frozenset()  # The outputs that autodiff appended.
     handle: Any = None
 
     def can_use(self, value: Value) -> bool:

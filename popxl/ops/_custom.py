@@ -143,7 +143,7 @@ class _Traced:
     ) -> Value:
         """One node gives the gradients of all operands, so that a backward rule runs once."""
         moving = [i for i, aval in enumerate(self.closed.in_avals) if _is_inexact(aval)]
-        # Zeros are left out, because an infinite derivative would turn them into NaN.
+        # Zero gradients are left out, because an infinite derivative would make them NaN.
         given = tuple(
             k
             for k, grad in enumerate(grads)

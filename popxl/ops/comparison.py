@@ -127,7 +127,7 @@ def less_equal(input: Operand, other: Operand) -> Tensor:
 
 
 def _check_before_casting(**operands: Tensor) -> None:
-    """A cast lands in the current place, so it is the operands as given that must agree."""
+    """Compare the operands' IPUs first, since a cast would put its result on the current one."""
     check_operands(**operands)
     check_tensor_ipu_and_tile_set(**operands)
 

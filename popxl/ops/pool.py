@@ -111,7 +111,8 @@ def _to_maxima(grad: Array, x: Array, y: Array, windows: Sequence[Window]) -> Ar
     lengths = x.shape[1:-1]
     overlaps = [*map(_overlap, lengths, windows)]
     if math.prod(overlaps) > max(_MAX_UNROLLED, *overlaps):
-        # An element is a window's maximum just if it is its row's, and the row's is the window's.
+        # An element is the maximum of a window if it is the maximum of its row in that window,
+        # and that row holds the window's maximum.
         worst = overlaps.index(max(overlaps))
         along_rows = _only(windows, [worst])
         across_rows = _only(windows, [axis for axis in range(len(windows)) if axis != worst])
@@ -193,7 +194,7 @@ def _pool_attrs(
     )
     windows = make_windows(sizes, stride, dilation, padding)
     if ceil_mode:
-        # With this much more padding, rounding the number of steps down rounds it up.
+        # `ceil_mode` rounds the number of windows up, which this extra padding brings about.
         windows = tuple(w._replace(after=w.after + w.stride - 1) for w in windows)
     lengths = reshaping.input_lengths(t._value)
     windows = tuple(w.padded_by(auto_pad, n) for w, n in zip(windows, lengths, strict=True))

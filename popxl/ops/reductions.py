@@ -81,7 +81,7 @@ def _mean(t: Array, *, axes: Shape, keepdims: bool) -> Array:
     total, count = _total(t, axes, keepdims), math.prod(t.shape[axis] for axis in axes)
     if t.dtype.kind not in "iu":
         return (total / count).astype(t.dtype)
-    # The count need not fit the dtype.
+    # The number of elements may be too large for the tensor's own dtype.
     total = total.astype(f"{t.dtype.kind}8")
     return lax.div(total, jnp.full_like(total, count)).astype(t.dtype)
 

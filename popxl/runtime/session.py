@@ -178,7 +178,7 @@ class Session:
         """
         point = self.__entry_points[entry_point]
         with self.__lock:
-            # Detaching releases the state, so sound state is on an attached device.
+            # Detaching frees the state, so if the state is intact the device is still attached.
             if self.__runner.condition is not SOUND and not self.__has_device_state():
                 raise _not_attached("run")
             arrays = self.__runner.run(

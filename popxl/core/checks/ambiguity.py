@@ -32,7 +32,7 @@ def check_ambiguity(body: Body, aliases: Aliases) -> None:
         return
     order = _Order(body.nodes)
     for root, uses in accesses.items():
-        # Nearly always the uses are ordered whatever they overlap, and no element is looked at.
+        # Usually the uses are ordered anyway, so which elements they share need not be found.
         if all(order.leads_to(a.node, b.node) for a, b in _neighbours(uses)):
             continue
         has_views = any(aliases.is_view(use.value) for use in uses)

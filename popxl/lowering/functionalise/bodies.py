@@ -145,7 +145,8 @@ class _BodyPass:
         overwritten: set[Value] = set()
         for i in sorted(node.by_ref):
             roots = self._aliases.roots(node.inputs[i])
-            # An input that did not change matters only where it undoes an earlier one's writes.
+            # An unchanged input is written back only if it overlaps an earlier one that changed,
+            # because the later input wins.
             if i in result.inputs or not overwritten.isdisjoint(roots):
                 self._overwrite(node, node.inputs[i], result.inputs.get(i, arguments[0][i]))
                 overwritten.update(roots)

@@ -127,7 +127,8 @@ class Storage:
         node = view.producer
         assert node is not None
         if any(map(self._aliases.repeats, node.inputs)):
-            # Such an operand would hold an element both old and new, so it is bypassed.
+            # An operand that has an element twice would hold both its old and its new value, so
+            # the write goes straight to the roots.
             return self._roots_after(view, content)
         operands = [self.read(operand) for operand in node.inputs]
         return zip(node.inputs, self._written_back(view, content, operands), strict=True)

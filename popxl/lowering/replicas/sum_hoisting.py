@@ -158,7 +158,7 @@ class _Hoister:
         return self._rewritten(_Callee(function, params), params, _none(function.results))
 
     def _demand(self, callee: _Callee, results: Flags) -> _Demand:
-        """Sweep backwards, given which results are wanted only as sums."""
+        """Find what each step must provide, given the results of which only the sum is used."""
         if (callee, results) not in self._demands:
             demand = self._demands[callee, results] = _Demand(self._axes)
             function, joinable = callee.function, self._joinability.within(*callee)
@@ -175,7 +175,7 @@ class _Hoister:
         outputs = demand.sum_suffices(step.outputs)
         is_wanted = not demand.summed.isdisjoint(itertools.compress(step.outputs, outputs))
         if step.op is CALL or step.op is LOOP:
-            # Even if no result is a sum, the callee may only sum what it is given.
+            # Even if no result is a sum, the callee may need only the sum of an argument.
             callee = _Callee(step.functions[0], self._joinability.passed(step, joinable))
             return self._rewrite_site(step, callee, outputs if is_wanted else _none(step.outputs))
         if is_wanted:
@@ -200,7 +200,7 @@ class _Hoister:
             inputs = demand.sum_suffices(callee.function.params)
             if step.op is CALL:
                 break
-            # A loop can carry a sum only if the next iteration needs no more than that.
+            # A loop can carry a sum in place of its terms only if no iteration needs the terms.
             carried = tuple(a and b for a, b in zip(outputs, inputs, strict=False))
             if carried == outputs:
                 inputs = carried + inputs[len(carried) :]
@@ -210,7 +210,7 @@ class _Hoister:
         return _Rewrite(replace(step, functions=(function,)), inputs, outputs)
 
     def _rewritten(self, callee: _Callee, params: Flags, results: Flags) -> Function:
-        """Sweep forwards. A temporary that became a sum is replaced by one that groups share."""
+        """Return the callee with a sum in place of each temporary of which no more is used."""
         function, key = callee.function, (callee, params, results)
         if key in self._functions:
             return self._functions[key]

@@ -47,7 +47,7 @@ def _grad(node: Node, operand: int) -> GradRule:
 @on_any_ipu()
 @define_op(infer=_one_for_each, check=require_no_float8, grad=Chosen(_grad))
 def _all_reduce(*ts: Array, reduction: str, reduces: tuple[bool, bool]) -> tuple[Array, ...]:
-    """`reduces` says whether the forward pass and the backward pass really do."""
+    """`reduces` has a flag for the forward pass and one for the backward: whether it reduces."""
     if not reduces[0]:
         return ts
     dtype = working_dtype(dtypes.dtype.as_dtype(ts[0].dtype), reduction)

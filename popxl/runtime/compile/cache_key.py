@@ -84,5 +84,5 @@ def _processor() -> str:
         with open("/proc/cpuinfo") as lines:
             return next(line for line in lines if line.startswith(("flags", "Features")))
     except (OSError, StopIteration):
-        # With no list of features, only the same machine is sure to have them.
+        # Where the CPU's features cannot be read, an executable is reused only on this machine.
         return f"{platform.machine()} {platform.node()}"

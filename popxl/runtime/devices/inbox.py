@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 _ALIGNMENT = 64
-# Beyond this, the memory that an inbox keeps is worth more than the time that it saves.
+# For larger inputs, keeping an inbox costs more memory than the time that it saves is worth.
 _LARGEST_BYTES = 1 << 22
 
 

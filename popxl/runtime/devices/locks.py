@@ -28,7 +28,7 @@ class LockFile:
         flags = os.O_RDWR | os.O_NOFOLLOW
         try:
             self.descriptor = os.open(path, flags | os.O_CREAT | os.O_EXCL)
-            os.fchmod(self.descriptor, 0o666)  # The folder's permissions decide who takes part.
+            os.fchmod(self.descriptor, 0o666)  # The folder's permissions decide who may lock.
         except FileExistsError:
             self.descriptor = os.open(path, flags)
         self.close = weakref.finalize(self, os.close, self.descriptor)
@@ -54,7 +54,7 @@ def try_lock(names: Iterable[str]) -> list[LockFile] | None:
     owner = os.fsencode(this_instance().job or f"{os.getpid()} {_process}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        # One process at a time makes its claims, so that each sees who the owners are.
+        # Processes take their locks one after another, so that each sees who holds the others.
         with contextlib.closing(LockFile(folder / "claims.lock")) as mutex:
             fcntl.flock(mutex.descriptor, fcntl.LOCK_EX)
             files = [LockFile(folder / f"{name}.lock") for name in names]

@@ -48,7 +48,7 @@ class Workspace:
     """
 
     def __init__(self, size: int) -> None:
-        import resource  # Only Unix has it.
+        import resource  # Imported here, because only Unix has this module.
 
         self._usage = functools.partial(resource.getrusage, resource.RUSAGE_SELF)
         self._size, self._libc = size, _libc()

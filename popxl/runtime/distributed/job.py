@@ -58,7 +58,7 @@ def cpu_devices() -> list[Any]:
 @functools.cache
 def _joined() -> list[Any]:
     if jax.distributed.is_initialized():
-        return jax.devices("cpu")  # The script has made its own arrangements.
+        return jax.devices("cpu")  # The script has set up `jax.distributed` itself.
     instance = this_instance()
     _log.info(f"Instance {instance.rank} of {instance.instances} is joining {instance.coordinator}")
     if instance.under_poprun:
@@ -163,7 +163,7 @@ def _post(number: int, purpose: str, value: Any) -> None:
 
 
 def _receive(number: int, rank: int, own_purpose: str) -> tuple[str, Any]:
-    """Wait for as long as it takes: an instance may be loading data, or compiling."""
+    """Wait for a message with no time limit, since its sender may be loading or compiling."""
     message = _poll(number, rank)
     if message is None:
         with _waiting_for(f"instance {rank} to {own_purpose}"):

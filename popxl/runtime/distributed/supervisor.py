@@ -58,7 +58,8 @@ class Supervisor:
         self._handlers = {
             number: signal.signal(number, handler)
             for number, handler in handlers.items()
-            if signal.getsignal(number) is not signal.SIG_IGN  # As under `nohup`.
+            # A signal that is ignored stays ignored, as under `nohup`.
+            if signal.getsignal(number) is not signal.SIG_IGN
         }
         return self
 

@@ -232,7 +232,7 @@ _fetch = jax.jit(host_memory.fetch)
 
 def _part_of(block: Array, position: tuple[int, ...]) -> np.ndarray:
     if block.sharding.memory_kind != HOST_MEMORY:
-        index: Any = (*position, ...)  # Without the ellipsis, one element is no view.
+        index: Any = (*position, ...)  # Without the ellipsis, NumPy copies a scalar.
         return np.asarray(block)[index]
     # NumPy would copy the whole remote buffer.
     with jax.enable_x64(True):

@@ -49,7 +49,7 @@ class Derivative:
             builder.accumulate(sums, self.forward.outputs[position], grad)
 
         def gradient(value: Value) -> Value:
-            # Given once: a graph that takes one gradient twice adds them up.
+            # Each gradient is passed once, because a graph that takes it twice adds the two.
             return sums.pop(value) if value in sums else builder.zeros(value.spec)
 
         operands = [gradient(v) if is_gradient else saved[v] for v, is_gradient in self.inputs]

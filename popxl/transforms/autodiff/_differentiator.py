@@ -163,7 +163,7 @@ def _connect(
     required: Sequence[Value],
     outputs: Sequence[Value],
 ) -> Derivative:
-    """Finish a gradient graph. What it captured is what it saves, and is put in order of id."""
+    """Finish a gradient graph. The forward tensors that it uses become inputs, sorted by id."""
     graph = builder.finish(outputs)
     saved = sorted(builder.captured, key=lambda value: value.name)
     graph.inputs[len(provided) :] = [builder.captured[value] for value in saved]

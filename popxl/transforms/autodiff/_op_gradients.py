@@ -68,7 +68,7 @@ def _computed(
 
 
 class _Parts:
-    """What the `Built` rules of one node work with. Two that ask for the same node share it."""
+    """Adds the nodes that the `Built` rules of one op ask for, and equal ones only once."""
 
     def __init__(self, builder: BodyBuilder, node: Node, grads: Mapping[Value, Value]) -> None:
         self._builder, self._name = builder, _term_name(node.inputs[0])

@@ -58,7 +58,7 @@ class SiteGradient:
         return [(site.inputs[i], term) for i, term in terms.items() if i in required]
 
     def _of_conditional(self) -> Terms:
-        """Branch the same way. What only the other side would reach gets zeros."""
+        """Branch on the same condition. An input that only the other side uses gets zeros."""
         sides = self._builder.nested("then"), self._builder.nested("else")
         sums = [self._of_branch(side, k) for k, side in enumerate(sides)]
         reached = list(sums[0] | sums[1])
