@@ -22,6 +22,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_sing
 
 from popxl.core.ir import Buffer, Value
 from popxl.core.op import Shape
+from popxl.lowering.bits import as_held
 from popxl.lowering.functionalise.scope import Register
 from popxl.lowering.functionalise.tables import table_spec
 from popxl.lowering.pipeline import Lowered, optimise
@@ -71,7 +72,8 @@ class Entry:
         sharding = self._sharding(PartitionSpec(AXIS))
         if temp in self._on_host:
             sharding = sharding.with_memory_kind(HOST_MEMORY)
-        return jax.ShapeDtypeStruct(shape, temp.dtype._native, sharding=sharding)
+        held = as_held(temp, self.lowered.patched) if self.target.passes_bits else temp
+        return jax.ShapeDtypeStruct(shape, held.dtype._native, sharding=sharding)
 
     def joined(self, block: Shape) -> Shape:
         """Return the shape of an array of which each device has a `block`."""

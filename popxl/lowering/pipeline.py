@@ -13,7 +13,7 @@ import gc
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from popxl.core.aliasing import Aliases
 from popxl.core.call_graph import callees_first
@@ -21,6 +21,7 @@ from popxl.core.checks.ambiguity import check_ambiguity
 from popxl.core.checks.validation import validate_body, validate_program
 from popxl.core.ir import Body, Buffer, Kind, Node, Program, Slot, Value
 from popxl.core.verify import verify
+from popxl.lowering import bits
 from popxl.lowering.dumps import Dumps
 from popxl.lowering.functionalise import sites
 from popxl.lowering.functionalise.bodies import Functionaliser
@@ -63,6 +64,7 @@ class Lowered:
         landmarks: What the fault record can refer to.
         is_checked: Whether `enableFloatingPointChecks` was set.
         certain_fault: A bound that every run would break, and the value that would break it.
+        patched: The types of the narrow buffers that any root with the same state patches.
     """
 
     root: Body
@@ -78,6 +80,7 @@ class Lowered:
     landmarks: Landmarks
     is_checked: bool
     certain_fault: tuple[Bound, int] | None
+    patched: bits.Types
 
 
 @contextlib.contextmanager
@@ -167,6 +170,7 @@ def lower(
         functionaliser.landmarks,
         bool(checked),
         survey.certain_fault(),
+        bits.patched_types(function),
     )
 
 
@@ -177,7 +181,8 @@ def share_state(roots: Sequence[Lowered]) -> list[Lowered]:
     They may run in any order. So what one makes differ between replicas differs in all of them,
     where it may make more state differ in turn.
     """
-    roots = list(roots)
+    patched = frozenset[Any]().union(*(root.patched for root in roots))
+    roots = [replace(root, patched=patched) for root in roots]
     while True:
         joint: dict[Home, Axes] = {}
         for home, temp in (each for root in roots for each in (*root.written, *root.read)):
@@ -209,11 +214,16 @@ def optimise(lowered: Lowered, target: Target) -> Function:
     def fold(main: Function) -> Function:
         return fold_replicas(main, varying, len(lowered.written), placement)
 
+    def pass_as_bits(main: Function) -> Function:
+        return bits.pass_as_bits(main, lowered.patched)
+
     passes: list[Pass] = [prune, inline_single_calls, *target.early]
     if placement.replicas > 1:
         passes.append(fold)
     if placement.fold > 1:
         passes.append(hoist_sums)
+    if target.passes_bits and lowered.patched:
+        passes.append(pass_as_bits)
 
     function, dumps = lowered.function, Dumps()
     dumps.write("functionalise", function)

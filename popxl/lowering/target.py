@@ -24,6 +24,7 @@ class Target:
         primitive_rules: For the name of a JAX primitive, the rules to try in its place. They reach
             inside every op, gradients and custom ops included.
         is_fenced: Whether arithmetic is kept from being changed by XLA, as `fences.py` describes.
+        passes_bits: Whether patched buffers of bfloat16 or float8 are held as `bits.py` describes.
         buffer_memory: The kind of memory that remote buffers live in.
         matmul_precision: JAX's name for the precision of float32 products.
         xla_options: Gives the options that XLA needs for a traced program.
@@ -35,6 +36,7 @@ class Target:
     replacements: Mapping[AnyOp, AnyOp] = field(default_factory=dict)
     primitive_rules: Mapping[str, tuple[PrimitiveRule, ...]] = field(default_factory=dict)
     is_fenced: bool = False
+    passes_bits: bool = False
     buffer_memory: str = DEVICE_MEMORY
     matmul_precision: str | None = None
     xla_options: Callable[[Jaxpr], dict[str, Any]] = lambda jaxpr: {}

@@ -11,7 +11,7 @@ from popxl.core.op import Shape, Spec
 from popxl.ssa.ir import FoldOp, primitive
 
 # Tables hold these types as bits. XLA would widen the whole table to write one row of them.
-_BITS = {
+BITS = {
     dtypes.float8_143: dtypes.uint8,
     dtypes.float8_152: dtypes.uint8,
     dtypes.bfloat16: dtypes.uint16,
@@ -20,7 +20,7 @@ _BITS = {
 
 def table_spec(rows: int, shape: Shape, dtype: dtypes.dtype) -> Spec:
     """Return the type of the array that holds `rows` tensors."""
-    return Spec((int(rows), *shape), _BITS.get(dtype, dtype))
+    return Spec((int(rows), *shape), BITS.get(dtype, dtype))
 
 
 def reinterpreted(x: Array, dtype: DTypeLike) -> Array:

@@ -43,6 +43,7 @@ def cache_key(program: Program, entry: Entry) -> bytes:
         # The state's layout is all that an executable takes from the groupings and the other roots.
         len(lowered.written),
         [temp for _, temp in state],
+        sorted(map(repr, lowered.patched)),
         [(device.id, device.device_kind) for device in devices],
         devices[0].client.platform_version,
         [module.__version__ for module in (jax, jaxlib, ml_dtypes, np)],

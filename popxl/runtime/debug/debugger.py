@@ -91,6 +91,7 @@ class Debugger:
         )
 
     def _rehearsal(self, point: EntryPoint, lowered: Lowered) -> "_Rehearsal":
+        lowered = replace(lowered, patched=point.lowered.patched)  # It runs on the same arrays.
         return _Rehearsal(self._program, Entry(lowered, point.entry.mesh, point.entry.target))
 
 

@@ -151,14 +151,15 @@ class DeviceState:
         """Return an array laid out like `state`'s, in which each replica has its `content`."""
         entry, placement = self._entries[state.home], self._placement
         has_axis, blocks = bool(entry.block_axes(state.temp)), []
+        typed = entry.state_type(state.temp)
         for position, device in self._own_devices.items():
             first = position * placement.fold
             if state.temp.varying:
                 block = stacked([content(first + i) for i in holders(state.temp.varying)])
             else:
                 block = content(first)[None] if has_axis else content(first)
-            blocks.append(_copy_to(device, memory, block, may_alias))
-        sharding = entry.state_type(state.temp).sharding.with_memory_kind(memory)
+            blocks.append(_copy_to(device, memory, block.view(typed.dtype), may_alias))
+        sharding = typed.sharding.with_memory_kind(memory)
         shape = entry.joined(blocks[0].shape)
         return jax.make_array_from_single_device_arrays(shape, sharding, blocks)
 
@@ -181,7 +182,7 @@ class DeviceState:
                 return None
             block = blocks[device]
             row = (row_of(state.temp.varying, replica),) if block.ndim > len(shape) else ()
-            return _part_of(block, (*row, *slot))
+            return _part_of(block, (*row, *slot)).view(state.temp.dtype._native)
 
         if placement.instances == 1:
             return cast(Callable[[int], np.ndarray], own_content)

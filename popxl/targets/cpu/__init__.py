@@ -38,5 +38,6 @@ CPU = Target(
         reductions.RULES,
     ),
     is_fenced=True,
+    passes_bits=True,
     xla_options=options.xla_options,
 )

@@ -26,7 +26,7 @@ from jax import Array, lax
 from popxl.lowering.equations import Equation, Operand, plain
 from popxl.targets.cpu import narrow_matmuls
 from popxl.targets.cpu.layouts import Product, Transposed
-from popxl.targets.cpu.narrow_types import narrowest
+from popxl.targets.cpu.narrow_types import Decoded, narrowest
 
 _FEW = 16
 _HALVES = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
@@ -72,7 +72,7 @@ def _product(
     lhs: Operand, rhs: Operand, contracted: Any, batch: Any, options: dict[str, Any]
 ) -> Array:
     dtype = np.dtype(options["preferred_element_type"] or plain(lhs).dtype)
-    product = _of_narrow_types(*_named(narrowest(lhs), narrowest(rhs), contracted, batch), dtype)
+    product = _of_narrow_types(narrowest(lhs), narrowest(rhs), contracted, batch, dtype)
     if product is None:
         product = _with_few_rows(*_named(lhs, rhs, contracted, batch), options)
     if product is not None:
@@ -178,9 +178,12 @@ def _with_few_rows(lhs: _Named, rhs: _Named, options: dict[str, Any]) -> Array |
     return form.multiplied(multiply)
 
 
-def _of_narrow_types(lhs: _Named, rhs: _Named, dtype: np.dtype) -> Array | None:
-    form = _Form.of(*sorted((lhs, rhs), key=lambda operand: operand.array.size))
-    rows, matrix = form.rows.array, form.matrix.array
+def _of_narrow_types(
+    lhs: Operand, rhs: Operand, contracted: Any, batch: Any, dtype: np.dtype
+) -> Array | None:
+    rows, matrix = sorted((plain(lhs), plain(rhs)), key=jnp.size)
+    stored = [x.source if isinstance(x, Decoded) else x for x in (lhs, rhs)]
+    form = _Form.of(*sorted(_named(*stored, contracted, batch), key=lambda x: x.array.size))
     if matrix.dtype == jnp.int8:
         is_exact = dtype.itemsize <= 4 or form.depth <= _EXACT_DEPTH
         fits = rows.dtype == jnp.int8 and dtype.kind == "i" and is_exact
@@ -189,7 +192,8 @@ def _of_narrow_types(lhs: _Named, rhs: _Named, dtype: np.dtype) -> Array | None:
     if not fits or form.count * matrix.size < _LARGE or min(form.depth, form.width) < 2:
         return None
     if not narrow_matmuls.is_bound_by_memory(form.count, form.depth * form.width):
-        form = _Form.of(lhs, rhs)  # With the operands in this order, the result needs no transpose.
+        # With the operands in this order, the result needs no transpose.
+        form = _Form.of(*_named(lhs, rhs, contracted, batch))
         if not narrow_matmuls.is_in_library(rows, matrix) or form.width < 2:
             return None
     return form.multiplied(narrow_matmuls.product).astype(dtype)

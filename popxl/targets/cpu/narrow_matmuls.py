@@ -9,7 +9,8 @@ product. In a loop it would keep such a copy of every weight. int8 it multiplies
 | a few | a loop that widens a tile at a time, in the cache | the same, or XLA's library |
 | many | XLA's library, which has bfloat16 and int8 but no float16 | the same |
 
-Both operands have the same leading axes, the *stack*. Sums are in float32 or int32.
+Both operands have the same leading axes, the *stack*. Sums are in float32 or int32. An operand of
+uint16 stands for the bfloat16 with those bits.
 """
 
 import math
@@ -60,7 +61,7 @@ def _wide_type(x: Array) -> type:
 
 
 def _widened(x: Array) -> Array:
-    return x.astype(_wide_type(x))
+    return (x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x).astype(_wide_type(x))
 
 
 def _by_library(rows: Array, matrix: Array, is_transposed: bool) -> Array:
@@ -116,7 +117,7 @@ def _tile(matrix: Array, start: Array | int, length: int) -> Array:
     bits = lax.dynamic_slice_in_dim(
         as_bits(matrix), start, length, matrix.ndim - 2, allow_negative_indices=False
     )
-    return _widened(bits.view(matrix.dtype))
+    return _widened(bits)
 
 
 def _by_tiles_of_depth(rows: Array, matrix: Array) -> Array:
