@@ -98,7 +98,8 @@ def attention(
 ) -> Tensor:
     """Return `softmax(query @ key.T * scale + mask) @ value` for each head.
 
-    Half precision is computed in float32. A query that may attend to no key gives zeros.
+    Half precision is computed in float32. A query that may attend to no key gives zeros. On a CPU,
+    the keys after the last one that a bool mask allows cost next to nothing, as in a long cache.
 
     Args:
         query: Of shape `(..., heads, queries, head_size)`.

@@ -6,6 +6,7 @@ from popxl.lowering.equations import PrimitiveRule
 from popxl.lowering.functionalise import tables
 from popxl.lowering.target import Target
 from popxl.targets.cpu import (
+    cached_attention,
     convolutions,
     in_place,
     layouts,
@@ -30,7 +31,11 @@ def _joined(
 CPU = Target(
     name="cpu",
     late=(in_place.fence_partial_updates,),
-    replacements={tables.IN_ORDER: in_place.BARRIER, **reductions.REPLACEMENTS},
+    replacements={
+        tables.IN_ORDER: in_place.BARRIER,
+        **cached_attention.REPLACEMENTS,
+        **reductions.REPLACEMENTS,
+    },
     primitive_rules=_joined(
         narrow_types.RULES,
         layouts.RULES,

@@ -29,6 +29,8 @@ from popxl.targets.cpu.layouts import Product, Transposed
 from popxl.targets.cpu.narrow_types import Decoded, narrowest
 
 _FEW = 16
+# Up to this many rows, repacking a matrix of this many elements is a large part of a product.
+_SEVERAL, _WORTH_STREAMING = 64, 1 << 16
 _HALVES = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
 # The fewest multiply-adds for which a product of narrow types is worth a kernel of its own.
 _LARGE = 1 << 15
@@ -160,10 +162,21 @@ class _Form(NamedTuple):
         return _Named(product, self.stack + self.m + self.n).arranged(range(product.ndim))
 
 
+def _streamed(rows: Array, matrix: Array, is_transposed: bool) -> Array:
+    """Return `rows @ matrix.mT`. XLA's library repacks its right operand, so that is the rows."""
+    # The barriers keep XLA from merging the transposes into the product again.
+    return lax.optimization_barrier(matrix @ lax.optimization_barrier(rows.mT)).mT
+
+
 def _with_few_rows(lhs: _Named, rhs: _Named, options: dict[str, Any]) -> Array | None:
     form = _Form.of(*sorted((lhs, rhs), key=lambda operand: operand.array.size))
     is_in_place = form.matrix_axes == form.matrix.axes
-    if not (is_in_place and len(form.k) == 1 and form.n and 0 < form.count <= _FEW):
+    if not (is_in_place and len(form.k) == 1 and form.n):
+        return None
+    is_large = form.depth * form.width >= _WORTH_STREAMING and form.matrix.array.dtype == np.float32
+    if is_large and form.is_transposed and 1 < form.count <= _SEVERAL:
+        return form.multiplied(_streamed)
+    if not 0 < form.count <= _FEW:
         return None
     if form.count > 1 and set(form.matrix.axes[:-2]) <= set(form.rows.axes):
         return None  # For several rows, XLA goes wrong only with a stack that they lack.

@@ -1,0 +1,66 @@
+"""Attention to a cache, at a cost that follows how full it is rather than how large.
+
+A mask that is made at run time says which keys are filled. So the keys are visited a block at a
+time, with a running maximum and sum for each query, up to the last one that any query may see.
+"""
+
+import math
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from popxl.ops._shared.precision import widened
+from popxl.ops.attention import _attention, _product
+from popxl.ssa.ir import AnyOp
+
+# For a few queries a block is little work, so it is longer, to make up for the loop.
+_BLOCK, _LONG_BLOCK, _FEW_QUERIES = 128, 256, 16
+
+_State = tuple[Array, Array, Array]
+
+
+def _attend(*operands: Array, is_causal: bool, scale: float) -> Array:
+    query, key, value, *masks = operands
+    block = _LONG_BLOCK if query.shape[-2] < _FEW_QUERIES else _BLOCK
+    selects_keys = masks and masks[0].dtype == bool and masks[0].shape[-1:] == key.shape[-2:-1]
+    if selects_keys and not is_causal and key.shape[-2] >= 2 * block and query.size and value.size:
+        return _by_blocks(query, key, value, masks[0], scale, block)
+    return _attention.compute(*operands, is_causal=is_causal, scale=scale)
+
+
+def _by_blocks(
+    query: Array, key: Array, value: Array, mask: Array, scale: float, block: int
+) -> Array:
+    keys, rows = key.shape[-2], widened(query)
+    needed = jnp.where(mask, lax.iota(np.int32, keys) + 1, 0).max()
+
+    def visit(number: Array, state: _State) -> _State:
+        # The last block may overlap the one before, and then leaves out what they share.
+        start = jnp.minimum(number * block, keys - block)
+        is_new = start + lax.iota(np.int32, block) >= number * block
+
+        def part(x: Array, axis: int) -> Array:
+            return lax.dynamic_slice_in_dim(x, start, block, axis, allow_negative_indices=False)
+
+        earlier, total, mixed = state
+        scores = _product(rows, part(key, -2), contracted=-1) * scale
+        scores = jnp.where(part(mask, -1) & is_new, scores, -math.inf)
+        highest = jnp.maximum(earlier, scores.max(-1, keepdims=True))
+        powers, decay = jnp.exp(scores - highest), jnp.exp(earlier - highest)
+        total = total * decay + powers.sum(-1, keepdims=True)
+        return highest, total, mixed * decay + _product(powers, part(value, -2), contracted=-2)
+
+    # The maximum starts finite, so that a block which a query cannot see adds zeros.
+    lowest = jnp.full((*rows.shape[:-1], 1), jnp.finfo(rows.dtype).min, rows.dtype)
+    empty = (
+        lowest,
+        jnp.zeros_like(lowest),
+        jnp.zeros((*rows.shape[:-1], value.shape[-1]), rows.dtype),
+    )
+    _, total, mixed = lax.fori_loop(np.int32(0), (needed + block - 1) // block, visit, empty)
+    return (mixed / jnp.where(total == 0, 1, total)).astype(query.dtype)
+
+
+REPLACEMENTS: dict[AnyOp, AnyOp] = {_attention: replace(_attention, compute=_attend)}
