@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from popxl.core.aliasing import Aliases
-from popxl.core.builtins import CALL, CONDITIONAL, REPEAT
+from popxl.core.builtins import CALL, CONDITIONAL, LOOPS, REPEAT
 from popxl.core.call_graph import callees_first
 from popxl.core.ir import Body, Kind, Node, Origin, Value
 from popxl.core.op import Op
@@ -89,7 +89,8 @@ def _used(body: Body, values: set[Value]) -> list[Value]:
 def add_operand(site: Node, value: Value, by_ref: bool = False, callee: int = 0) -> None:
     """Bind `value`, of the site's own graph, to the next unbound input of one of its callees.
 
-    In a loop the operand is not carried. A branch takes nothing by reference.
+    In a loop the operand is not carried. A branch takes by reference only what its graph
+    declared when the site was made.
     """
     bound, inputs = len(site.arguments(callee)), site.callees[callee].inputs
     if bound == len(inputs) or inputs[bound].spec[:2] != value.spec[:2]:
@@ -104,6 +105,7 @@ def add_operand(site: Node, value: Value, by_ref: bool = False, callee: int = 0)
     if site.op is CONDITIONAL and callee == 0:
         position = 1 + bound
         site.attrs = {**site.attrs, "then_inputs": bound + 1}
+        site.by_ref = frozenset(i + (i >= position) for i in site.by_ref)
     site.inputs = (*site.inputs[:position], value, *site.inputs[position:])
     if by_ref:
         site.by_ref |= {position}
@@ -174,7 +176,7 @@ class _Entrance(NamedTuple):
 
     def positions_of(self, value: Value) -> set[int]:
         """Return the callee's inputs that hold `value` every time it runs."""
-        carried = len(self.site.outputs) if self.site.op is REPEAT else 0
+        carried = len(self.site.outputs) if self.site.op in LOOPS else 0
         arguments = self.site.arguments(self.callee)
         return {i for i in range(carried, len(arguments)) if arguments[i] is value}
 

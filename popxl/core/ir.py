@@ -105,7 +105,7 @@ class Value:
 
 @dataclass(eq=False, slots=True, repr=False)
 class Node:
-    """One use of an op. A node with `callees` is a site: a call, a repeat or a conditional."""
+    """One use of an op. A node with `callees` is a site: a call, a loop or a conditional."""
 
     op: Op
     inputs: tuple[Value, ...]
@@ -132,7 +132,7 @@ class Node:
             return self.inputs[:1]
         if self.op.updates is not None:
             return (self.inputs[self.op.updates],)
-        return tuple(self.inputs[i] for i in sorted(self.by_ref))
+        return tuple(dict.fromkeys(self.inputs[i] for i in sorted(self.by_ref)))
 
     def arguments(self, callee: int) -> tuple[Value, ...]:
         """Return the operands that a site binds to the inputs of one of its callees."""
@@ -140,6 +140,13 @@ class Node:
             return self.inputs
         split = 1 + self.attrs["then_inputs"]
         return self.inputs[split:] if callee else self.inputs[1:split]
+
+    def references(self, callee: int) -> list[int]:
+        """Return the positions, among `arguments(callee)`, of those passed by reference."""
+        if len(self.callees) == 1:
+            return sorted(self.by_ref)
+        first = 1 + self.attrs["then_inputs"] if callee else 1
+        return [i for i in range(len(self.arguments(callee))) if first + i in self.by_ref]
 
     def __repr__(self) -> str:
         return f"`{self.name}` at {self.origin}"

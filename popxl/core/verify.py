@@ -38,10 +38,6 @@ def verify(body: Body) -> None:
 
 
 def _verify_site(body: Body, site: Node) -> None:
-    if len({site.inputs[i] for i in site.by_ref}) < len(site.by_ref):
-        raise _broken(
-            body, f"{site} passes one tensor by reference twice, so a write would be lost"
-        )
     for index, (callee, returned) in enumerate(zip(site.callees, site.returned, strict=True)):
         if callee not in body.callees or (body, site) not in callee.sites:
             raise _broken(body, f"{site} is not recorded as running {callee}")
@@ -51,7 +47,11 @@ def _verify_site(body: Body, site: Node) -> None:
                 f"{site} was made when {callee} returned {_names(returned)}, but it now returns "
                 f"{_names(tuple(callee.outputs))}",
             )
-        arguments = site.arguments(index)
+        arguments, references = site.arguments(index), site.references(index)
+        if len({arguments[i] for i in references}) < len(references):
+            raise _broken(
+                body, f"{site} passes one tensor by reference twice, so a write would be lost"
+            )
         if len(arguments) > len(callee.inputs):
             raise _broken(body, f"{site} has more operands than {callee} has inputs")
         # An input that is left unbound is the user's error, which validation reports.

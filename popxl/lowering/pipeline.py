@@ -1,6 +1,7 @@
 """The passes from a program to one pure function, in order.
 
-    check -> functionalise | prune -> inline -> target.early -> fold -> hoist sums -> target.late
+    check -> functionalise | prune -> inline -> target.early -> fold -> hoist sums
+                             -> one-way branches as loops -> target.late
 
 `lower` runs the passes before the bar, and finds the program's interface. That is all that an
 executable from the cache needs. `optimise` runs the others when the program is to be compiled.
@@ -30,6 +31,7 @@ from popxl.lowering.functionalise.scope import COUNTER, Cursor, Key, Register, S
 from popxl.lowering.functionalise.survey import Survey
 from popxl.lowering.functionalise.tables import table_spec
 from popxl.lowering.functionalise.watching import Watcher
+from popxl.lowering.one_way_branches import one_way_branches_as_loops
 from popxl.lowering.replicas.collectives import groupings_of
 from popxl.lowering.replicas.folding import fold_replicas
 from popxl.lowering.replicas.placement import Placement
@@ -124,7 +126,7 @@ def lower(
         if program.options.enableInplaceAmbiguityChecking:
             check_ambiguity(body, aliases[body])
 
-    survey = Survey(program, bodies)
+    survey = Survey(program, bodies, aliases)
 
     def functionalise(
         watchers: Mapping[Value, Watcher], checked: Collection[Node]
@@ -228,7 +230,7 @@ def optimise(lowered: Lowered, target: Target) -> Function:
     function, dumps = lowered.function, Dumps()
     dumps.write("functionalise", function)
     ssa_verify.verify(function, "functionalise")
-    for run_pass in (*passes, *target.late):
+    for run_pass in (*passes, one_way_branches_as_loops, *target.late):
         before, function = function, run_pass(function)
         dumps.write(run_pass.__name__, function)
         if function is not before:

@@ -9,9 +9,9 @@ State passes through both in order. A side changes it only where its mask is tru
 
 from collections.abc import Callable, Sequence
 
-import jax.numpy as jnp
 from jax import Array
 
+from popxl.lowering.functionalise.masks import select
 from popxl.lowering.functionalise.scope import FLAG, full
 from popxl.ssa.ir import Builder, Function, Temp, primitive
 
@@ -22,11 +22,6 @@ EmitBranch = Callable[[tuple[Function, Function], Sequence[Temp]], Sequence[Temp
 @primitive
 def _masks(active: Array, condition: Array) -> tuple[Array, Array]:
     return active & condition.reshape(()), active & ~condition.reshape(())
-
-
-@primitive
-def _select(condition: Array, if_true: Array, if_false: Array) -> Array:
-    return jnp.where(condition.reshape(()), if_true, if_false)
 
 
 def predicate_sides(
@@ -45,9 +40,7 @@ def predicate_sides(
         results = branch((side, _skipping(side, threaded)), [mask, *state, *others])
         state = list(results[:threaded])
         outputs.append(results[threaded:])
-    selected = [
-        builder.emit(_select, condition, a, b, out=a) for a, b in zip(*outputs, strict=True)
-    ]
+    selected = [builder.emit(select, condition, a, b, out=a) for a, b in zip(*outputs, strict=True)]
     return [*state, *selected]
 
 

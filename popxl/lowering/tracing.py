@@ -82,13 +82,17 @@ class Tracer:
         return self._jitted[function]
 
     def _loop(
-        self, body: Function, count: int, fences: Fences, operands: Sequence[Operand]
+        self, body: Function, count: int | None, fences: Fences, operands: Sequence[Operand]
     ) -> Sequence[Array]:
         carried = list(map(plain, operands[: len(body.results)]))
         fixed = operands[len(body.results) :]
-        return lax.fori_loop(
-            0, count, lambda _, carry: self._run(body, fences, *carry, *fixed), carried
-        )
+
+        def iterate(carry: list[Array]) -> list[Array]:
+            return self._run(body, fences, *carry, *fixed)
+
+        if count is None:
+            return lax.while_loop(lambda carry: carry[0], iterate, carried)
+        return lax.fori_loop(0, count, lambda _, carry: iterate(carry), carried)
 
     def _jaxpr(self, step: Step, arrays: Sequence[Array]) -> core.ClosedJaxpr:
         op = self._target.replacements.get(step.op, step.op)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from popxl import dtypes
-from popxl._build.sites import add_site, bind, callee_of, describe
+from popxl._build.sites import add_site, bind, by_ref_positions, callee_of, describe
 from popxl.context import get_current_graph
 from popxl.core.builtins import CONDITIONAL
 from popxl.core.ir import Body
@@ -14,8 +14,6 @@ from popxl.ops._shared.site_info import SiteInfo
 from popxl.tensor import Tensor, value_in
 
 __all__ = ["ConditionalSiteInfo", "conditional", "conditional_with_info"]
-
-_NO_WRITE_BACK = "Return the new value from both branches, and write it in the parent graph."
 
 
 class ConditionalSiteInfo(SiteInfo):
@@ -56,8 +54,11 @@ class ConditionalSiteInfo(SiteInfo):
     def set_parent_input_modified(
         self, parent_tensor: Tensor, infer_modified_regions: bool = False
     ) -> NoReturn:
-        """Raise NotImplementedError: a branch takes no input by reference."""
-        raise NotImplementedError(f"A branch cannot modify its parent's tensors. {_NO_WRITE_BACK}")
+        """Raise NotImplementedError: a branch takes by reference only what it declares."""
+        raise NotImplementedError(
+            "An input of a conditional cannot be marked as modified. Declare it in the branch, "
+            "with `popxl.TensorByRef` or `graph_input(by_ref=True)`."
+        )
 
     def _indices(self, then_branch: bool) -> range:
         split = 1 + self._site.attrs["then_inputs"]
@@ -75,8 +76,9 @@ def conditional(
 ) -> tuple[Tensor, ...]:
     """Run `then_branch` if `cond` is true, else `else_branch`, and return its outputs.
 
-    `cond` is one bool. Each branch has its own inputs, given as for `call` and never by reference,
-    and their outputs must agree in shape and dtype. The other branch's transfers do not happen.
+    `cond` is one bool. Each branch has its own inputs, given as for `call`, and their outputs must
+    agree in shape and dtype. Only the branch that runs transfers data, or writes the inputs that
+    it takes by reference.
     """
     return conditional_with_info(
         cond, then_branch, else_branch, then_inputs, else_inputs, then_inputs_dict, else_inputs_dict
@@ -105,7 +107,10 @@ def conditional_with_info(
     if condition.dtype is not dtypes.bool or condition.nelms != 1:
         raise PopartError(f"`cond` must be one bool, of shape () or (1,), but is {condition}.")
     arguments = [condition, *if_true, *if_false]
-    return ConditionalSiteInfo(add_site(CONDITIONAL, branches, arguments, then_inputs=len(if_true)))
+    by_ref = {1 + i for i in by_ref_positions(branches[0], if_true)}
+    by_ref |= {1 + len(if_true) + i for i in by_ref_positions(branches[1], if_false)}
+    site = add_site(CONDITIONAL, branches, arguments, frozenset(by_ref), then_inputs=len(if_true))
+    return ConditionalSiteInfo(site)
 
 
 def _positional(inputs: Any) -> Iterable[Any]:
@@ -120,12 +125,6 @@ def _check_branches(then_branch: Body, else_branch: Body) -> None:
             f"The branches must have the same number of outputs, but {then_branch} has "
             f"{len(then_branch.outputs)} and {else_branch} has {len(else_branch.outputs)}."
         )
-    for value in then_branch.inputs + else_branch.inputs:
-        if value.by_ref:
-            raise NotImplementedError(
-                f"A branch cannot take an input by reference, as {value.body} takes "
-                f"'{value.name}'. {_NO_WRITE_BACK}"
-            )
     for i, (a, b) in enumerate(zip(then_branch.outputs, else_branch.outputs, strict=True)):
         if a.shape != b.shape or a.dtype is not b.dtype:
             raise PopartError(

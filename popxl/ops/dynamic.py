@@ -12,6 +12,7 @@ from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
 from popxl.lowering.functionalise.index_ranges import IndexRange, takes_indices
+from popxl.lowering.functionalise.masks import drops_negative_indices
 from popxl.lowering.functionalise.storage import patches_with
 from popxl.lowering.replicas.linearity import linear_in
 from popxl.ops._shared.indices import Selection, signed
@@ -116,6 +117,7 @@ def dynamic_slice(
 
 @takes_indices(_start_ranges)
 @linear_in((0, 2))
+@drops_negative_indices(operand=1)
 @patches_with(operand=2)
 @define_op(infer=same_as_input, check=_check_update, grad=(by_vjp(1), STOP, by_vjp(1)))
 def _dynamic_update(t: Array, index: Array, t_update: Array, *, axes: Shape, sizes: Shape) -> Array:

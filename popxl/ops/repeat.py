@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from popxl import dtypes
 from popxl._build.sites import add_site, bind, by_ref_positions, callee_of, describe
-from popxl.core.builtins import REPEAT
+from popxl.core.builtins import REPEAT, REPEAT_WHILE
 from popxl.core.ir import Body
 from popxl.errors import PopartError
 from popxl.graph import Graph
@@ -12,7 +13,7 @@ from popxl.ops._shared.numbers import as_int
 from popxl.ops.call import CallSiteInfo
 from popxl.tensor import Tensor
 
-__all__ = ["repeat", "repeat_with_info"]
+__all__ = ["repeat", "repeat_while", "repeat_with_info"]
 
 
 class _RepeatSiteInfo(CallSiteInfo):
@@ -55,15 +56,43 @@ def repeat_with_info(
     count = as_int("repeat_count", repeat_count)
     if count < 0:
         raise ValueError(f"Repeat count must be >= 0, but got {count}.")
+    _check_output_count(callee)
+    arguments = bind(callee, inputs, inputs_dict, check_inputs)
+    _check_carried(callee)
+    by_ref = by_ref_positions(callee, arguments)
+    return _RepeatSiteInfo(add_site(REPEAT, (callee,), arguments, by_ref, count=count))
+
+
+def repeat_while(
+    graph: Graph, cond: Any, *inputs: Any, inputs_dict: Mapping[Tensor, Any] | None = None
+) -> tuple[Tensor, ...]:
+    """Run `graph` for as long as a condition holds, and return the outputs of the last iteration.
+
+    It is `repeat`, with the condition as the first value that is carried: input 0 and output 0 of
+    `graph` are one bool, which starts as `cond`. If that is false, the results are copies of the
+    first inputs. Each replica stops at its own iteration. No gradient passes through the loop.
+    """
+    callee = callee_of(graph, "graph")
+    for role, values in (("input", callee.inputs), ("output", callee.outputs)):
+        if not values or values[0].dtype is not dtypes.bool or values[0].nelms != 1:
+            found = f"is {values[0]}" if values else "is missing"
+            raise PopartError(
+                f"The first {role} of {callee} {found}, but must be one bool: `repeat_while` "
+                "carries the condition before all other values."
+            )
+    _check_output_count(callee)
+    arguments = bind(callee, (cond, *inputs), inputs_dict, complete=True)
+    _check_carried(callee)
+    site = add_site(REPEAT_WHILE, (callee,), arguments, by_ref_positions(callee, arguments))
+    return tuple(map(Tensor._of, site.outputs))
+
+
+def _check_output_count(callee: Body) -> None:
     if len(callee.outputs) > len(callee.inputs):
         raise ValueError(
             f"To repeat the subgraph, each of its outputs needs an input to be carried to, but "
             f"{callee} has {len(callee.outputs)} outputs and {len(callee.inputs)} inputs."
         )
-    arguments = bind(callee, inputs, inputs_dict, check_inputs)
-    _check_carried(callee)
-    by_ref = by_ref_positions(callee, arguments)
-    return _RepeatSiteInfo(add_site(REPEAT, (callee,), arguments, by_ref, count=count))
 
 
 def _check_carried(callee: Body) -> None:

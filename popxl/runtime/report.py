@@ -21,7 +21,8 @@ class Report:
         compile_seconds: The time that it took to trace and compile, or to load.
         flops: An estimate of the floating-point operations in one run. A multiply-add is two, an
             elementwise function is one for each element, a `repeat` counts every iteration, and a
-            `conditional` its dearer branch. A `while_loop` in a custom op counts once.
+            `conditional` its dearer branch. A `repeat_while`, or a `while_loop` in a custom op,
+            counts once.
         variable_bytes: The device copies of the variables that are not remote and that ops use.
         remote_buffer_bytes: The remote buffers that ops use, with the variables in them.
         temporary_bytes: What XLA allocates during a run, besides the outputs.

@@ -11,8 +11,11 @@ Three ops run other functions:
 | `LOOP` | the function's parameters, of which the first are carried `count` times | those |
 | `BRANCH` | a predicate, then the parameters that both functions have | their results |
 
+A loop whose `count` is None runs for as long as the first value that it carries is true. That is
+one bool, which all replicas of a device share.
+
 The parameters of a branch start with the mask `ACTIVE` and `threaded` pieces of state. Its results
-start with that state.
+start with that state. If it `is_one_way`, its second function only passes that state on.
 """
 
 from __future__ import annotations

@@ -87,7 +87,10 @@ class _Pruner:
         leading: Positions = ()
         if site.op is LOOP:
             # What an iteration reads of the carried values, the one before it must make.
-            leading = tuple(sorted({*results, *(i for i in params if i < len(site.outputs))}))
+            carried = {*results, *(i for i in params if i < len(site.outputs))}
+            if site.attrs["count"] is None:
+                carried.add(0)
+            leading = tuple(sorted(carried))
             if leading != results:
                 return self._signature(site, leading)
         elif site.op is BRANCH:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from popxl import dtypes
 from popxl.errors import PopartInternalError
 from popxl.ssa.ir import (
     BRANCH,
@@ -57,6 +58,8 @@ def _site_problems(step: Step) -> Iterator[str]:
         yield from _mismatch(f"takes from '{callee.name}'", step.outputs, callee.results)
         if step.op is LOOP:
             yield from _mismatch("carries", callee.results, callee.params[: len(callee.results)])
+    if step.op is LOOP and step.attrs["count"] is None:
+        yield from _mismatch("ends on", step.outputs[:1], [Temp((), dtypes.bool)])
 
 
 def _mismatch(action: str, found: Sequence[Temp], wanted: Sequence[Temp]) -> Iterator[str]:

@@ -4,7 +4,8 @@ import pytest
 import popart
 import popxl
 from popxl import ops
-from tests.programs import load, run, store
+from popxl.core import edit
+from tests.programs import PLACEMENTS, load, run, store
 
 SCALAR = popxl.TensorSpec((), popxl.float32)
 
@@ -45,15 +46,10 @@ def test_only_the_chosen_branch_transfers_even_if_it_has_no_outputs():
     assert (outputs[sinks[0]][0], outputs[after][0]) == (5, 6)
 
 
-def by_ref(a: popxl.TensorByRef):
-    return a
-
-
 @pytest.mark.parametrize(
     ("cond", "otherwise", "arguments", "error", "message"),
     [
         (True, lambda a: (a, a), [1], ValueError, "same number of outputs"),
-        (True, by_ref, [1], NotImplementedError, "by reference"),
         (True, lambda a: a.reshape((1,)), [1], popart.popart_exception, "same types"),
         (True, lambda a: a, [1, 2], ValueError, "^Too many inputs"),
         (True, lambda a: a, None, ValueError, "^Not enough inputs"),
@@ -107,3 +103,44 @@ def test_site_info():
             lookup(site.outputs[0])
     with pytest.raises(NotImplementedError):
         site.set_parent_input_modified(x)
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_only_the_branch_that_runs_writes_what_it_takes_by_reference(placement):
+    def bump(by_value, t: popxl.TensorByRef):
+        t += 10
+        by_value += 1
+        return by_value
+
+    def double(t: popxl.TensorByRef, flag: popxl.TensorByRef):
+        ops.var_updates.copy_var_update_(flag, ~flag)
+        return ops.add_(t, t)
+
+    def build(cond, x):
+        # The two sides write views that overlap, and one of them the condition itself.
+        head, tail = ops.slice_(x, 0, 2), ops.slice_(x, 1, 3)
+        then = popxl.gir().create_graph(bump, tail, head)
+        otherwise = popxl.gir().create_graph(double, tail, cond)
+        return [*ops.conditional(cond, then, otherwise, [tail, head], [tail, cond]), x, cond]
+
+    cond, x = np.array([True, False, False, True]), np.tile(np.int32([1, 2, 3]), (4, 1))
+    y, x, after = run(build, cond, x, replicas=4, placement=placement)
+    np.testing.assert_array_equal(y, np.where(cond[:, None], [3, 4], [4, 6]))
+    np.testing.assert_array_equal(x, np.where(cond[:, None], [11, 12, 3], [1, 4, 6]))
+    assert after.all()
+
+
+def test_a_reference_at_a_call_is_none_at_a_branch_and_survives_a_new_operand():
+    def build(x, y):
+        plain = popxl.gir().create_graph(lambda t: (ops.add_(t, t), None)[1], x)
+        declared = popxl.gir().create_empty_graph()
+        with declared:
+            ops.relu_(popxl.graph_input((), popxl.float32, by_ref=True))
+        ops.call_with_info(plain, x).set_parent_input_modified(x)
+        ops.conditional(popxl.constant(True), plain, declared, [x], [y])
+        spare = popxl.gir().create_empty_graph()
+        ops.conditional(popxl.constant(False), spare, declared, [], [y])
+        edit.pass_down(x._value, spare._body)
+        return x, y
+
+    assert run(build, np.float32(3), np.float32(-1)) == [6, 0]

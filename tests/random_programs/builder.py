@@ -104,6 +104,8 @@ class Built:
                 return ops.call(self.graphs[attrs["graph"]], *ts)
             case "repeat":
                 return ops.repeat(self.graphs[attrs["graph"]], attrs["count"], *ts)
+            case "repeat_while":
+                return ops.repeat_while(self.graphs[attrs["graph"]], *ts)
             case "conditional":
                 split = 1 + len(attrs["then"].inputs)
                 branches = self.graphs[attrs["then"]], self.graphs[attrs["otherwise"]]

@@ -10,6 +10,7 @@ from tests.random_programs.description import Graph, Program, Type, Variable
 from tests.random_programs.writer import DTYPES, SHAPES, Writer
 
 DEEPEST = 3
+FLAG, COUNTER = Type((), "bool"), Type((), "int32")
 TERMS = [
     "add",
     "offset",
@@ -127,7 +128,7 @@ class _Generator(Writer):
         kinds = [self.views, self.write, self.write, self.write, self.compute, self.communicate]
         kinds += [self.transfer, self.remote, self.reduce_terms]
         if self.depth < DEEPEST:
-            kinds += [self.call, self.repeat, self.conditional, self.conditional]
+            kinds += [self.call, self.repeat, self.repeat_while, self.conditional, self.conditional]
         return kinds
 
     def steps(self, count, kinds=None):
@@ -249,13 +250,15 @@ class _Generator(Writer):
         self.program.graphs.append(graph)
         return graph
 
-    def random_callee(self, outputs, can_write_back=True, agreeing=None, accept=lambda graph: True):
+    def random_callee(self, outputs, agreeing=None, accept=lambda graph: True):
         """Return a new or an old graph, and its arguments. `outputs` maps input to output types."""
         agreeing = agreeing or self.agreeing
         old = [
             graph
             for graph in self.program.graphs
-            if accept(graph) and (agreeing in (None, graph.agreeing) or self.careless)
+            if FLAG not in graph.inputs
+            and accept(graph)
+            and (agreeing in (None, graph.agreeing) or self.careless)
         ]
         if old and self.chance(0.3):
             graph = self.rng.choice(old)
@@ -271,14 +274,17 @@ class _Generator(Writer):
                 inner.steps(self.rng.randint(1, 4 - self.depth))
                 return [inner.fit(type) for type in outputs(types)]
 
-            by_ref = [i for i in range(len(types)) if can_write_back and self.chance(0.5)]
+            by_ref = [i for i in range(len(types)) if self.chance(0.5)]
             graph = self.callee(types, fill, by_ref, agreeing)
+        return graph, self.passable(graph.by_ref, arguments)
+
+    def passable(self, by_ref, arguments):
         for i, t in enumerate(arguments):
             # One tensor cannot be given twice if once by reference, but two views of it can.
-            if graph.by_ref and any(t.number == other.number for other in arguments[:i]):
+            if by_ref and any(t.number == other.number for other in arguments[:i]):
                 t = self.emit("detach_", t)
-            arguments[i] = self.made_writable(t) if i in graph.by_ref else t
-        return graph, arguments
+            arguments[i] = self.made_writable(t) if i in by_ref else t
+        return arguments
 
     def site(self, op, graph, arguments, **attrs):
         return self.emit_all(op, arguments, graph.output_types, graph=graph, **attrs)
@@ -296,6 +302,32 @@ class _Generator(Writer):
         )
         return self.site("repeat", graph, arguments, count=self.rng.choice([0, 1, 2, 2, 3, 3]))
 
+    def repeat_while(self):
+        """Count down from at most 3, a number on which only some grouping's members agree."""
+        turns, agreeing = self.small(self.fit(COUNTER), 4), tuple(range(self.program.replicas))
+        turns = self.emit("abs", turns)
+        if self.chance(0.6):
+            agreeing = self.grouping()
+            turns = self.emit("all_reduce", turns, groups=agreeing, reduction="max")
+        arguments = [self.views()[-1] for _ in range(self.rng.randint(0, 3))]
+        types = [t.type for t in arguments]
+        by_ref = [i for i in range(len(types)) if self.chance(0.6)]
+
+        def is_positive(generator, t):
+            return generator.emit("greater", t, generator.constant(COUNTER, 0))
+
+        def fill(inner):
+            del inner.pool[:2]
+            inner.pool.append(inner.emit("detach", inner.inputs[1]))
+            inner.steps(self.rng.randint(1, 4 - self.depth))
+            left = inner.emit("sub", inner.inputs[1], inner.constant(COUNTER, 1))
+            carried = map(inner.fit, types[: self.rng.randint(0, len(types))])
+            return [is_positive(inner, left), left, *carried]
+
+        graph = self.callee([FLAG, COUNTER, *types], fill, [2 + i for i in by_ref], agreeing)
+        operands = [is_positive(self, turns), turns, *self.passable(by_ref, arguments)]
+        return self.site("repeat_while", graph, operands, count=3)[1:]
+
     def condition(self):
         """Return a condition, and a grouping within which it is known to agree."""
         t = self.emit("sum", self.load() if self.chance(0.5) else self.any())
@@ -310,9 +342,8 @@ class _Generator(Writer):
         (then, first), (otherwise, second) = (
             self.random_callee(
                 lambda inputs: outputs,
-                can_write_back=False,
                 agreeing=agreeing,
-                accept=lambda graph: graph.output_types == outputs and not graph.by_ref,
+                accept=lambda graph: graph.output_types == outputs,
             )
             for _ in range(2)
         )

@@ -264,6 +264,21 @@ class Interpreter:
             self.write_back(graph, left, tensors, active)
         return self.copies(following[:carried], active)
 
+    def repeat_while(self, tensors, active, graph, count):
+        """`count` is only what the generator knows the iterations not to exceed."""
+        carried, following = len(graph.outputs), self.copies(tensors, active)
+        left, going = self.copies(tensors, active), active
+        while going := [r for r in going if self.read(following[0], r)]:
+            self.seen.add("all iterate" if going == active else "some have finished")
+            for source, target in zip(following, left, strict=True):
+                self.write(target, self.contents(source, going))
+            outputs = self.execute(graph, left, going)
+            for i, target in enumerate(following):
+                if i < carried or i in graph.by_ref:
+                    self.write(target, self.contents(outputs[i] if i < carried else left[i], going))
+        self.write_back(graph, left, tensors, active)
+        return following[:carried]
+
     def conditional(self, tensors, active, then, otherwise):
         outputs = [self.allocate(output.shape) for output in then.output_types]
         split = 1 + len(then.inputs)
@@ -272,6 +287,8 @@ class Interpreter:
             (otherwise, 0, tensors[split:]),
         ):
             if takers := [r for r in active if self.read(tensors[0], r).item() == wanted]:
+                if graph.by_ref and takers != active:
+                    self.seen.add("some write by reference")
                 results = self.call(arguments, takers, graph)
                 for output, result in zip(outputs, results, strict=True):
                     self.write(output, self.contents(result, takers))

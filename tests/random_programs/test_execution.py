@@ -107,14 +107,15 @@ def test_the_programs_execute_every_feature():
 
     listing = """
         slice_ concat_ reshape_ transpose_ add_ relu_ accumulate_ copy_var_update_ matmul
-        call repeat conditional host_load host_store remote_load remote_load_ remote_store
-        all_reduce all_reduce_ reduce_scatter gather_concat gather_new_axis gather_shards
-        sharded_slice replicated_slice
+        call repeat repeat_while conditional host_load host_store remote_load remote_load_
+        remote_store all_reduce all_reduce_ reduce_scatter gather_concat gather_new_axis
+        gather_shards sharded_slice replicated_slice
     """
     ops = listing.split()
     features = {*ops, *(f"{op} on some replicas" for op in ops), *REDUCTIONS}
     features |= {"by reference", "carried by reference", "kept by reference"}
     features |= {"repeat 0 times", "repeat 3 times", "write that works out of place"}
+    features |= {"all iterate", "some have finished", "some write by reference"}
     assert features - seen == set()
     assert faults >= {"host_load", "remote_load", "remote_store", "replicated_"}
     assert runs > 0.7 * 3 * 120

@@ -1,6 +1,6 @@
 """Removing mutation: each body becomes a pure function, with what it writes as extra results."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +10,10 @@ from jax import Array
 from popxl.core import builtins
 from popxl.core.aliasing import Aliases
 from popxl.core.checks.validation import blame, unwritable
-from popxl.core.ir import Body, Kind, Mode, Node, Program, Value
+from popxl.core.ir import Body, Buffer, Kind, Mode, Node, Program, Value
 from popxl.core.op import Forward, Op, OpTable
 from popxl.core.options import Option, SessionOptions
-from popxl.lowering.functionalise import checks, faults, rounding, sites, tables
+from popxl.lowering.functionalise import checks, faults, loops, masks, rounding, sites, tables
 from popxl.lowering.functionalise.guards import GUARDED, NEEDS_A_GUARD
 from popxl.lowering.functionalise.printing import PRINTING_OPS, SHOW
 from popxl.lowering.functionalise.scope import COUNTER, FLAG, Cursor, Register, Scope, full
@@ -62,6 +62,11 @@ def _count(flag: Array) -> Array:
     return flag.astype(jnp.int32)
 
 
+@primitive
+def _not(flag: Array) -> Array:
+    return ~flag
+
+
 class _BodyPass:
     """Runs the nodes of one body in order, symbolically."""
 
@@ -69,7 +74,7 @@ class _BodyPass:
         self._whole, self._body, self._aliases = whole, body, aliases
         self._scope = Scope()
         self._storage = Storage(self._scope, aliases)
-        # Replicas that do not take a branch may run it all the same, so its effects are masked.
+        # A replica may idle through a branch or an iteration, so its effects are masked.
         self._is_masked = body in whole.survey.conditional
 
     def run(self) -> sites.Callee:
@@ -84,11 +89,16 @@ class _BodyPass:
         outputs = [self._storage.read(value) for value in body.outputs]
         self._storage.flush()
 
-        by_ref = {body.inputs[i] for _, site in body.sites for i in site.by_ref}
+        by_ref = {
+            body.inputs[i]
+            for _, site in body.sites
+            for k, callee in enumerate(site.callees)
+            if callee is body
+            for i in site.references(k)
+        }
         private = {value for value in body.inputs if value not in by_ref}
         writes = [key for key in scope.changed() if key not in private]
-        results = [*(scope.current[key] for key in writes), *outputs]
-        function = scope.finish(body.name or "main", list(scope.params.values()), results)
+        function = scope.close(body.name or "main", list(scope.params), writes, outputs)
         return sites.Callee(body, function, list(scope.params), writes)
 
     def _compute(self, node: Node) -> None:
@@ -107,6 +117,10 @@ class _BodyPass:
         attrs = _with_options(node.attrs, self._whole.program.options)
         updated = () if op.updates is None else node.written
         types = node.outputs + updated
+        by_index = None
+        if node.mode is Mode.IN_PLACE and self._needs_a_mask(node.inputs[0]):
+            by_index = masks.with_masked_indices(self._scope, node.op, operands, self._active())
+            operands = by_index or operands
         if self._is_masked and op in NEEDS_A_GUARD:
             guard = {"op": op, "attrs": attrs, "results": len(types)}
             results = self._scope.emit_all(GUARDED, (self._active(), *operands), types, guard)
@@ -117,9 +131,9 @@ class _BodyPass:
         elif is_checked:
             self._check_all(checks.of_results(self._scope, node, op, attrs, operands, results))
         for value, result in zip(node.outputs, results, strict=False):
-            self._storage.define(value, result)
+            self._storage.define(value, result if by_index else self._masked(value, result))
         for value in updated:
-            self._overwrite(node, value, results[-1])
+            self._overwrite(node, value, self._masked(value, results[-1]))
 
     def _operands(self, node: Node) -> tuple[Temp, ...]:
         operands = list(self._read(node.inputs))
@@ -128,27 +142,56 @@ class _BodyPass:
         return tuple(operands)
 
     def _site(self, node: Node) -> None:
-        callees = self._callees(node)
-        arguments = [self._read(node.arguments(i)) for i in range(len(callees))]
+        scope, (callee,) = self._scope, self._callees(node)
+        arguments, carried = self._read(node.inputs), len(node.outputs)
         if node.op is builtins.CALL:
-            result = sites.call(self._scope, callees[0], arguments[0])
+            result = sites.call(scope, callee, arguments)
         elif node.op is builtins.REPEAT:
-            count, carried = node.attrs["count"], len(node.outputs)
-            result = sites.repeat(
-                self._scope, callees[0], arguments[0], count, carried, node.by_ref
-            )
+            count = node.attrs["count"]
+            result = loops.repeat(scope, callee, arguments, count, carried, node.by_ref)
         else:
-            condition = self._storage.read(node.inputs[0])
-            result = sites.conditional(self._scope, callees, condition, arguments, node.outputs)
-        for value, content in zip(node.outputs, result.outputs, strict=False):
-            self._storage.define(value, content)
+            placement = self._whole.placement
+            result = loops.repeat_while(scope, callee, arguments, carried, node.by_ref, placement)
+        self._define(node.outputs, result.outputs)
+        self._write_back(node, 0, arguments, result.inputs)
+
+    def _conditional(self, node: Node) -> None:
+        scope, condition = self._scope, self._storage.read(node.inputs[0])
+        callees = self._callees(node)
+        stores = any(isinstance(key, Buffer) for callee in callees for key in callee.writes)
+        if not (stores or node.by_ref):
+            both = [self._read(node.arguments(k)) for k in (0, 1)]
+            outputs = sites.conditional(scope, callees, condition, both, node.outputs)
+            self._define(node.outputs, outputs)
+            return
+        # XLA may copy a whole array that one side of a branch writes and the other uses, so each
+        # side gets a one-way branch of its own.
+        sides = []
+        for k, is_taken in enumerate((condition, scope.emit(_not, condition, out=condition))):
+            arguments, by_ref = self._read(node.arguments(k)), node.references(k)
+            result = sites.call_if(scope, callees[k], is_taken, arguments, node.outputs, by_ref)
+            self._write_back(node, k, arguments, result.inputs)
+            sides.append(result.outputs)
+        pairs = zip(*sides, strict=True)
+        self._define(
+            node.outputs, [scope.emit(masks.select, condition, a, b, out=a) for a, b in pairs]
+        )
+
+    def _write_back(
+        self, site: Node, callee: int, before: Sequence[Temp], changed: dict[int, Temp]
+    ) -> None:
+        """Overwrite what `site` passed to one of its callees by reference."""
         overwritten: set[Value] = set()
-        for i in sorted(node.by_ref):
-            roots = self._aliases.roots(node.inputs[i])
+        for i in site.references(callee):
+            target, content = site.arguments(callee)[i], changed.get(i, before[i])
+            roots = self._aliases.roots(target)
             # An unchanged input is written back only if it overlaps an earlier one that changed,
             # because the later input wins.
-            if i in result.inputs or not overwritten.isdisjoint(roots):
-                self._overwrite(node, node.inputs[i], result.inputs.get(i, arguments[0][i]))
+            if i in changed or not overwritten.isdisjoint(roots):
+                if site.op is builtins.REPEAT and i < len(site.outputs):
+                    # The callee masks its writes, but this input is also given its outputs.
+                    content = self._masked(target, content, before[i])
+                self._overwrite(site, target, content)
                 overwritten.update(roots)
 
     def _callees(self, site: Node) -> list[sites.Callee]:
@@ -211,7 +254,7 @@ class _BodyPass:
     def _define_from_row(self, value: Value, row: Temp) -> None:
         if row.dtype is not value.dtype:
             row = self._scope.emit(tables.decode, row, dtype=value.dtype, out=value)
-        self._storage.define(value, row)
+        self._storage.define(value, self._masked(value, row))
 
     def _with_row(
         self, write: Op, table: Temp, index: Temp, t: Value, allowed: Temp | None
@@ -270,6 +313,22 @@ class _BodyPass:
     def _active(self) -> Temp:
         return self._mask() or full(self._scope, FLAG, True)
 
+    def _needs_a_mask(self, value: Value) -> bool:
+        """Whether `value` names storage that an idle replica must leave as it is."""
+        masked = self._whole.survey.masked
+        return bool(masked) and not masked.isdisjoint(self._aliases.roots(value))
+
+    def _masked(self, value: Value, content: Temp, old: Temp | None = None) -> Temp:
+        """Return what to write to `value`: `content`, or for an idle replica what it holds."""
+        if not self._needs_a_mask(value):
+            return content
+        old = old or self._storage.read(value)
+        return self._scope.emit(masks.select, self._active(), content, old, out=content)
+
+    def _define(self, values: Sequence[Value], contents: Sequence[Temp]) -> None:
+        for value, content in zip(values, contents, strict=False):
+            self._storage.define(value, content)
+
     def _read(self, values: tuple[Value, ...]) -> tuple[Temp, ...]:
         return tuple([self._storage.read(value) for value in values])
 
@@ -298,7 +357,8 @@ def _row_of(table: Temp) -> Temp:
 _RULES: dict[Op, Callable[[_BodyPass, Node], None]] = {
     builtins.CALL: _BodyPass._site,
     builtins.REPEAT: _BodyPass._site,
-    builtins.CONDITIONAL: _BodyPass._site,
+    builtins.REPEAT_WHILE: _BodyPass._site,
+    builtins.CONDITIONAL: _BodyPass._conditional,
     builtins.HOST_LOAD: _BodyPass._host_load,
     builtins.HOST_STORE: _BodyPass._host_store,
     builtins.REMOTE_LOAD: _BodyPass._remote_load,

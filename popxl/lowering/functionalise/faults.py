@@ -135,7 +135,8 @@ def attendance_bound(node: Node, members: int) -> Bound:
         PopartRuntimeError,
         lambda value: (
             f"only {value} of the {members} replicas of a group reached this "
-            "collective. Give the enclosing `ops.conditional` the same condition on all of them."
+            "collective. Give the enclosing `ops.conditional` or `ops.repeat_while` the same "
+            "condition on all of them."
         ),
     )
 

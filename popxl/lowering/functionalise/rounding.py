@@ -1,8 +1,8 @@
 """The counter that gives each stochastically rounded update its own random bits.
 
 It is state like a variable, and goes up by one at each such update. It has the same value on all
-replicas, so equal updates stay equal. For that, it cannot come out of a branch, which only some
-replicas may take: it leaps instead, to a value that depends only on what it was before.
+replicas, so equal updates stay equal. For that, it cannot come out of a branch or a `repeat_while`,
+on which replicas may disagree: it leaps instead, to a value that depends only on its old one.
 """
 
 import numpy as np

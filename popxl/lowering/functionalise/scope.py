@@ -1,7 +1,7 @@
 """The mutable things that a function touches, turned into its parameters and results."""
 
 import enum
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import Array
 from popxl import dtypes
 from popxl.core.ir import Value
 from popxl.core.op import Spec
-from popxl.ssa.ir import Builder, Temp, Typed, primitive
+from popxl.ssa.ir import Builder, Function, Temp, Typed, primitive
 
 # What names a mutable thing: a root `Value`, a stream's placeholder, a `Buffer`, or one of these.
 Key = Hashable
@@ -19,7 +19,7 @@ Key = Hashable
 class Register(enum.Enum):
     """State that the lowering adds."""
 
-    ACTIVE = "whether this replica really takes the branch that is being run"
+    ACTIVE = "whether this replica really takes the branch or the iteration that is being run"
     FAULT = "the fault record"
     PRINTS = "the token that orders prints"
     ROUNDINGS = "the counter of stochastic roundings, which lasts from run to run"
@@ -70,3 +70,16 @@ class Scope(Builder):
     def changed(self) -> list[Key]:
         """Return the parameters that have been written."""
         return [key for key, temp in self.params.items() if self.current[key] is not temp]
+
+    def nested(self) -> "Scope":
+        """Return a scope for a function that the current node runs."""
+        inner = Scope()
+        inner.node = self.node
+        return inner
+
+    def close(
+        self, name: str, reads: Sequence[Key], writes: Sequence[Key], outputs: Sequence[Temp] = ()
+    ) -> Function:
+        """Return the function from `reads` to the content of `writes`, and then `outputs`."""
+        results = [*(self.current[key] for key in writes), *outputs]
+        return self.finish(name, [self.params[key] for key in reads], results)

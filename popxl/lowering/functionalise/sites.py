@@ -1,14 +1,13 @@
-"""Calls, loops and branches as pure steps. Only what a callee touches is passed through it."""
+"""Calls and branches as pure steps. Only what a callee touches is passed through it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from popxl.core.ir import Body, Buffer, Value
+from popxl.core.ir import Body, Value
 from popxl.lowering.functionalise import rounding
-from popxl.lowering.functionalise.scope import FLAG, Key, Register, Scope
-from popxl.lowering.predication import predicate_sides
-from popxl.ssa.ir import BRANCH, CALL, LOOP, Function, Temp, Typed
+from popxl.lowering.functionalise.scope import FLAG, Key, Register, Scope, full
+from popxl.ssa.ir import BRANCH, CALL, Function, Temp, Typed
 
 
 @dataclass(frozen=True)
@@ -46,117 +45,78 @@ def call(scope: Scope, callee: Callee, arguments: Sequence[Temp]) -> SiteResult:
     return SiteResult(results[len(callee.writes) :], changed)
 
 
-def repeat(
-    scope: Scope,
-    callee: Callee,
-    arguments: Sequence[Temp],
-    count: int,
-    carried: int,
-    by_ref: frozenset[int],
-) -> SiteResult:
-    """Run `callee` `count` times, feeding its first `carried` outputs to its first inputs."""
-    if count == 0:
-        return SiteResult(arguments[:carried], {})
-
-    # The loop's own state is keyed by position: ("next", i) is what the next iteration is given,
-    # and ("left", i) is input i as the last iteration left it.
-    inner = _inside(scope)
-    given = [inner.read(("next", i), argument) for i, argument in enumerate(arguments)]
-    outputs, changed = call(inner, callee, given)
-    for i in sorted(by_ref):
-        if i < carried:
-            inner.write(("left", i), changed.get(i, given[i]))
-        elif i in changed:
-            inner.write(("next", i), changed[i])
-    for i in range(carried):
-        inner.write(("next", i), outputs[i])
-
-    own: dict[Key, Temp] = {
-        (role, i): argument for i, argument in enumerate(arguments) for role in ("next", "left")
-    }
-    carries = inner.changed()
-    keys = list(dict.fromkeys([*carries, *inner.params]))
-    function = _close(inner, "repeat", keys, carries)
-    inputs = [own[key] if key in own else scope.read(key, inner.params[key]) for key in keys]
-    results = scope.emit_all(LOOP, inputs, function.results, {"count": count}, (function,))
-    written = {}
-    for key, result in zip(carries, results, strict=True):
-        if key in own:
-            written[key] = result
-        else:
-            scope.write(key, result)
-
-    finals = {i: ("left" if i < carried else "next", i) for i in by_ref}
-    return SiteResult(
-        [written["next", i] for i in range(carried)],
-        {i: written[key] for i, key in finals.items() if key in written},
-    )
-
-
 def conditional(
     scope: Scope,
     callees: Sequence[Callee],
     condition: Temp,
     arguments: Sequence[Sequence[Temp]],
     outputs: Sequence[Value],
-) -> SiteResult:
+) -> Sequence[Temp]:
     """Run the first of `callees` if `condition` holds, and otherwise the second."""
-    rounds = any(Register.ROUNDINGS in callee.writes for callee in callees)
-    count = rounding.take_count(scope) if rounds else None
-    branches = [_inside(scope) for _ in callees]
-    results = []
-    for branch, callee, bound in zip(branches, callees, arguments, strict=True):
+    sides, results = [scope.nested() for _ in callees], []
+    for side, callee, bound in zip(sides, callees, arguments, strict=True):
         # The two sides have different inputs, so the scope knows them by the caller's temporaries.
-        given = [branch.read(argument, argument) for argument in bound]
-        results.append(call(branch, callee, given).outputs[: len(outputs)])
+        given = [side.read(argument, argument) for argument in bound]
+        results.append(call(side, callee, given).outputs[: len(outputs)])
+    own: dict[Key, Temp] = {argument: argument for bound in arguments for argument in bound}
+    return _branch(scope, condition, sides, results, own)[0]
+
+
+def call_if(
+    scope: Scope,
+    callee: Callee,
+    condition: Temp,
+    arguments: Sequence[Temp],
+    outputs: Sequence[Value],
+    by_ref: Collection[int],
+) -> SiteResult:
+    """Run `callee` if `condition` holds. Otherwise nothing changes, and the outputs are zeros."""
+    taken, skipped = scope.nested(), scope.nested()
+    result = call(taken, callee, [taken.read(i, argument) for i, argument in enumerate(arguments)])
+    for i, content in result.inputs.items():
+        if i in by_ref:
+            taken.write(i, content)
+    results = result.outputs[: len(outputs)], [full(skipped, output, 0) for output in outputs]
+    own: dict[Key, Temp] = dict(enumerate(arguments))
+    returned, written = _branch(scope, condition, (taken, skipped), results, own, is_one_way=True)
+    return SiteResult(returned, {i: written[i] for i in by_ref if i in written})
+
+
+def _branch(
+    scope: Scope,
+    condition: Temp,
+    sides: Sequence[Scope],
+    outputs: Sequence[Sequence[Temp]],
+    own: Mapping[Key, Temp],
+    is_one_way: bool = False,
+) -> tuple[Sequence[Temp], dict[Key, Temp]]:
+    """Emit the step that runs one of two `sides`, whose keys are those of `own` or of `scope`.
+
+    Returns:
+        The outputs of the side that ran, and the new content of what changed among `own`.
+    """
+    changed = dict.fromkeys(key for side in sides for key in side.changed())
+    count = rounding.take_count(scope) if Register.ROUNDINGS in changed else None
 
     # Both functions get one signature: each passes on the state that only the other writes.
-    types: dict[Key, Typed] = {Register.ACTIVE: FLAG, **branches[0].params, **branches[1].params}
-    changed = dict.fromkeys(key for branch in branches for key in branch.changed())
+    types: dict[Key, Typed] = {Register.ACTIVE: FLAG, **sides[0].params, **sides[1].params}
     threaded = [key for key in changed if key is not Register.ROUNDINGS]
     keys = list(dict.fromkeys([Register.ACTIVE, *threaded, *types]))
     functions = []
-    for branch, name, extra in zip(branches, ("then", "else"), results, strict=True):
+    for side, name, extra in zip(sides, ("then", "else"), outputs, strict=True):
         for key in keys:
-            branch.read(key, types[key])
-        functions.append(_close(branch, name, keys, threaded, extra))
+            side.read(key, types[key])
+        functions.append(side.close(name, keys, threaded, extra))
 
-    inputs = [key if isinstance(key, Temp) else scope.read(key, types[key]) for key in keys]
-
-    def either(
-        predicate: Temp, sides: Sequence[Function], operands: Sequence[Temp]
-    ) -> Sequence[Temp]:
-        attrs = {"threaded": len(threaded)}
-        return scope.emit_all(BRANCH, [predicate, *operands], sides[0].results, attrs, (*sides,))
-
-    after: Sequence[Temp]
-    if any(isinstance(key, Buffer) for key in threaded):
-        # XLA may copy a whole remote buffer that both sides of one branch use, so each side
-        # gets a branch of its own.
-        after = predicate_sides(
-            scope,
-            functions,
-            [condition, *inputs],
-            len(threaded),
-            lambda sides, operands: either(operands[0], sides, operands),
-        )
-    else:
-        after = either(condition, functions, inputs)
+    inputs = [own[key] if key in own else scope.read(key, types[key]) for key in keys]
+    attrs = {"threaded": len(threaded), "is_one_way": is_one_way}
+    after = scope.emit_all(BRANCH, [condition, *inputs], functions[0].results, attrs, (*functions,))
+    written = {}
     for key, result in zip(threaded, after, strict=False):
-        scope.write(key, result)
+        if key in own:
+            written[key] = result
+        else:
+            scope.write(key, result)
     if count:
         rounding.leap_from(scope, count)
-    return SiteResult(after[len(threaded) :], {})
-
-
-def _inside(scope: Scope) -> Scope:
-    inner = Scope()
-    inner.node = scope.node
-    return inner
-
-
-def _close(
-    scope: Scope, name: str, reads: list[Key], writes: list[Key], outputs: Sequence[Temp] = ()
-) -> Function:
-    results = [*(scope.current[key] for key in writes), *outputs]
-    return scope.finish(name, [scope.params[key] for key in reads], results)
+    return after[len(threaded) :], written

@@ -1,11 +1,13 @@
 """What is known about a run before it starts: how often streams are used, and what must fail."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from popxl.core.builtins import CONDITIONAL, HOST_LOAD, HOST_STORE, REMOTE_STORE
+from popxl.core.aliasing import Aliases
+from popxl.core.builtins import HOST_LOAD, HOST_STORE, MAY_BE_SKIPPED, REMOTE_STORE, REPEAT_WHILE
 from popxl.core.ir import Body, Buffer, Kind, Node, Program, Value
 from popxl.lowering.functionalise.faults import Bound, cursor_bound, operand_bound
+from popxl.lowering.functionalise.masks import masked_inputs
 
 
 class Survey:
@@ -14,12 +16,16 @@ class Survey:
     Attributes:
         root: The main graph or entry point that is run.
         inputs, outputs: The streams in use.
-        fewest, most: The bounds on how often one run uses each stream.
+        fewest, most: The bounds on how often one run uses each stream. Where there is none,
+            `most` is some number above the root's transfers.
         stored: The remote buffers that some op writes.
-        conditional: The bodies that may run inside a branch.
+        conditional: The bodies that may run inside a branch or a `repeat_while`.
+        masked: The inputs of those bodies that an idle replica must not write.
     """
 
-    def __init__(self, program: Program, bodies: Sequence[Body]) -> None:
+    def __init__(
+        self, program: Program, bodies: Sequence[Body], aliases: Mapping[Body, Aliases]
+    ) -> None:
         self._program, self.root = program, bodies[-1]
         self._fewest: dict[Body, Counter[Value]] = {}
         self._most: dict[Body, Counter[Value]] = {}
@@ -34,8 +40,9 @@ class Survey:
         self.conditional: set[Body] = set()
         for body in reversed(bodies):
             for node in body.nodes if body.callees else ():
-                if node.op is CONDITIONAL or body in self.conditional:
+                if node.op in MAY_BE_SKIPPED or body in self.conditional:
                     self.conditional.update(node.callees)
+        self.masked = masked_inputs(bodies, aliases) if program.replicas > 1 else set()
 
     def _visit(self, body: Body) -> None:
         fewest, most = self._fewest[body], self._most[body] = Counter[Value](), Counter[Value]()
@@ -61,11 +68,13 @@ class Survey:
             self._fewest[first] & self._fewest[last],
             self._most[first] | self._most[last],
         )
+        if node.op is REPEAT_WHILE:
+            return Counter(), _times(most, self.root.transfers + 1)
         return _times(fewest, times), _times(most, times)
 
     def _certainly_broken(self, node: Node) -> tuple[Bound, int] | None:
         if node.callees:
-            always_runs = node.op is not CONDITIONAL and node.attrs.get("count", 1) > 0
+            always_runs = node.op not in MAY_BE_SKIPPED and node.attrs.get("count", 1) > 0
             return self._broken.get(node.callees[0]) if always_runs else None
         if bounded := operand_bound(node, self._program):
             operand, bound = bounded

@@ -18,6 +18,7 @@ from popxl.core.op import Op, define_op
 from popxl.errors import PopartError
 from popxl.lowering.functionalise.bodies import ignores_target
 from popxl.lowering.functionalise.index_ranges import along, takes_indices
+from popxl.lowering.functionalise.masks import drops_negative_indices
 from popxl.lowering.functionalise.rounding import STOCHASTIC_FORMS
 from popxl.lowering.functionalise.storage import patches_with
 from popxl.lowering.replicas.linearity import linear_in
@@ -243,6 +244,7 @@ def _stochastic_sparse_accumulate_(*operands: Array, **attrs: Any) -> Array:
 
 @takes_indices(lambda t, X, indices, *factors, f, axis: [along(indices, t, axis)])
 @STOCHASTIC_FORMS.declare(_stochastic_sparse_accumulate_)
+@drops_negative_indices(operand=2)
 @patches_with(operand=1)
 @_define_update(_check_sparse)
 def _sparse_accumulate_(t: Array, X: Array, indices: Array, *factors: Array, **attrs: Any) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from popxl.core.builtins import REPEAT
+from popxl.core.builtins import LOOPS
 from popxl.core.gradient import Built, Chosen, Computed, Refuse, Stop
 from popxl.core.ir import Body, Node, Value
 from popxl.errors import PopartError
@@ -18,7 +18,8 @@ def positions(values: Sequence[Value], among: Collection[Value]) -> Positions:
 
 def carried_closure(loop: Node, start: Positions, step: Callable[..., Positions]) -> Positions:
     """Return `start` and the carried positions that `step` leads to, in fewer steps than `loop`."""
-    for _ in range(loop.attrs["count"] - 1):
+    # Without a count there is no limit, but each step that matters adds a position.
+    for _ in range(loop.attrs.get("count", len(loop.outputs) + 1) - 1):
         grown = start | {i for i in step(start) if i < len(loop.outputs)}
         if grown == start:
             break
@@ -122,11 +123,14 @@ class Flow:
         return carried_closure(loop, start, lambda now: self.across(body, now, backward))
 
     def _across_site(self, site: Node, callee: int, start: Positions, backward: bool) -> Positions:
-        if site.op is REPEAT:
-            if site.attrs["count"] == 0:
-                return start
-            start = self.around(site, start, backward)
-        return self.across(site.callees[callee], start, backward)
+        body = site.callees[callee]
+        if site.op not in LOOPS:
+            return self.across(body, start, backward)
+        count = site.attrs.get("count")
+        if count == 0:
+            return start
+        ends = self.across(body, self.around(site, start, backward), backward)
+        return ends if count else ends | start  # A `repeat_while` may not run at all.
 
     def _cross(self, body: Body, start: Positions, backward: bool) -> Positions:
         near, far = (body.outputs, body.inputs) if backward else (body.inputs, body.outputs)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from popxl.core import edit
-from popxl.core.builtins import CALL, REPEAT, TRANSFERS
+from popxl.core.builtins import CALL, LOOPS, REPEAT_WHILE, TRANSFERS
 from popxl.core.ir import Body, Kind, Node, Value
 from popxl.errors import PopartError
 from popxl.lowering.functionalise.printing import PRINTING_OPS
@@ -82,15 +82,17 @@ class Replayer:
 
     def _site_results(self, site: Node, needed: set[Value]) -> Positions:
         results = positions(site.outputs, needed)
-        if site.op is not REPEAT:
+        if site.op not in LOOPS:
             return results
+        if site.op is REPEAT_WHILE:
+            results |= {0}
         return self.carries_needed(
             site, results | {i for i in site.by_ref if i < len(site.outputs)}
         )
 
     def _site_operands(self, site: Node, needed: set[Value]) -> list[Value]:
         results = self._site_results(site, needed)
-        if site.op is REPEAT:
+        if site.op in LOOPS:
             operands = [site.inputs[i] for i in results]
         else:
             operands = [] if site.op is CALL else [site.inputs[0]]

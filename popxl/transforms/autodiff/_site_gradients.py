@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from popxl.core.builtins import CALL, CONDITIONAL, REPEAT
+from popxl.core.builtins import CALL, CONDITIONAL, LOOPS, REPEAT, REPEAT_WHILE
 from popxl.core.ir import Node, Value
 from popxl.core.op import Spec
+from popxl.errors import PopartError
 from popxl.transforms.autodiff._builder import BodyBuilder
 from popxl.transforms.autodiff._derivative import Derivative
 from popxl.transforms.autodiff._flow import Positions, first_writer, positions
@@ -43,7 +44,12 @@ class SiteGradient:
 
     def terms(self) -> Terms:
         """Append the gradient, and return each operand that it reaches with what it adds to it."""
-        rules = {CALL: self._of_call, CONDITIONAL: self._of_conditional, REPEAT: self._of_repeat}
+        rules = {
+            CALL: self._of_call,
+            CONDITIONAL: self._of_conditional,
+            REPEAT: self._of_repeat,
+            REPEAT_WHILE: self._of_repeat_while,
+        }
         return [(value, term) for value, term in rules[self._site.op]() if value in self._active]
 
     def _of_call(self) -> Terms:
@@ -118,6 +124,16 @@ class SiteGradient:
         totals = self._loop(step, [last, *initial], [_advanced(step, index, -1), *updated])[1:]
         return [(site.inputs[i], t) for i, t in zip(state, totals, strict=True) if i in required]
 
+    def _of_repeat_while(self) -> Terms:
+        passes_on = any(self._site.inputs[i] in self._active for i in self._grads)
+        if passes_on or self._demand(0)[1]:
+            raise PopartError(
+                f"{self._site} cannot be differentiated, because its gradient would keep the "
+                "values of every iteration, and their number is not known. Use `ops.repeat` with "
+                "the largest count and an `ops.conditional` inside it, or `detach` the inputs."
+            )
+        return []
+
     def _stack_carries(self, derivative: Derivative) -> dict[int, Value]:
         """Return, for each changing input that `derivative` needs, its value in every iteration."""
         site, body, builder = self._site, self._site.callees[0], self._builder
@@ -158,7 +174,7 @@ class SiteGradient:
         """Return the outputs and the inputs of callee `k` that a needed gradient passes between."""
         site, callee = self._site, self._site.callees[k]
         graded, active = frozenset(self._grads), positions(site.arguments(k), self._active)
-        if site.op is REPEAT:
+        if site.op in LOOPS:
             graded = self._flow.around(site, graded, backward=True)
             active = self._flow.around(site, active, backward=False)
         required = active & self._flow.across(callee, graded, backward=True)
