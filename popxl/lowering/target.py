@@ -26,6 +26,7 @@ class Target:
         is_fenced: Whether arithmetic is kept from being changed by XLA, as `fences.py` describes.
         passes_bits: Whether patched buffers of bfloat16 or float8 are held as `bits.py` describes.
         buffer_memory: The kind of memory that remote buffers live in.
+        pins_downloads: Whether large arrays reach the host faster through its pinned memory.
         matmul_precision: JAX's name for the precision of float32 products.
         xla_options: Gives the options that XLA needs for a traced program.
     """
@@ -38,5 +39,6 @@ class Target:
     is_fenced: bool = False
     passes_bits: bool = False
     buffer_memory: str = DEVICE_MEMORY
+    pins_downloads: bool = False
     matmul_precision: str | None = None
     xla_options: Callable[[Jaxpr], dict[str, Any]] = lambda jaxpr: {}

@@ -14,6 +14,7 @@ from popxl.lowering.functionalise.faults import first_fault
 from popxl.lowering.functionalise.scope import Cursor, Register
 from popxl.lowering.pipeline import Lowered
 from popxl.runtime.compile.compiler import Executable, obtain_executable
+from popxl.runtime.devices.downloads import with_pinned_outputs
 from popxl.runtime.devices.workspace import workspace_for
 from popxl.runtime.distributed.processes import for_local_replicas
 from popxl.runtime.streams import HostStreams
@@ -43,7 +44,8 @@ class EntryPoint:
         self.streams = HostStreams(program, entry)
         lowered, mesh = entry.lowered, entry.mesh
 
-        call = for_local_replicas(direct_call(self.executable.compiled), entry)
+        call = with_pinned_outputs(direct_call(self.executable.compiled), entry)
+        call = for_local_replicas(call, entry)
         # JAX takes 64-bit host arrays only in 64-bit mode, which is slow to enter.
         is_wide = any(stream.dtype._native.itemsize >= 8 for stream in lowered.inputs)
         self.call = _in_64_bit_mode(call) if is_wide else call
@@ -77,8 +79,10 @@ class EntryPoint:
 class EntryPoints:
     """The roots of a program by name, which is None for the main graph. They share their state."""
 
-    def __init__(self, program: Program, roots: Mapping[str | None, Lowered], mesh: Mesh) -> None:
-        target = target_for(mesh.devices.flat[0].platform)
+    def __init__(
+        self, program: Program, roots: Mapping[str | None, Lowered], mesh: Mesh, allow_tf32: bool
+    ) -> None:
+        target = target_for(mesh.devices.flat[0].platform, allow_tf32)
         self._by_name = {
             name: EntryPoint(program, Entry(lowered, mesh, target))
             for name, lowered in roots.items()

@@ -56,6 +56,8 @@ class Session:
             `"folded"` (all on one), `"mixed"` (the fewest devices above one), or a number of
             devices. It never changes results, beyond rounding. The default is the environment
             variable `POPXL_PLACEMENT`, or `"auto"`.
+        allow_tf32: Whether a GPU may round the operands of float32 matmuls and convolutions to 10
+            bits of mantissa, which is several times as fast. It has no effect on a CPU.
     """
 
     # Programs subclass this and add attributes of any name, so ours have two underscores. Those
@@ -67,6 +69,8 @@ class Session:
         device_desc: str | DeviceInfo = "cpu",
         weights_to_host_on_exit: bool = True,
         placement: str | int | None = None,
+        *,
+        allow_tf32: bool = False,
     ) -> None:
         if not isinstance(ir, Ir):
             raise TypeError(f"A Session takes a `popxl.Ir`, not {type(ir).__name__}.")
@@ -83,7 +87,7 @@ class Session:
         _log.info(f"Placement: {layout} ({self.__mesh.devices.flat[0].device_kind})")
         lowered = lower_roots(program, layout)
         dot.checkpoint(program, "Final")
-        points = self.__entry_points = EntryPoints(program, lowered, self.__mesh)
+        points = self.__entry_points = EntryPoints(program, lowered, self.__mesh, allow_tf32)
         program.has_session = True
 
         state = DeviceState([point.entry for point in points])

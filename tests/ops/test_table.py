@@ -122,6 +122,11 @@ def operands_with_gradient(row, case):
     return [i for i in range(len(case.operands)) if row.wrt is None or i in row.wrt]
 
 
+def has_gradient(row, case):
+    dtypes = [popxl_dtype(case.operands[i]) for i in operands_with_gradient(row, case)]
+    return case.has_gradient and all(d.is_floating_point and not d._is_float8 for d in dtypes)
+
+
 def differentiate(graph, row, case):
     required = [graph.inputs[i] for i in operands_with_gradient(row, case)]
     return popxl.transforms.autodiff(graph, graph.outputs[:1], required)
@@ -168,11 +173,7 @@ def test_gradients(row):
         dtype = expected_dtypes(row, case, len(results))[0]
         return build, [g.astype(dtype._native), *case.operands]
 
-    def is_checked(case):
-        dtypes = [popxl_dtype(case.operands[i]) for i in operands_with_gradient(row, case)]
-        return case.has_gradient and all(d.is_floating_point and not d._is_float8 for d in dtypes)
-
-    cases = [*filter(is_checked, row.cases)]
+    cases = [case for case in row.cases if has_gradient(row, case)]
     jobs = [*map(job, cases)]
     assert jobs
     for case, (_, (g, *_)), actual in zip(cases, jobs, run_together(jobs), strict=True):

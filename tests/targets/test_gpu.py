@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import popxl
-from popxl import ops
+from popxl import ops, targets
 from popxl.fp8_utils import host_pow2scale_cast_to_fp8
 from popxl.lowering.entry import Entry, tracing_settings
 from popxl.lowering.pipeline import lower
@@ -18,17 +18,15 @@ from popxl.runtime.state import device_state
 from popxl.targets import CPU, GPU
 from popxl.utils import _to_device_info
 from tests.programs import PLACEMENTS, load, run, store
-
-FLOAT8 = (popxl.float8_143, popxl.float8_152)
-REPLICAS, ENTRIES, WIDTH = 4, 7, 3
-
-
-# XLA's CPU compiler takes the GPU's program, but not its options.
-GPU_ON_A_CPU = dataclasses.replace(GPU, xla_options=lambda main: {})
-
-
-def use_target(monkeypatch, target):
-    monkeypatch.setattr(entry_points, "target_for", lambda platform: target)
+from tests.targets.gpu_programs import (
+    ENTRIES,
+    FLOAT8,
+    GPU_ON_A_CPU,
+    WIDTH,
+    Bump,
+    program,
+    use_target,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -47,31 +45,6 @@ def for_cuda(ir, placement=None):
 
 def naming(lines, *op_names):
     return [line for line in lines if any(f"stablehlo.{name}" in line for name in op_names)]
-
-
-class Bump:
-    """Each replica adds its `offset + 1` to that entry twice, unless it is 0. Entry 2 is saved."""
-
-    def __init__(self):
-        self.ir = ir = popxl.Ir(REPLICAS)
-        with ir.main_graph, popxl.in_sequence():
-            buffer, fixed = (popxl.remote_buffer((WIDTH,), popxl.int32, ENTRIES) for _ in "ab")
-            self.saved = popxl.remote_variable(
-                np.full(WIDTH, 10), buffer, 2, retrieval_mode="all_replicas"
-            )
-            popxl.remote_variable(np.arange(WIDTH), fixed, 1)
-
-            def bump(offset):
-                ops.remote_store(buffer, offset, ops.remote_load(buffer, offset) + offset + 1)
-
-            self.offsets, offset = load(np.int32(0))
-            bumping, idle = ir.create_graph(bump, offset), ir.create_graph(lambda: None)
-
-            def maybe_bump(offset):
-                ops.conditional(ops.cast(offset, popxl.bool), bumping, idle, [offset])
-
-            ops.repeat(ir.create_graph(maybe_bump, offset), 2, offset)
-            self.own = store(ops.remote_load(buffer, offset) + ops.remote_load(fixed, offset))
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
@@ -125,7 +98,7 @@ def test_only_single_entries_of_a_remote_buffer_reach_the_gpu(placement):
         name for line in lines if table in line for name in re.findall(r"stablehlo\.(\w+)", line)
     }
     in_place = "dynamic_slice dynamic_update_slice reshape custom_call"
-    assert uses <= {*in_place.split(), "while", "case", "return"}
+    assert uses <= {*in_place.split(), "while", "optimization_barrier", "return"}
 
 
 @pytest.mark.parametrize("dtype", [popxl.float8_143, popxl.float64])
@@ -215,3 +188,64 @@ def test_no_tuning_for_the_cpu_reaches_the_gpu():
     # The only barriers are those that hide a scalar zero.
     assert not [line for line in naming(lines, "optimization_barrier") if re.search(r"<\d", line)]
     assert naming(lines, "convolution") and naming(lines, "reduce")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, popxl.bfloat16.as_numpy()])
+def test_quotients_and_roots_are_correctly_rounded(dtype):
+    x, y = np.random.default_rng(0).uniform(1e-2, 50, (2, 1 << 14)).astype(dtype)
+    x[:3], y[:3] = (82, np.inf, 0), (41, 2, 0)
+    actual = run(lambda x, y: (x / y, ops.sqrt(x)), x, y)
+    with np.errstate(invalid="ignore"):
+        for result, expected in zip(actual, (x / y, np.sqrt(x)), strict=True):
+            np.testing.assert_array_equal(result.astype(np.float32), expected.astype(np.float32))
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(FLOAT8[0], -2), (FLOAT8[1], -31), (FLOAT8[1], 31)])
+def test_a_float8_product_is_exact_over_the_whole_range(dtype, scale):
+    bits = np.delete(np.arange(256, dtype=np.uint8), 128)  # That one is NaN.
+    column = bits.view(dtype.as_numpy()).reshape(-1, 1)
+    lhs, rhs = np.tile(column, (2, 1, 64)), np.tile(column.T, (64, 1))
+    actual = run(ops.matmul_pow2scaled, lhs, rhs, np.int32(scale))
+    values = bits.view(dtype._native).astype(np.float64)
+    with np.errstate(over="ignore"):
+        expected = (np.outer(values, values) * 64 * 2.0**scale).astype(np.float16)
+    np.testing.assert_array_equal(actual, [expected] * 2)
+
+
+def test_tf32_is_allowed_only_on_request_and_has_its_own_cache_entry(tmp_path, monkeypatch):
+    def target_for(platform, allow_tf32):
+        return dataclasses.replace(targets.target_for("gpu", allow_tf32), xla_options=lambda _: {})
+
+    monkeypatch.setattr(entry_points, "target_for", target_for)
+    monkeypatch.setenv("POPXL_CACHE_DIR", str(tmp_path))
+    ir = program(lambda x: x @ x, np.ones((4, 4), np.float32))
+    assert "[HIGHEST, HIGHEST]" in popxl.Session(ir).stablehlo()
+    session = popxl.Session(ir, allow_tf32=True)
+    assert "[HIGH, HIGH]" in session.stablehlo() and not session.report().cache_hit
+    assert targets.target_for("cpu", allow_tf32=True) is CPU
+
+
+@pytest.mark.parametrize("placement", ["folded", "mixed"])
+def test_large_outputs_and_downloads_go_through_pinned_memory(placement, monkeypatch):
+    moved, device_put = [], jax.device_put
+
+    def spy(x, where, **settings):
+        if isinstance(x, jax.Array) and getattr(where, "memory_kind", None) == "pinned_host":
+            moved.append(x.nbytes)
+        return device_put(x, where, **settings)
+
+    data = np.arange(4 << 17).reshape(4, -1) + 2**40
+    ir = popxl.Ir(4)
+    with ir.main_graph, popxl.in_sequence():
+        grouping = ir.replica_grouping(group_size=1)
+        weight = popxl.variable(data, popxl.int64, downcast=False, replica_grouping=grouping)
+        weight += 1
+        large, small = store(weight), store(weight[:2])
+    with popxl.Session(ir, placement=placement) as session:
+        monkeypatch.setattr(jax, "device_put", spy)
+        outputs = session.run()
+        assert moved == [data.nbytes] and outputs[large].flags.writeable
+        np.testing.assert_array_equal(outputs[large], data + 1)
+        np.testing.assert_array_equal(outputs[small], data[:, :2] + 1)
+        np.testing.assert_array_equal(session.get_tensor_data(weight), data + 1)
+        assert sum(moved) == 2 * data.nbytes

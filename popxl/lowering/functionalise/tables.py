@@ -32,6 +32,11 @@ def _start(index: Array) -> Array:
     return index.reshape(()).astype(jnp.uint32)
 
 
+def clamped(index: Array, rows: int) -> Array:
+    """Return the row that a read or a write at `index` really reaches."""
+    return jnp.minimum(_start(index), rows - 1)
+
+
 @primitive
 def read_row(table: Array, index: Array) -> Array:
     """Return a row. An index that is out of range gives the last."""

@@ -16,6 +16,7 @@ from popxl.lowering.functionalise.scope import Register
 from popxl.lowering.pipeline import Home, Lowered, State
 from popxl.lowering.replicas.axes import holders, row_of
 from popxl.lowering.target import HOST_MEMORY
+from popxl.runtime.devices.downloads import pinned
 from popxl.runtime.distributed import job
 from popxl.runtime.state.weight_layout import content_for, stacked
 from popxl.targets.gpu import host_memory
@@ -177,12 +178,24 @@ class DeviceState:
         placement, shape = self._placement, state.temp.shape
         slot = (weight.home.offset,) if isinstance(weight.home, Slot) else ()
 
+        def download(array: Array) -> np.ndarray:
+            return np.asarray(
+                pinned(array) if self._entries[state.home].target.pins_downloads else array
+            )
+
+        whole = functools.cache(lambda device: download(blocks[device]))
+
         def own_content(replica: int) -> np.ndarray | None:
             if (device := self._own_devices.get(replica // placement.fold)) is None:
                 return None
             block = blocks[device]
             row = (row_of(state.temp.varying, replica),) if block.ndim > len(shape) else ()
-            return _part_of(block, (*row, *slot)).view(state.temp.dtype._native)
+            if block.sharding.memory_kind == HOST_MEMORY:
+                with jax.enable_x64(True):  # NumPy would copy the whole remote buffer.
+                    part = download(_fetch(block, *row, *slot))
+            else:
+                part = whole(device)[(*row, *slot, ...)]  # Without `...`, NumPy copies a scalar.
+            return part.view(state.temp.dtype._native)
 
         if placement.instances == 1:
             return cast(Callable[[int], np.ndarray], own_content)
@@ -229,15 +242,6 @@ def _copy_to(device: Any, memory: str, data: np.ndarray, may_alias: bool) -> Arr
 
 
 _fetch = jax.jit(host_memory.fetch)
-
-
-def _part_of(block: Array, position: tuple[int, ...]) -> np.ndarray:
-    if block.sharding.memory_kind != HOST_MEMORY:
-        index: Any = (*position, ...)  # Without the ellipsis, NumPy copies a scalar.
-        return np.asarray(block)[index]
-    # NumPy would copy the whole remote buffer.
-    with jax.enable_x64(True):
-        return np.asarray(_fetch(block, *position))
 
 
 @functools.lru_cache(maxsize=16)

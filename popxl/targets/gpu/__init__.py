@@ -1,5 +1,6 @@
 """Compiling for a GPU."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,18 +10,7 @@ from popxl.lowering.functionalise.tables import reinterpreted
 from popxl.lowering.replicas.primitives import GATHER_ACROSS
 from popxl.lowering.target import HOST_MEMORY, Target
 from popxl.ssa.ir import FoldOp, Varying
-from popxl.targets.gpu import host_memory
-
-_XLA_OPTIONS = {
-    # These passes move all-reduces past sums and out of loops.
-    "xla_disable_hlo_passes": (
-        "all-reduce-reassociate,reduce-scatter-reassociate,while-loop-all-reduce-code-motion"
-    ),
-    # Otherwise a cast to a narrower type and back is dropped.
-    "xla_allow_excess_precision": False,
-    # Sharded autotuning waits for every instance to compile, but some may have hit the cache.
-    "xla_gpu_shard_autotuning": False,
-}
+from popxl.targets.gpu import arithmetic, host_memory, in_place, options, prefetch
 
 
 def _gather_across(varying: Varying, x: Array, **attrs: Any) -> Array:
@@ -32,13 +22,23 @@ def _gather_across(varying: Varying, x: Array, **attrs: Any) -> Array:
 
 GPU = Target(
     name="gpu",
+    early=(prefetch.prefetch_entries,),
+    late=(in_place.branches_as_loops,),
     replacements={
+        **arithmetic.REPLACEMENTS,
         **host_memory.REPLACEMENTS,
         GATHER_ACROSS: FoldOp("gather_bits", _gather_across, GATHER_ACROSS.varies),
     },
+    primitive_rules=arithmetic.RULES,
     buffer_memory=HOST_MEMORY,
+    pins_downloads=True,
     # By default float32 operands would be rounded to 10 bits of mantissa.
     matmul_precision="highest",
     is_fenced=True,
-    xla_options=lambda jaxpr: _XLA_OPTIONS,
+    xla_options=options.xla_options,
 )
+
+
+def with_tf32(target: Target) -> Target:
+    """Return `target`, with float32 products that round their operands to 10 bits of mantissa."""
+    return replace(target, name=f"{target.name}-tf32", matmul_precision="tensorfloat32")

@@ -6,6 +6,7 @@ that `vmap` makes of those two. So a loop goes through the replicas of a fold on
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -88,7 +89,13 @@ def _like_any(varying: Varying) -> Varying:
     return (union(varying),)
 
 
+def _in_order(varying: Varying, *arrays: Array) -> Sequence[Array]:
+    """If a later store could start before the load has ended, XLA would copy the whole buffer."""
+    return lax.optimization_barrier(arrays)
+
+
 REPLACEMENTS: dict[AnyOp, AnyOp] = {
+    tables.IN_ORDER: replace(tables.IN_ORDER, compute=_in_order),
     tables.load_entry: FoldOp("load_host_entry", _load_entry, _like_any),
     tables.store_entry: FoldOp("store_host_entry", _store_entry, _like_any),
 }

@@ -1,0 +1,331 @@
+"""What XLA's CUDA compiler makes of our programs, for an H100. Nothing here runs them."""
+
+import importlib
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import popxl
+from popxl import ops
+from popxl.ops import collectives
+from popxl.targets import target_for
+from tests.ops import test_table as table
+from tests.programs import PLACEMENTS, load, store
+from tests.targets.gpu_programs import ENTRIES, FLOAT8, Bump, program
+from tests.targets.h100 import compile_for_h100, needs_the_plugin
+
+pytestmark = [pytest.mark.long, needs_the_plugin]
+
+BFLOAT16 = popxl.bfloat16.as_numpy()
+X = np.ones(1 << 14, np.float32)
+MATRIX = np.ones((1024, 1024), np.float16)
+
+
+def compiled(ir, placement=None, **settings):
+    """Compile `ir`, and check what holds for every program."""
+    result = compile_for_h100(ir, placement, **settings)
+    for call in result.library_calls():
+        assert not any("f8e" in each.type for each in (call, *call.operands)), call.text
+    # `S(5)` marks the host's memory. A buffer stays there, and only slices of it move.
+    for each in result.instructions():
+        reads_a_buffer = any(re.match(r"\w+\[.*S\(5\)", operand.type) for operand in each.operands)
+        assert not reads_a_buffer or re.fullmatch(IN_PLACE, each.opcode), each.text
+    return result
+
+
+IN_PLACE = r"tuple|bitcast|opt-barrier|(fusion|async)-start|dynamic-(update-)?slice(-start)?"
+
+
+def types_of(instructions):
+    return {re.match(r"\(*(\w+)", each.type)[1] for each in instructions}
+
+
+# Every op.
+
+
+def build_row(row):
+    """Add the op and its gradient to the current graph, once for each combination of dtypes."""
+    by_dtypes = {tuple(a.dtype for a in case.operands): case for case in reversed(row.cases)}
+    for case in by_dtypes.values():
+        tensors = [load(a.view(table.popxl_dtype(a).as_numpy()))[1] for a in case.operands]
+        graph = table.graph_of(popxl.gir(), row, case)
+        is_differentiable = table.is_differentiable(row) and table.has_gradient(row, case)
+        info = table.differentiate(graph, row, case) if is_differentiable else None
+        site = ops.call_with_info(graph, *tensors)
+        results = list(site.outputs)
+        if info:
+            results += ops.call(info.graph, results[0], inputs_dict=info.inputs_dict(site))
+        for t in results:
+            store(t)
+
+
+@pytest.mark.parametrize("row", table.ROWS, ids=lambda row: row.op.__name__)
+def test_an_op_and_its_gradient_compile(row):
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        build_row(row)
+    compiled(ir)
+
+
+@pytest.mark.parametrize("placement", ["spread", "mixed"])
+def test_collectives_compile(placement):
+    ir = popxl.Ir(4)
+    with ir.main_graph:
+        pairs = ir.replica_grouping(stride=2, group_size=2)
+        for dtype in (*FLOAT8, popxl.float16, popxl.bfloat16, popxl.float32, popxl.int16):
+            x = ops.host_load(popxl.h2d_stream((64, 64), dtype))
+            store(collectives.replicated_all_gather(x))
+            store(collectives.replicated_reduce_scatter(x, group=pairs))
+            store(collectives.replicated_all_reduce(x, "add"))
+            store(collectives.replicated_all_reduce(x, "max", pairs))
+        store(collectives.replicated_all_reduce(load(X > 0)[1], "or"))
+    assert any("all-gather" in call.opcode for call in compiled(ir, placement).library_calls())
+
+
+@pytest.fixture
+def examples(monkeypatch):
+    """The GPT-2 examples with a small model. `ir_of` stops one at its Session."""
+    pytest.importorskip("tokenizers")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    model, decoding, training = map(
+        importlib.import_module, ("gpt2_model", "gpt2", "gpt2_finetune")
+    )
+    shapes = {"wte": (100, 64), "wpe": (64, 64), "attn.c_attn": (64, 192), "attn.c_proj": (64, 64)}
+    shapes |= {"mlp.c_fc": (64, 256), "mlp.c_proj": (256, 64)}
+    weights = {}
+    for name in model.weight_names(1):
+        layer, kind = name.removeprefix("h.0.").rsplit(".", 1)
+        shape = shapes.get(layer, (64,))
+        weights[name] = np.ones(shape if kind == "weight" else shape[-1:], np.float32)
+    config = {"n_layer": 1, "n_head": 4, "n_embd": 64, "n_positions": 64, "vocab_size": 100}
+    pretrained = model.Pretrained(config | {"layer_norm_epsilon": 1e-5}, None, weights)
+
+    class Built(Exception):
+        pass
+
+    def stop(ir, *arguments, **settings):
+        raise Built(ir)
+
+    def ir_of(function, *arguments):
+        with pytest.raises(Built) as caught:
+            function(*arguments)
+        return caught.value.args[0]
+
+    monkeypatch.setattr(popxl, "Session", stop)
+    return SimpleNamespace(model=pretrained, decoding=decoding, training=training, ir_of=ir_of)
+
+
+def test_the_gpt2_decoder_compiles(examples):
+    generator = examples.decoding.generator(examples.model, 5, 8, 2)
+    assert compiled(examples.ir_of(generator.__enter__), "spread").instructions("while")
+
+
+def test_the_gpt2_training_step_compiles(examples):
+    settings = examples.training.parse_arguments(["text", "--length", "32"])
+    ir = examples.ir_of(examples.training.train, examples.model, None, settings)
+    assert "S(5)" in compiled(ir, "mixed").hlo
+
+
+# Values.
+
+
+@pytest.mark.parametrize("narrow", [popxl.bfloat16, popxl.float16, popxl.int8])
+def test_a_cast_and_back_stays_before_a_sum_and_a_product(narrow):
+    def build(x):
+        there_and_back = ops.cast(ops.cast(x, narrow), popxl.float32)
+        return ops.sum(there_and_back), there_and_back @ x, there_and_back - x
+
+    result = compiled(program(build, X.reshape(128, 128)))
+    name = {popxl.bfloat16: "bf16", popxl.float16: "f16", popxl.int8: "s8"}[narrow]
+    assert name in types_of(result.instructions("convert"))
+    (product,) = [each for each in result.library_calls() if len(each.operands) > 1]
+    assert [each.opcode for each in product.operands] != ["parameter"] * 2 or (
+        product.operands[0] is not product.operands[1]
+    )
+    for reduction in result.instructions("reduce"):
+        assert reduction.operands[0].name != "inputs_0_.1"
+
+
+def test_a_float8_round_trip_stays():
+    def build(x, scale):
+        narrow = ops.pow2scale_cast_to_fp8(x, scale, popxl.float8_143)
+        return ops.pow2scale_cast_from_fp8(narrow, popxl.constant(0), popxl.float32)
+
+    converts = compiled(program(build, X, np.int32(0))).instructions("convert")
+    assert "f8e4m3fnuz" in types_of(converts)
+
+
+@pytest.mark.parametrize(
+    ("build", "instruction", "count"),
+    [
+        (lambda x, y: (1 - x) + 1e-8, r"(add|sub)\.rn\.f32", 2),
+        (lambda x, y: x * 1e30 * 1e-30, r"(mul|fma)\.rn\.f32", 2),
+        (lambda x, y: x / y / 41.0, r"div\.rn\.f64", 2),
+        (lambda x, y: x / ops.sqrt(y), r"(div|sqrt)\.rn\.f64", 2),
+        (lambda x, y: ops.log(ops.exp(x)), r"ex2\.approx", 1),
+    ],
+)
+def test_arithmetic_is_not_regrouped(build, instruction, count):
+    # With so few elements, each thread of the kernel computes just one.
+    ptx = compiled(program(build, X[:31], X[:31]), with_ptx=True).ptx
+    assert len(re.findall(instruction, ptx)) == count
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, BFLOAT16])
+def test_no_division_or_root_is_approximate(dtype):
+    def build(x, y):
+        return x / y, x / 41.0, 1.0 / x, ops.sqrt(x), ops.mean(x), ops.softmax(x, -1)
+
+    x = X.astype(dtype).reshape(128, 128)
+    ptx = compiled(program(build, x, x), with_ptx=True).ptx
+    assert "div.rn.f64" in ptx and "sqrt.rn.f64" in ptx
+    assert not re.search(r"(div|rcp|sqrt)\.(full|approx)\S*\.f32", ptx)
+
+
+def test_a_product_is_rounded_before_it_is_added():
+    result = compiled(program(lambda x, y, z: x * y + z, X[:31], X[:31], X[:31]), with_ptx=True)
+    # Where the product is part of a fused multiply-add, what that adds is the hidden zero.
+    assert len(re.findall(r"(?:fma|add)\.rn\.f32", result.ptx)) == 2
+
+
+def test_maxima_keep_nan():
+    def build(x):
+        return ops.max(x), ops.maximum(x, x * 2), ops.max_pool(x.reshape((1, 1, 128, 128)), (2, 2))
+
+    ptx = compiled(program(build, X), with_ptx=True).ptx
+    assert "max.NaN.f32" in ptx and not re.search(r"\bmax\.(ftz\.)?f32", ptx)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])
+def test_half_precision_is_summed_in_float32(dtype):
+    def forward(x, indices):
+        return ops.gather(x, indices) + ops.mean(x, 0) + ops.cumsum(x, 0)
+
+    def build(x, indices):
+        graph = popxl.gir().create_graph(forward, x, indices)
+        info = popxl.transforms.autodiff(graph, grads_required=graph.inputs[:1])
+        site = ops.call_with_info(graph, x, indices)
+        (grad,) = ops.call(info.graph, site.outputs[0], inputs_dict=info.inputs_dict(site))
+        return ops.sum(x), collectives.replicated_all_reduce(grad)
+
+    ir = program(build, np.ones((512, 64), dtype), np.zeros(512, np.int32), replicas=2)
+    sums = ("reduce", "reduce-window", "scatter", "all-reduce", "all-reduce-start")
+    assert types_of(compiled(ir, "spread").instructions(*sums)) - {"pred"} == {"f32"}
+
+
+def reduced_elements(result):
+    reductions = result.instructions("all-reduce", "all-reduce-start")
+    shapes = [re.search(r"\[(.*?)\]", x.type)[1] for each in reductions for x in each.operands]
+    return sum(np.prod([int(size) for size in shape.split(",")]) for shape in shapes)
+
+
+def test_all_reduces_are_not_merged_over_a_sum():
+    def build(x, y):
+        return collectives.replicated_all_reduce(x) + collectives.replicated_all_reduce(y)
+
+    assert reduced_elements(compiled(program(build, X, X, replicas=2), "spread")) == 2 * X.size
+
+
+def test_an_all_reduce_stays_in_its_loop():
+    def turn(total, x):
+        return total + collectives.replicated_all_reduce(x), x * x
+
+    def build(x):
+        return ops.repeat(popxl.gir().create_graph(turn, x, x), 9, ops.init(x.shape, x.dtype), x)[0]
+
+    before, entry = compiled(program(build, X, replicas=2), "spread").hlo.split("\nENTRY")
+    assert "all-reduce" in before and "all-reduce" not in entry
+
+
+# Products.
+
+
+def float8_operands(*shapes):
+    streams = [popxl.h2d_stream(*pair) for pair in zip(shapes, FLOAT8, strict=True)]
+    return *map(ops.host_load, streams), load(np.int32(0))[1]
+
+
+def test_a_float8_product_takes_float16_and_gives_float32():
+    ir = program(lambda: ops.matmul_pow2scaled(*float8_operands((4, 256, 512), (512, 256))))
+    (product,) = compiled(ir).library_calls()
+    assert types_of(product.operands) == {"f16"} and types_of([product]) == {"f32"}
+
+
+@pytest.mark.parametrize("op", [ops.conv_pow2scaled, ops.conv_transpose_pow2scaled])
+def test_a_float8_convolution_is_no_float8_graph(op):
+    result = compiled(program(lambda: op(*float8_operands((8, 32, 16, 16), (32, 32, 3, 3)))))
+    assert result.library_calls() and "convForwardGraph" not in result.hlo
+
+
+@pytest.mark.parametrize("allow_tf32", [False, True])
+def test_tf32_is_used_only_if_it_is_allowed(allow_tf32):
+    def build(x, image):
+        return x @ x, ops.conv(image, image)
+
+    ir = program(build, MATRIX.astype(np.float32), X.reshape(16, 16, 8, 8))
+    calls = compiled(ir, target=target_for("gpu", allow_tf32)).library_calls()
+    assert len(calls) == 2
+    assert all(("highest" in call.text.lower()) != allow_tf32 for call in calls)
+
+
+# Remote buffers.
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_a_store_in_a_branch_copies_no_buffer(placement):
+    result = compiled(Bump().ir, placement)
+    assert result.instructions("dynamic-update-slice")
+    assert "xla_gpu_enable_command_buffer" not in result.options
+
+
+@pytest.mark.parametrize("x", [X, MATRIX], ids=["small", "large"])
+def test_a_store_that_does_not_depend_on_an_earlier_load_copies_no_buffer(x):
+    def build(x, i, j, condition):
+        ir, buffer = popxl.gir(), popxl.remote_buffer(x.shape, x.dtype, ENTRIES)
+        loading = ir.create_graph(lambda x, i: (x + ops.remote_load(buffer, i), i + 1), x, i)
+        idle = ir.create_graph(lambda x, i: (x, i), x, i)
+        results = []
+        for read in (
+            lambda: ops.remote_load(buffer, i),
+            lambda: ops.repeat(loading, 3, x, i)[0],
+            lambda: ops.conditional(condition, loading, idle, [x, i], [x, i])[0],
+        ):
+            results.append(read())
+            ops.remote_store(buffer, j, x)
+        return results
+
+    compiled(program(build, x, np.int32(0), np.int32(0), True))
+
+
+@pytest.mark.parametrize("is_loop", [True, False], ids=["loop", "unrolled"])
+@pytest.mark.parametrize("stores", [False, True], ids=["inference", "training"])
+def test_a_layer_is_loaded_while_the_one_before_it_runs(is_loop, stores):
+    def build(x):
+        buffer = popxl.remote_buffer(x.shape, x.dtype, ENTRIES)
+
+        def layer(x, i):
+            weight = ops.remote_load(buffer, i)
+            x = ops.relu(x @ weight)
+            if stores:
+                ops.remote_store(buffer, i, weight - x)
+            return x, i + 1
+
+        i = popxl.constant(0)
+        graph = popxl.gir().create_graph(layer, x, i)
+        if is_loop:
+            return ops.repeat(graph, ENTRIES, x, i)[0]
+        for _ in range(3):
+            x, i = ops.call(graph, x, i)
+        return x
+
+    result = compiled(program(build, MATRIX))
+    assert result.options["xla_gpu_enable_command_buffer"] == ""
+    in_flight, overlapped = 0, 0
+    for each in result.instructions():
+        in_flight += each.name.startswith("dynamic-slice-start")
+        in_flight -= each.name.startswith("dynamic-slice-done")
+        overlapped += bool(in_flight and re.search("__triton_.*gemm|__cublas", each.text))
+    assert overlapped == (1 if is_loop else 2)
