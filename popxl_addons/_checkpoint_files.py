@@ -36,17 +36,12 @@ def read_variable(path: Path, variable: Variable) -> np.ndarray:
         raise ValueError(
             f"{path} holds shape {data.shape}, but '{variable.name}' has shape {shape} on the host."
         )
-    if is_read_only(variable):
+    if variable._memmap_arr is not None and not variable._memmap_arr.flags.writeable:
         raise ValueError(
             f"{path} cannot be loaded, because '{variable.name}' is backed by a read-only "
             "np.memmap. Open that with mode 'r+', or pass `skip_memmap=True`."
         )
     return data
-
-
-def is_read_only(variable: Variable) -> bool:
-    """Return whether a read-only file backs `variable`."""
-    return variable._memmap_arr is not None and not variable._memmap_arr.flags.writeable
 
 
 def _read_archive(path: Path) -> np.ndarray:

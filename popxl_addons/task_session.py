@@ -131,9 +131,10 @@ class TaskSession(popxl.Session):
         `max_checkpoints` that this session saved are deleted. With several instances, all must call
         it, and the first writes.
         """
-        with timer("Saving checkpoint"):
-            session_state = files.encode_session_state(self.session_state)
-            arrays = self.__arrays_to_save()
+        artifact, variables = _artifact_name(checkpoint_dir), self.__variables_to_save()
+        session_state = files.encode_session_state(self.session_state)
+        with timer("Saving checkpoint"), self._saving(checkpoint_dir) as read:
+            arrays = {key: read(t._weight) for key, t in variables.items()}
 
             def fill(folder: Path) -> None:
                 (folder / layout.MODEL).mkdir()
@@ -143,26 +144,22 @@ class TaskSession(popxl.Session):
                     self.__dataloader.save(str(folder / layout.DATALOADER))
                 (folder / layout.SESSION_INFO).write_text(session_state, encoding="ascii")
 
-            artifact = _artifact_name(checkpoint_dir)
             on_first_instance(
                 self.ir,
                 "save a checkpoint",
                 lambda: _upload(artifact, fill) if artifact else self.__save(checkpoint_dir, fill),
             )
 
-    def __arrays_to_save(self) -> dict[str, np.ndarray]:
+    def __variables_to_save(self) -> dict[str, Variable]:
         variables = self.__variables()
-        if unfit := [key for key in variables if os.sep in key]:
-            raise ValueError(f"The keys {unfit} of `state` cannot be file names. Rename them.")
-        if self.is_attached and any(map(files.is_read_only, self.ir.main_graph.variables)):
-            # Nothing can be downloaded, so the device is read without changing the host copies.
-            weights = self._Session__weights  # type: ignore[attr-defined]
-            return {key: weights.peek(t._weight) for key, t in variables.items()}
-        data = self.get_tensors_data(variables.values())
-        return {
-            key: t._weight.host if t.retrieval_mode == "all_replicas" else data[t]
-            for key, t in variables.items()
-        }
+        for key, t in variables.items():
+            if os.sep in key:
+                raise ValueError(f"The key {key!r} of `state` cannot be a file's name. Rename it.")
+            if not isinstance(t, Variable):
+                raise TypeError(f"`state` can hold only variables, but its '{key}' is {t!r}.")
+            if t.ir is not self.ir:
+                raise ValueError(f"'{key}' of `state` belongs to {t.ir}, not to {self.ir}.")
+        return variables
 
     def __save(self, checkpoint_dir: _Folder, fill: Callable[[Path], None]) -> None:
         folder = _resolved(checkpoint_dir)

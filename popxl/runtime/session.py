@@ -1,9 +1,10 @@
 """The public handle that compiles an Ir and runs it."""
 
+import contextlib
 import operator
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -61,7 +62,7 @@ class Session:
     """
 
     # Programs subclass this and add attributes of any name, so ours have two underscores. Those
-    # with one are what existing programs reach for.
+    # with one are what existing programs and `popxl_addons` reach for.
 
     def __init__(
         self,
@@ -300,22 +301,30 @@ class Session:
         Like `get_tensors_data`, saving all downloads the variables if need be. With several
         instances, all must call it, and the first writes.
         """
-        program, weights = self.__program, self.__weights
-        saved = checkpoint.chosen(weights.all, variables)
+        saved = checkpoint.chosen(self.__weights.all, variables)
+        with self._saving(path, download=variables is None) as read:
+            if self.__program.replicas > self.__program.local_replicas:
+                checkpoint.save_from_all_instances(Path(path), saved, read)
+            else:
+                checkpoint.save(Path(path), saved, read)
+
+    @contextlib.contextmanager
+    def _saving(self, path: object, download: bool = True) -> Iterator[checkpoint.Read]:
+        """Yield what reads a variable's latest value, for any format of checkpoint.
+
+        Other threads wait meanwhile. `download` brings the host copies up to date, if they can be.
+        """
         with self.__lock:
             read: checkpoint.Read = operator.attrgetter("host")
             if self.__host_is_stale():
                 is_faulted = self.__runner.condition is FAULTED
                 if is_faulted:
                     _log.warn(f"Saving variables to {path} that a fault may have partly updated.")
-                if is_faulted or weights.read_only or variables is not None:
-                    read = weights.peek
+                if is_faulted or self.__weights.read_only or not download:
+                    read = self.__weights.peek
                 else:
                     self.weights_to_host()
-            if program.replicas > program.local_replicas:
-                checkpoint.save_from_all_instances(Path(path), saved, read)
-            else:
-                checkpoint.save(Path(path), saved, read)
+            yield read
 
     def load_variables(
         self,

@@ -18,6 +18,7 @@ from numpy.testing import assert_array_equal
 
 import popxl
 from popxl import ops
+from popxl.errors import PopartRuntimeError
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.ops.streams import host_store
 from popxl_addons.streams import OutputStreams
@@ -368,6 +369,35 @@ def test_memory_mapped_variables(tmp_path):
     assert session.get_tensor_data(session.state.b) == 1
     with pytest.raises(ValueError, match="net.table.npy has 8 bytes.*takes 12"):
         counters(table=np.zeros(3, np.float32)).load_checkpoint(FIXTURE, "none")
+
+
+def test_a_save_after_a_fault_has_the_devices_values_in_every_retrieval_mode(tmp_path, capfd):
+    ir = popxl.Ir(2)
+    with ir.main_graph, popxl.in_sequence():
+        own = ir.replica_grouping(group_size=1)
+        modes = "one_per_group", "all_replicas"
+        state = {m: popxl.variable([0, 10], replica_grouping=own, retrieval_mode=m) for m in modes}
+        for t in state.values():
+            t += 1
+        offset = popxl.h2d_stream((), popxl.int32)
+        ops.remote_store(popxl.remote_buffer((), t.dtype), ops.host_load(offset), t)
+    with TaskSession([offset], [], NamedTensors(**state), ir=ir) as session:
+        with pytest.raises(PopartRuntimeError):
+            session.run({offset: np.int32([5, 5])})
+        session.save_checkpoint(tmp_path)
+    assert "a fault may have partly updated" in capfd.readouterr().err
+    for mode in modes:
+        assert np.load(tmp_path / f"model/{mode}.npz")[mode].tolist() == [1, 11]
+
+
+def test_only_the_sessions_own_variables_can_be_saved(session, tmp_path):
+    with popxl.Ir().main_graph:
+        strangers = {ValueError: popxl.variable(1), TypeError: popxl.constant(1)}
+    for error, t in strangers.items():
+        session.state = NamedTensors(stranger=t)
+        with pytest.raises(error, match="'stranger'"):
+            session.save_checkpoint(tmp_path)
+    assert not os.listdir(tmp_path)
 
 
 def test_wandb_gets_checkpoints_and_histograms(session, tmp_path, monkeypatch):
