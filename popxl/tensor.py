@@ -120,8 +120,10 @@ class Tensor:
             value.handle._value = value
         return value.handle
 
-    # Wrappers of C++ ops call this on `op.outTensor(i)`, which is a value here.
-    _from_pb_tensor = _of
+    @staticmethod
+    def _from_pb_tensor(result: Value | Tensor) -> Tensor:
+        """Return the Tensor for `op.outTensor(i)`. An op that a user has ported may give one."""
+        return result if isinstance(result, Tensor) else Tensor._of(result)
 
     @property
     def _producer(self) -> Node | None:

@@ -56,7 +56,7 @@ def op_count(graph: Graph) -> int:
 
 def op_of(made: Tensor | CallSiteInfo) -> Hashable:
     """Return the op that made a tensor or a site, as hooks see it, or None if no op did."""
-    return made._value.producer if isinstance(made, Tensor) else made._site
+    return made._producer if isinstance(made, Tensor) else made._site
 
 
 def bound_arguments(

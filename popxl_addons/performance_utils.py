@@ -31,7 +31,7 @@ Breakdown = dict[Any, Any]
 
 _TOTAL = "TOT"
 _ELEMENTWISE = {"add": "Add", "sub": "Sub", "mul": "Mul", "div": "Div"}
-_SITES = {"call": "Call", "repeat": "Loop", "conditional": "If"}
+_SITES = {"call": "Call", "repeat": "Loop", "repeat_while": "Loop", "conditional": "If"}
 _EXPONENTS = {"K": 3, "M": 6, "G": 9, "T": 12}
 
 
@@ -46,7 +46,10 @@ def evaluate_ir_FLOPs(ir: popxl.Ir) -> Breakdown:
 
 
 def evaluate_FLOPs(graph: popxl.Graph) -> Breakdown:
-    """Return the breakdown for one execution on one replica, taking the dearer branches."""
+    """Return the breakdown for one execution on one replica.
+
+    A conditional counts as its dearer branch, and a `repeat_while` as one iteration.
+    """
     breakdowns: dict[Body, Breakdown] = {}
     for body in callees_first(graph._body):
         breakdown = breakdowns[body] = {_TOTAL: 0}

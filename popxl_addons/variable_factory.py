@@ -202,7 +202,7 @@ class VariableFactory:
                 f"Variable '{name}' can be made only in the main graph. In a module's `build`, use "
                 "`add_variable_inputs`."
             )
-        if memmap_dir is None:
+        if not memmap_dir:
             data = self.next_data(empty)
         elif name is None:
             raise ValueError("A variable in `memmap_dir` needs a `name`, to call its file by.")

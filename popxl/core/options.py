@@ -65,6 +65,7 @@ _TUNING: dict[str, Any] = {
     "swapLimitScheduler": 1_000_000_000,
     "timeLimitScheduler": 1e9,
     "useHostCopyOps": True,
+    "virtualGraphMode": None,
 }
 
 # What would change results on an IPU, with its default and what happens here instead.

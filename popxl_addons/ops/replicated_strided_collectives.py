@@ -3,10 +3,9 @@
 `op` is "add" or "mean". A `group` of None is all replicas.
 """
 
-import popxl
 from popxl import ReplicaGrouping, Tensor, ops
 from popxl.ops.collectives.collectives import CollectiveOps
-from popxl_addons import _core
+from popxl_addons._mapped_graph import mapped_graph
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.ops._all_reduce import (
@@ -59,12 +58,9 @@ def replicated_all_reduce_strided_graph(
 
     Its inputs are named arguments with the same keys. `use_io_tiles` has no effect.
     """
-    keys, examples = tensors.unpack()
-    with popxl.gir().create_empty_graph("replica_reduce") as graph:
-        for t in examples:
-            term = _core.add_input(graph, t.name, t.spec)
-            popxl.graph_output(replicated_all_reduce_strided(term, op, group))
-    return GraphWithNamedArgs(graph, NamedTensors.pack(keys, graph.inputs)), list(keys)
+    return mapped_graph(
+        "replica_reduce", tensors, lambda key, t: replicated_all_reduce_strided(t, op, group)
+    )
 
 
 def replicated_reduce_scatter_strided(

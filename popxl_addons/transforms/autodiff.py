@@ -68,7 +68,7 @@ def autodiff_with_accumulation(
             with _core.beside(grad):
                 ops.var_updates.accumulate_mean_(mean, grad, _core.brought_here(counter))
         with _core.beside(counter):
-            counter += 1
+            ops.var_updates.accumulate_(counter, popxl.constant(1, popxl.float32))
     _core.remove_outputs(gradient.graph, range(len(returned), len(returned) + len(grads)))
     gradient.args = NamedTensors.from_dict(inputs)
     return NamedVariableFactories.pack(inputs, factories), gradient

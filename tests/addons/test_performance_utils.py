@@ -53,6 +53,12 @@ def test_sites_count_their_callees_and_an_ir_counts_its_replicas():
     assert total_FLOPs(ir) == 2 * evaluate_FLOPs(ir.main_graph)["TOT"] == 224
 
 
+def test_a_loop_of_unknown_length_counts_once(ir):
+    going, x = popxl.constant(True), ones(2, 2)
+    ops.repeat_while(ir.create_graph(lambda going, x: (going, x @ x), going, x), going, x)
+    assert total_FLOPs(ir) == 16
+
+
 def test_each_gradient_of_a_matmul_counts_as_much_as_the_matmul():
     ir = popxl.Ir()
     with ir.main_graph:

@@ -5,10 +5,12 @@ import pytest
 
 import popxl
 import popxl_addons as addons
+from popart._internal.ir.op import AccumulateOp
 from popxl import ops
 from popxl_addons import NamedTensors, RemoteHandle
 from popxl_addons.named_replica_grouping import NamedReplicaGrouping
 from popxl_addons.patterns import apply_pre_alias_patterns
+from popxl_addons.testing_utils import ops_of_type
 from popxl_addons.transforms.autodiff import remap_grad_info
 from popxl_addons.transforms.repeat_graph import repeat_graph
 from tests.programs import run, store
@@ -73,6 +75,7 @@ def test_accumulators_take_their_grouping_by_key_and_may_be_on_other_ipus():
     )
     assert [f.replica_grouping.num_groups for f in factories.values_flat()] == [1, 1, 2]
     assert not gradient.graph.outputs
+    assert ops_of_type(gradient.graph._pb_graph.getOps(), AccumulateOp) == len(factories.to_dict())
 
 
 def test_a_recomputed_gradient_serves_a_caller_and_infos_can_be_remapped():
@@ -149,7 +152,8 @@ class WaveByHand(Wave):
 
 
 @pytest.mark.parametrize(
-    ("module", "recompute"), [(Wave, False), (Wave, True), (WaveByHand, False)]
+    ("module", "recompute"),
+    [pytest.param(Wave, False, marks=pytest.mark.long), (Wave, True), (WaveByHand, False)],
 )
 def test_two_serialised_layers_give_the_gradient_of_the_batch(module, recompute):
     ir = popxl.Ir()

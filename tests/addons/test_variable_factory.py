@@ -96,6 +96,12 @@ def test_memory_mapped_variables(replicated, tmp_path):
     assert VariableFactory([np.int32(7)]).next_memmap(folder, "scalar") == 7
 
 
+def test_an_empty_memmap_dir_is_none_and_not_the_working_folder(ir, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert VariableFactory(counting(), name="w").create_tensor(memmap_dir="")._memmap_arr is None
+    assert not list(tmp_path.iterdir())
+
+
 def test_groupings_are_cut_down_to_a_link_domain(monkeypatch):
     ir = popxl.Ir(128)
     with ir.main_graph:

@@ -93,6 +93,13 @@ def test_the_rotary_op_and_its_gradient_are_complex_products(dtype, table_batch,
         np.testing.assert_allclose(result.astype(float), expected, tolerance, 1e-6)
 
 
+def test_a_stand_in_is_traced_to_the_programs_line():
+    with popxl.Ir().main_graph as main:
+        t, table = popxl.variable(np.ones((1, 2, 1, 4))), popxl.constant(np.ones((1, 2, 2)))
+        rotary(t, table, table, 4)
+    assert "test_cppimport.py:" in main.listing()
+
+
 @pytest.mark.parametrize(
     ("table", "rotary_dim", "message"),
     [

@@ -45,7 +45,7 @@ def test_an_inference_session_can_be_imported_but_not_made():
         InferenceSession(fnModel=b"")
 
 
-def test_the_enums_have_popart_s_member_names():
+def test_the_enums_have_popart_s_member_names(capfd):
     floats = {"FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16", "FLOAT8_143", "FLOAT8_152"}
     assert {*floats, "BOOL", "INT32", "UINT8", "COMPLEX64"} < set(popart.DataType.__members__)
     assert "FLOAT32" not in popart.DataType.__members__
@@ -53,6 +53,7 @@ def test_the_enums_have_popart_s_member_names():
     options = popxl.Ir()._pb_ir.getSessionOptions()
     options.virtualGraphMode = popart.VirtualGraphMode.Manual
     assert options.virtualGraphMode.name == "Manual"
+    assert capfd.readouterr().err == ""
 
 
 def test_other_imports_are_refused():

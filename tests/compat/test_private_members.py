@@ -153,6 +153,7 @@ def as_a_cpp_op(function, t, results):
     context._op_created(op)
     tensors = [popxl.Tensor._from_pb_tensor(op.outTensor(i)) for i in ids]
     assert tensors == list(map(graph.get_tensor, ids.values()))
+    assert tensors == list(map(popxl.Tensor._from_pb_tensor, tensors))
     return tensors
 
 

@@ -4,10 +4,16 @@ After `import cppimport.import_hook`, importing `<name>.cpp` gives a Python modu
 for it. To port an op of your own, write `<name>.py` beside it, with a factory that calls `add_op`.
 """
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from popxl import context
+
 __all__ = ["add_op"]
+
+# Errors and listings name the program's line, not that of a stand-in.
+context._LIBRARY_FOLDERS.append(os.path.dirname(__file__) + os.sep)
 
 
 def add_op(
