@@ -28,7 +28,7 @@ def measure(contenders, rounds):
             np.testing.assert_allclose(
                 own[-1].get("results", []),
                 samples[0][-1].get("results", []),
-                rtol=1e-5 if "gpt2" in contender.function else 1e-3,
+                rtol=1e-5 if contender.function.startswith(("gpt2", "chat")) else 1e-3,
                 err_msg=f"{contender.label} and {contenders[0].label} disagree",
             )
     return samples

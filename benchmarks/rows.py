@@ -70,6 +70,22 @@ def data_and_tensor(name, what, target, metric="seconds"):
     return pair(name, f"8 data x 2 tensor replicas, {what}", many, one, target, metric)
 
 
+def chat(dtype):
+    def row(name, what, target, metric="seconds", **arguments):
+        ours, theirs = (
+            (label, f"chat.in_{label}", {"dtype": dtype, **arguments})
+            for label in ("popxl", "transformers")
+        )
+        title = f"SmolLM2-135M, {dtype}, {what}"
+        return pair(f"chat-{name}-{dtype}", title, ours, theirs, target, metric)
+
+    return [
+        row("first", "first token", 0.7, token="first"),
+        row("later", "each later token", 0.7, token="later"),
+        row("memory", "peak memory, compiling included", 1, "peak_mb"),
+    ]
+
+
 SHARD_MAP = Contender("`shard_map`", "in_jax.train", {"model": "mlp", "replicas": 8})
 
 ROWS = [
@@ -141,5 +157,14 @@ ROWS = [
         ("popxl", "gpt2.in_popxl", {}),
         ("transformers", "gpt2.in_transformers", {}),
         1.0,
+    ),
+    *chat("float32"),
+    *chat("bfloat16"),
+    pair(
+        "chat-top-p",
+        "SmolLM2-135M, bfloat16, each later token",
+        ("top-p", "chat.in_popxl", {"dtype": "bfloat16", "token": "later", "temperature": 1}),
+        ("greedy", "chat.in_popxl", {"dtype": "bfloat16", "token": "later"}),
+        1.1,
     ),
 ]

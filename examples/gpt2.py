@@ -2,10 +2,10 @@
 
 import argparse
 import contextlib
-import sys
 
 import numpy as np
-from gpt2_model import DEFAULT_MODEL, GPT2, InputError, Pretrained, positive
+from gpt2_model import DEFAULT_MODEL, GPT2, Pretrained
+from pretrained import InputError, positive, run_script
 
 import popxl
 from popxl import ops
@@ -78,7 +78,4 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except InputError as error:
-        sys.exit(f"error: {error}")
+    run_script(main)

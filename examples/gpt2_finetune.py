@@ -2,11 +2,11 @@
 
 import argparse
 import codecs
-import sys
 from pathlib import Path
 
 import numpy as np
-from gpt2_model import DEFAULT_MODEL, GPT2, InputError, Pretrained, positive
+from gpt2_model import DEFAULT_MODEL, GPT2, Pretrained
+from pretrained import InputError, positive, run_script
 from tqdm import tqdm
 
 import popxl
@@ -21,8 +21,8 @@ def accumulate_gradients(model, text_stream, loss_stream):
     ir, weights = popxl.gir(), model.weights
 
     def loss(text, **w):
-        log_probs = ops.log_softmax(model.logits(w, model.hidden(w, text[:, :-1])), axis=-1)
-        return ops.nll_loss(log_probs, text[:, 1:].flatten(), log_prob=True)
+        logits = model.logits(w, model.hidden(w, text[:, :-1]))
+        return ops.cross_entropy(logits, text[:, 1:].flatten())
 
     forward = ir.create_graph(loss, text_stream.spec, **weights)
     backward = popxl.transforms.autodiff(forward, grads_required=forward.inputs[1:])
@@ -169,7 +169,4 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (InputError, OSError) as error:
-        sys.exit(f"error: {error}")
+    run_script(main)

@@ -2,14 +2,12 @@
 
 import json
 import math
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import hf_hub_download
+from pretrained import InputError, ModelFiles, TextCodec
 from safetensors.numpy import load_file, save_file
-from tokenizers import Tokenizer
 
 import popxl
 from popxl import ops
@@ -31,39 +29,6 @@ SPLIT_AXES = {"wte.weight": 0, "c_proj.weight": 0} | dict.fromkeys(
 )
 
 
-class InputError(Exception):
-    """A problem that the user can put right, to be shown without a traceback."""
-
-
-def positive(text):
-    """Parse a count on the command line."""
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
-
-
-def read_json(path):
-    return dict(json.loads(Path(path).read_bytes()))
-
-
-class TextCodec:
-    """A `tokenizer.json`, which neither pads nor truncates whatever it was saved with."""
-
-    def __init__(self, path):
-        self.json = json.dumps(read_json(path) | {"padding": None, "truncation": None})
-        tokenizer = Tokenizer.from_str(self.json)
-        # From version 1 on, `tokenizers` has a separate step between reading and using.
-        self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-
-    def encode(self, text):
-        if re.search(r"[\ud800-\udfff]", text):  # How Python keeps bytes that it cannot decode.
-            raise InputError("The text is not valid Unicode. Check your terminal's encoding.")
-        return self._tokenizer.encode(text).ids
-
-    def decode(self, tokens):
-        return self._tokenizer.decode(tokens, skip_special_tokens=True)
-
-
 @dataclass
 class Pretrained:
     """A model as Hugging Face stores it."""
@@ -75,25 +40,10 @@ class Pretrained:
     @classmethod
     def load(cls, source):
         """Read the model in the folder `source`, or download the one of that name."""
-
-        def read(name, parse):
-            try:
-                local = Path(source).is_dir()
-                return parse(str(Path(source, name)) if local else hf_hub_download(source, name))
-            except Exception as error:  # The three libraries have no narrower class in common.
-                raise InputError(
-                    f"Cannot read {name} of '{source}', which must be a folder or a model on "
-                    f"huggingface.co: {error}"
-                ) from None
-
-        config = read("config.json", read_json)
-        if config.get("model_type") != "gpt2":
-            raise InputError(f"'{source}' is not a GPT-2, by the model_type in its config.json.")
-        for key, supported in ARCHITECTURE.items():
-            if config.get(key, supported) != supported:
-                raise InputError(f"'{source}' has {key}={config[key]!r}, not {supported!r}.")
-        tokenizer = read("tokenizer.json", TextCodec)
-        stored = read("model.safetensors", load_file)
+        files = ModelFiles(source)
+        config = files.config("gpt2", ARCHITECTURE)
+        tokenizer = files.read("tokenizer.json", TextCodec)
+        stored = files.read("model.safetensors", load_file)
         stored = {name.removeprefix("transformer."): array for name, array in stored.items()}
         names = weight_names(config["n_layer"])
         if missing := [name for name in names if name not in stored]:
@@ -180,7 +130,7 @@ class GPT2:
         future = ops.greater(known, positions.reshape((length, 1)))
 
         # A token in another replica's part of the vocabulary is out of range, which gives zeros.
-        first = self._rank() * w["wte.weight"].shape[0]
+        first = ops.replica_index(self.group) * w["wte.weight"].shape[0]
         x = self._sum(ops.gather(w["wte.weight"], tokens - first, zero_OOR=True))
         x = (x + ops.gather(w["wpe.weight"], positions)).reshape((sequences * length, -1))
         for i in range(self.config["n_layer"]):
@@ -190,7 +140,7 @@ class GPT2:
                 k = ops.dynamic_update_(cache[2 * i], start, k, [1], [length], True)
                 v = ops.dynamic_update_(cache[2 * i + 1], start, v, [1], [length], True)
             scores = q @ k.transpose((0, 2, 1)) / math.sqrt(self.head_size)
-            scores = ops.where(future, popxl.constant(-np.inf), scores)
+            scores = ops.where(future, -np.inf, scores)
             attended = self._by_token(ops.softmax(scores, axis=-1) @ v, length)
             x = x + self._narrow(w, f"h.{i}.attn.c_proj", attended)
 
@@ -227,6 +177,3 @@ class GPT2:
 
     def _sum(self, t):
         return collectives.replicated_all_reduce(t, group=self.group)
-
-    def _rank(self):
-        return collectives.replicated_slice(popxl.constant(np.arange(self.parts)), group=self.group)

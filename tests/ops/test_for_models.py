@@ -27,7 +27,7 @@ def test_replicas_know_their_index_and_write_their_own_positions(placement):
     assert_array_equal(run(build, *arrays, replicas=4, placement=placement), expected)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16])
 def test_a_cache_is_written_row_by_row_without_a_copy(dtype):
     def step(x, positions, cache: popxl.TensorByRef):
         ops.dynamic_update_(cache, positions, x, [2], [1], True)

@@ -1,0 +1,83 @@
+"""Turning a conversation into tokens, with the Jinja template that comes with a model."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+
+from jinja2.ext import Extension, loopcontrols
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pretrained import InputError, TextCodec, read_json
+
+
+class ChatTemplate:
+    """A model's tokenizer, its template, and the tokens that end an answer."""
+
+    def __init__(self, files):
+        self.codec = files.read("tokenizer.json", TextCodec)
+        settings = files.read("tokenizer_config.json", read_json, required=False) or {}
+        older = files.read("special_tokens_map.json", read_json, required=False) or {}
+        self._special_tokens = {
+            name: token.get("content") if isinstance(token, dict) else token
+            for name, token in (older | settings).items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+
+        text = files.read("chat_template.jinja", _read_text, required=False)
+        text = text or settings.get("chat_template")
+        if isinstance(text, list):
+            text = next((x["template"] for x in text if x["name"] == "default"), None)
+        if not text:
+            raise InputError(
+                f"'{files.source}' has no chat template, in chat_template.jinja or in "
+                "tokenizer_config.json. Choose a model that is tuned for chat or instructions."
+            )
+        self._text = text
+
+        self.end_tokens = set()
+        for name in "generation_config.json", "config.json":
+            ids = (files.read(name, read_json, required=False) or {}).get("eos_token_id")
+            if ids is not None:
+                self.end_tokens = set(ids if isinstance(ids, list) else [ids])
+                break
+
+    def encode(self, messages):
+        """Return the tokens of `messages`, and of the opening of the answer that comes next."""
+        try:
+            text = _ENVIRONMENT.from_string(self._text).render(
+                self._special_tokens,
+                messages=messages,
+                add_generation_prompt=True,
+                tools=None,
+                documents=None,
+            )
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise InputError(f"The model's chat template fails: {error}") from None
+        return self.codec.encode(text, add_special_tokens=False)
+
+
+def _read_text(path):
+    return Path(path).read_text("utf-8-sig")
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the answers for training. It has no effect on the text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser):
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message):
+    raise ValueError(message)
+
+
+# Templates are written for the dialect that `transformers` sets up. They are a stranger's code,
+# hence the sandbox.
+_ENVIRONMENT = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+)
+_ENVIRONMENT.filters["tojson"] = lambda x, **style: json.dumps(x, **{"ensure_ascii": False} | style)
+_ENVIRONMENT.globals["raise_exception"] = _refuse
+_ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
