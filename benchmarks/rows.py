@@ -57,6 +57,14 @@ def remote(dtype):
     return pair(f"remote-{dtype}", f"Swapping remote entries, {dtype}", large, small, 1.5)
 
 
+def recomputation(name, title, recomputed):
+    again, kept = (
+        (label, "attention.block_temporaries", {"recomputed": how})
+        for label, how in (("recomputed", recomputed), ("not recomputed", None))
+    )
+    return pair(name, f"Temporaries of 8 blocks, recomputed {title}", again, kept, 0.5, "added_mb")
+
+
 def scaling(name, what, metric):
     large, small = ((f"{n:,} ops", "startup.front_end", {"count": n}) for n in (100_000, 10_000))
     return pair(name, f"Building to functionalisation, {what}", large, small, 12, metric)
@@ -116,6 +124,25 @@ ROWS = [
     ),
     data_and_tensor("tensor-parallel", "time", 1.25),
     data_and_tensor("tensor-parallel-bytes", "variables", 1, "variables_mb"),
+    pair(
+        "attention",
+        "Causal attention with its gradient, 2048 tokens, written out",
+        ("popxl", "attention.in_popxl", {"tokens": 2048}),
+        ("PyTorch's fused kernel", "attention.in_torch", {"tokens": 2048}),
+        1.2,
+    ),
+    Row(
+        "attention-memory",
+        "Its temporaries at 4096 tokens",
+        [
+            Contender("popxl", "attention.temporaries", {"tokens": 4096}),
+            Contender("one float32 score tensor", "attention.score_tensor", {"tokens": 4096}, 0.25),
+            Contender("2048 tokens", "attention.temporaries", {"tokens": 2048}, 2.1),
+        ],
+        "added_mb",
+    ),
+    recomputation("recompute-by-hand", "by hand", "by hand"),
+    recomputation("recompute-graph", "by `recompute_graph`", "graph"),
     dispatch("run-tiny", "tiny model", 1),
     dispatch("run-500", "500 variables", 500),
     remote("float32"),

@@ -107,7 +107,8 @@ class Entry:
 
     def jitted(self, name: str) -> Any:
         """Return the function, which is to be traced under `tracing_settings`."""
-        lowered = self.lowered
+        # The passes evaluate constants, so they must run before tracing starts.
+        lowered, _ = self.lowered, self.function
         tracer = Tracer(self.target)
 
         def run(written: Arrays, read: Arrays, inputs: Arrays) -> tuple[Arrays, Arrays]:

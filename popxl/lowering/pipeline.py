@@ -32,6 +32,7 @@ from popxl.lowering.functionalise.survey import Survey
 from popxl.lowering.functionalise.tables import table_spec
 from popxl.lowering.functionalise.watching import Watcher
 from popxl.lowering.one_way_branches import one_way_branches_as_loops
+from popxl.lowering.recomputation import keep_recomputation
 from popxl.lowering.replicas.collectives import groupings_of
 from popxl.lowering.replicas.folding import fold_replicas
 from popxl.lowering.replicas.placement import Placement
@@ -219,7 +220,8 @@ def optimise(lowered: Lowered, target: Target) -> Function:
     def pass_as_bits(main: Function) -> Function:
         return bits.pass_as_bits(main, lowered.patched)
 
-    passes: list[Pass] = [prune, inline_single_calls, *target.early]
+    passes: list[Pass] = [keep_recomputation, prune, inline_single_calls]
+    passes += [*target.early, *target.vendor]
     if placement.replicas > 1:
         passes.append(fold)
     if placement.fold > 1:

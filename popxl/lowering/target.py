@@ -19,6 +19,8 @@ class Target:
     Attributes:
         name: Identifies the target in the cache key.
         early: The passes before folding, which see one replica's shapes.
+        vendor: More such passes, which bring in the kernels of a vendor's library. If the program
+            then fails to compile, it is compiled without them.
         late: The passes after sums have been hoisted, just before tracing.
         replacements: Ops to trace in place of others. They take and give the same.
         primitive_rules: For the name of a JAX primitive, the rules to try in its place. They reach
@@ -33,6 +35,7 @@ class Target:
 
     name: str
     early: tuple[Pass, ...] = ()
+    vendor: tuple[Pass, ...] = ()
     late: tuple[Pass, ...] = ()
     replacements: Mapping[AnyOp, AnyOp] = field(default_factory=dict)
     primitive_rules: Mapping[str, tuple[PrimitiveRule, ...]] = field(default_factory=dict)

@@ -154,12 +154,17 @@ def _check_dropout(t: Value, seed_tensor: Value, *, shape: Shape, p: float) -> N
         raise PopartError(f"the probability of dropping is {p}, but must be between 0 and 1.")
 
 
-@define_op(infer=_masked, check=_check_dropout, grad=(by_vjp(1), STOP))
-def _dropout(t: Array, seed_tensor: Array, *, shape: Shape, p: float) -> Array:
+def dropped(t: Array, bits: Array, p: float) -> Array:
+    """Return `t` after dropout, given the random bits of its elements."""
     if p == 1:
         return jnp.zeros_like(t)
-    is_kept = random_bits(seed_tensor, shape) >= np.uint64(int(p * 2**64))
+    is_kept = bits >= np.uint64(int(p * 2**64))
     return jnp.where(is_kept, widened(t) * (1 / (1 - p)), 0).astype(t.dtype)
+
+
+@define_op(infer=_masked, check=_check_dropout, grad=(by_vjp(1), STOP))
+def _dropout(t: Array, seed_tensor: Array, *, shape: Shape, p: float) -> Array:
+    return dropped(t, random_bits(seed_tensor, shape), p)
 
 
 _shaped_dropout = replace(_dropout, name="shaped_dropout")

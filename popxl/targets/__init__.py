@@ -1,12 +1,21 @@
 """All that depends on the kind of device. Internal."""
 
+import os
+from dataclasses import replace
+
 from popxl.lowering.target import Target
 from popxl.targets.cpu import CPU
 from popxl.targets.gpu import GPU, with_tf32
 
+VENDOR_KERNELS = "POPXL_VENDOR_KERNELS"
+
 
 def target_for(platform: str, allow_tf32: bool = False) -> Target:
     """Return the target for devices of one of JAX's platforms."""
+    setting = os.environ.get(VENDOR_KERNELS) or "1"
+    if setting not in ("0", "1"):
+        raise ValueError(f"{VENDOR_KERNELS} is 1 to use them or 0 not to, but is {setting!r}.")
     if platform == "cpu":
         return CPU
-    return with_tf32(GPU) if allow_tf32 else GPU
+    target = with_tf32(GPU) if allow_tf32 else GPU
+    return target if setting == "1" else replace(target, name=f"{target.name}-plain", vendor=())

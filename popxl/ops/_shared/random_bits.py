@@ -30,8 +30,12 @@ def _mixed(x: Array) -> Array:
 
 def random_bits(seed: Array, shape: Shape) -> Array:
     """Return uniformly distributed uint64 values that depend on nothing but `seed` and `shape`."""
+    return random_bits_at(seed, jnp.arange(math.prod(shape), dtype=jnp.uint64).reshape(shape))
+
+
+def random_bits_at(seed: Array, places: Array) -> Array:
+    """Return the elements of `random_bits` that are at `places` in row-major order."""
     high, low = seed.astype(jnp.uint64)
     # Mixing the seed first sends nearby seeds to distant places on the generator's cycle.
     start = _mixed((high << 32 | low) + _GAMMA)
-    counters = jnp.arange(1, math.prod(shape) + 1, dtype=jnp.uint64).reshape(shape)
-    return _mixed(start + counters * _GAMMA)
+    return _mixed(start + _GAMMA + places * _GAMMA)

@@ -3,7 +3,7 @@
 import pickle
 import time
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 from jax.experimental import serialize_executable
@@ -18,6 +18,7 @@ from popxl.runtime.compile.cache import CacheEntry
 from popxl.runtime.compile.cache_key import cache_key
 from popxl.runtime.devices.workspace import return_free_memory
 from popxl.runtime.stopwatch import shown_if_slow
+from popxl.targets import VENDOR_KERNELS
 
 # A compilation of this length leaves much freed memory behind, which large arrays cannot reuse.
 _LONG_SECONDS = 2
@@ -73,10 +74,26 @@ def _compile(entry: Entry, will_be_saved: bool) -> jax.stages.Compiled:
 def compile_as(name: str, entry: Entry) -> Executable:
     """Compile `entry` as an XLA module of the given name, without popxl's cache."""
     start = time.perf_counter()
-    with shown_if_slow("Compiling"), tracing_settings(entry.target):
-        traced = entry.trace(name)
-        compiled = lower_unpinned(traced).compile(entry.target.xla_options(traced.jaxpr.jaxpr))
+    with shown_if_slow("Compiling"):
+        try:
+            compiled = _by_xla(name, entry)
+        except Exception as error:
+            if not entry.target.vendor:
+                raise
+            plain = Entry(entry.lowered, entry.mesh, replace(entry.target, vendor=()))
+            compiled = _by_xla(name, plain)
+            # Only now is it known that the program itself is not at fault.
+            _log.warn(
+                "A vendor's kernel failed, so the program is compiled without any and may run "
+                f"slower. {VENDOR_KERNELS}=0 skips the attempt. {type(error).__name__}: {error}"
+            )
     return Executable(compiled, False, time.perf_counter() - start)
+
+
+def _by_xla(name: str, entry: Entry) -> jax.stages.Compiled:
+    with tracing_settings(entry.target):
+        traced = entry.trace(name)
+        return lower_unpinned(traced).compile(entry.target.xla_options(traced.jaxpr.jaxpr))
 
 
 def _load(cache: CacheEntry, entry: Entry) -> jax.stages.Compiled | None:

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from popxl.lowering.equations import PrimitiveRule
 from popxl.lowering.functionalise import tables
 from popxl.lowering.target import Target
+from popxl.targets.attention.fusion import attention_pass
 from popxl.targets.cpu import (
+    attention,
     cached_attention,
     convolutions,
     in_place,
@@ -30,6 +32,7 @@ def _joined(
 
 CPU = Target(
     name="cpu",
+    early=(attention_pass(attention.KERNEL),),
     late=(in_place.fence_partial_updates,),
     replacements={
         tables.IN_ORDER: in_place.BARRIER,

@@ -9,18 +9,12 @@
 
 from collections.abc import Sequence
 
-from jax import lax
-
 from popxl.core.ir import Mode
+from popxl.lowering.barrier import BARRIER
 from popxl.lowering.functionalise import tables
 from popxl.lowering.functionalise.storage import PATCHES, write_back
-from popxl.ssa.ir import FoldOp, Function, Step, Temp
+from popxl.ssa.ir import Function, Step, Temp
 from popxl.ssa.rewrite import Rewriter, pattern, rewrite
-
-# Returns its inputs, but none before all are there.
-BARRIER = FoldOp(
-    "barrier", lambda varying, *arrays: lax.optimization_barrier(arrays), lambda varying: varying
-)
 
 
 def fence_partial_updates(main: Function) -> Function:

@@ -10,7 +10,8 @@ from popxl.lowering.functionalise.tables import reinterpreted
 from popxl.lowering.replicas.primitives import GATHER_ACROSS
 from popxl.lowering.target import HOST_MEMORY, Target
 from popxl.ssa.ir import FoldOp, Varying
-from popxl.targets.gpu import arithmetic, host_memory, in_place, options, prefetch
+from popxl.targets.attention.fusion import attention_pass
+from popxl.targets.gpu import arithmetic, attention, host_memory, in_place, options, prefetch
 
 
 def _gather_across(varying: Varying, x: Array, **attrs: Any) -> Array:
@@ -23,6 +24,7 @@ def _gather_across(varying: Varying, x: Array, **attrs: Any) -> Array:
 GPU = Target(
     name="gpu",
     early=(prefetch.prefetch_entries,),
+    vendor=(attention_pass(attention.KERNEL),),
     late=(in_place.branches_as_loops,),
     replacements={
         **arithmetic.REPLACEMENTS,

@@ -1,0 +1,315 @@
+"""Attention one tile of scores at a time, so that they stay in the cache and are never stored.
+
+The forward pass keeps a running maximum and sum for each query, and rescales its result as the
+maximum grows. The backward pass computes each tile again from those two. This is the algorithm of
+FlashAttention (Dao et al., 2022). Everything is computed in float32.
+
+A tile is `(heads, keys, queries)`, since XLA reduces over the last axis several times slower.
+
+The tiles that a causal mask hides are skipped, but only if that changes nothing. A mask of -1e4
+does not hide a score of 2e4, nor one in a row that another mask pushes just as low, and 0 times NaN
+is NaN. So each run bounds the hidden scores, and visits them after all if they could count.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from popxl import dtypes
+from popxl.core.op import Shape, Spec
+from popxl.lowering.fences import Fences
+from popxl.ssa.ir import primitive
+from popxl.ssa.rewrite import NoMatch
+from popxl.targets.attention.form import Causal, Form, Kernel, Stage
+
+_BLOCK = 256  # The most queries, and keys, in a tile.
+_TILE = _BLOCK**2  # The most scores in a tile.
+# In float32, `exp` of anything lower is 0.
+_UNDERFLOW = -104.0
+
+
+class _Tiling:
+    """Cuts the scores into equal tiles. The last along an axis overlaps the one before, if need be.
+
+    A *strip* is all the tiles of some heads and queries.
+    """
+
+    def __init__(self, shape: Shape) -> None:
+        *batch, queries, keys = self.shape = shape
+        rows, columns = (_even_part(size, _BLOCK) for size in (queries, keys))
+        most = max(_TILE // (rows * columns), 1)
+        heads = max(n for n in range(1, most + 1) if batch[-1] % n == 0)
+        self.sizes = (*[1] * (len(batch) - 1), heads, rows, columns)
+        self.counts = [-(-size // part) for size, part in zip(shape, self.sizes, strict=True)]
+        self.strips, self.tiles_in_a_strip = math.prod(self.counts[:-1]), self.counts[-1]
+
+    def tile(self, strip: Array, column: Array | int, sides: Sequence[Array]) -> "_Tile":
+        numbers = [*jnp.unravel_index(strip, self.counts[:-1]), column]
+        due = [jnp.int32(n) * size for n, size in zip(numbers, self.sizes, strict=True)]
+        return _Tile(self.shape, self.sizes, due, sides)
+
+
+def _even_part(size: int, most: int) -> int:
+    """Return the length of the fewest equal parts that cover `size`, in whole vectors."""
+    parts = -(-size // most)
+    return min(-(-size // (16 * parts)) * 16, size)
+
+
+_QUERIES, _KEYS = -2, -1
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """One tile. `due` is where it would start, if it did not have to fit within `shape`."""
+
+    shape: Shape
+    sizes: Shape
+    due: Sequence[Array]
+    sides: Sequence[Array]
+
+    def side(self, position: int) -> Array:
+        side = self.sides[position]
+        if side.ndim < len(self.shape):
+            return side
+        return self._read(side, _QUERIES, _KEYS).mT
+
+    def indices(self, axis: int) -> Array:
+        axis -= len(self.shape) if axis >= 0 else 0
+        if axis < -3:
+            return self._start(axis)
+        shape = [1, 1, 1]
+        shape[{-3: 0, _KEYS: 1, _QUERIES: 2}[axis]] = self.sizes[axis]
+        return self._start(axis) + lax.iota(np.int32, self.sizes[axis]).reshape(shape)
+
+    def without_overlap(self, x: Array, *axes: int) -> Array:
+        """Return `x` with zeros for the scores that an earlier tile along `axes` has covered."""
+        for axis in axes:
+            if self.shape[axis] % self.sizes[axis]:
+                x = jnp.where(self.indices(axis) >= self.due[axis], x, 0)
+        return x
+
+    def rows(self, x: Array, axis: int) -> Array:
+        """Return this tile's part of `(*batch, tokens, depth)`, whose tokens lie along `axis`."""
+        return self._for_each_head(self._read(x, axis, None))
+
+    def columns(self, x: Array, axis: int) -> Array:
+        """Like `rows`, for `(*batch, depth, tokens)`."""
+        return self._for_each_head(self._read(x, None, axis))
+
+    def with_rows(self, x: Array, axis: int, rows: Array) -> Array:
+        """Return `x` with `rows` in place of this tile's part."""
+        starts, sizes = self._window(x, axis, None)
+        return lax.dynamic_update_slice(x, rows.reshape(sizes), starts)
+
+    def plus_rows(self, x: Array, axis: int, rows: Array) -> Array:
+        """Return `x` with `rows` added to this tile's part. Heads that share a part all add."""
+        old = self._read(x, axis, None)
+        return self.with_rows(x, axis, sum(rows, old) if len(old) < len(rows) else old + rows)
+
+    def _start(self, axis: int) -> Array:
+        return jnp.minimum(self.due[axis], self.shape[axis] - self.sizes[axis])
+
+    def _window(self, x: Array, *last_two: int | None) -> tuple[list[Any], list[int]]:
+        axes = [*range(x.ndim - 2), *last_two]
+        window = [
+            (np.int32(0), size) if a is None or size == 1 else (self._start(a), self.sizes[a])
+            for a, size in zip(axes, x.shape, strict=True)
+        ]
+        return [start for start, _ in window], [size for _, size in window]
+
+    def _read(self, x: Array, *last_two: int | None) -> Array:
+        starts, sizes = self._window(x, *last_two)
+        return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False).reshape(sizes[-3:])
+
+    def _for_each_head(self, x: Array) -> Array:
+        return jnp.broadcast_to(x, (self.sizes[-3], *x.shape[1:]))
+
+
+def _staged(stages: Sequence[Stage], tile: _Tile, fences: Fences, x: Array) -> Array:
+    """Apply `stages`. The fences give every reader of a score, in both passes, the same bits."""
+    for stage in stages:
+        x = fences.apply("mul", stage, (x, tile))
+    return x
+
+
+class _Extremes(NamedTuple):
+    """Stands in for a tile, in which a side has one of its extreme values."""
+
+    reduce: Callable[..., Array]
+    sides: Sequence[Array]
+
+    def side(self, position: int) -> Array:
+        return self.reduce(self.sides[position])
+
+    def indices(self, axis: int) -> Array:
+        raise AssertionError("Only causal masks and dropout ask where a score is.")
+
+
+def _highest_hidden_score(
+    form: Form, query: Array, key: Array, value: Array, sides: Sequence[Array]
+) -> Array:
+    """Bound the scores behind the first causal mask. If a factor is not finite, return NaN.
+
+    Each stage is monotonic in the score and in its side, so it is extreme where they are.
+    """
+    if (causal := _causal(form)) is None:
+        return jnp.float32(np.nan)
+    largest = math.prod(jnp.sqrt(jnp.square(x).sum(-1).max()) for x in (query, key))
+    bounds = largest * np.float32([-1.01, 1.01])
+    for stage in form.on_scores:
+        if stage is causal:
+            ends = causal.hidden(bounds)
+        elif isinstance(stage, Causal):
+            ends = jnp.append(bounds, stage.hidden(bounds))
+        else:
+            ends = jnp.stack([stage(bounds, _Extremes(f, sides)) for f in (jnp.min, jnp.max)])
+        bounds = jnp.stack([ends.min(), ends.max()])
+    return jnp.where(jnp.isfinite(largest + jnp.vdot(value, value)), bounds[1], np.nan)
+
+
+def _causal(form: Form) -> Causal | None:
+    return next((stage for stage in form.on_scores if isinstance(stage, Causal)), None)
+
+
+def _along_strip(
+    form: Form,
+    tiling: _Tiling,
+    first: _Tile,
+    could_count: Callable[[Any], Array],
+    visit: Callable[[Array, Any], Any],
+    state: Any,
+) -> Any:
+    """Return `state` after `visit(column, state)` for each tile that matters in `first`'s strip."""
+    count, causal = tiling.tiles_in_a_strip, _causal(form)
+    if causal is None:
+        return lax.fori_loop(np.int32(0), np.int32(count), visit, state)
+    last_key = first.indices(_QUERIES).max() + causal.offset
+
+    def is_due(carry: tuple[Array, Any]) -> Array:
+        column, state = carry
+        return (column < count) & ((column * tiling.sizes[_KEYS] <= last_key) | could_count(state))
+
+    return lax.while_loop(is_due, lambda c: (c[0] + 1, visit(*c)), (np.int32(0), state))[1]
+
+
+def _is_near(hidden: Array, maxima: Array) -> Array:
+    """Whether a score of `hidden` would have a probability above 0 for some query, or is NaN."""
+    return ~(hidden - maxima < _UNDERFLOW).all()
+
+
+def _one_replica_at_a_time(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Mapped over a fold, a loop whose length is not known would copy its state at every turn."""
+
+    @functools.wraps(kernel)
+    def compute(*arrays: Array, form: Form, **attrs: Any) -> Any:
+        return jax.custom_batching.sequential_vmap(lambda *xs: kernel(form, *xs))(*arrays)
+
+    return compute
+
+
+@primitive
+@_one_replica_at_a_time
+def _blockwise_attention(form: Form, *operands: Array) -> tuple[Array, ...]:
+    """Return the result, and then the residuals.
+
+    They are the result in float32, each query's maximum and reciprocal sum, and the bound on the
+    hidden scores.
+    """
+    (query, key, value), sides = (x.astype(np.float32) for x in operands[:3]), operands[3:]
+    tiling, fences, values = _Tiling(form.shape), Fences.make(), value.mT
+    hidden = _highest_hidden_score(form, query, key, value, sides)
+    (heads, rows, _), depth = tiling.sizes[-3:], value.shape[-1]
+
+    def strip(number: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
+        first = tiling.tile(number, 0, sides)
+        queries = first.rows(query, _QUERIES).mT
+
+        def visit(column: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            tile, (earlier, sums, mixed) = tiling.tile(number, column, sides), state
+            scores = _staged(form.on_scores, tile, fences, tile.rows(key, _KEYS) @ queries)
+            maxima = jnp.maximum(earlier, scores.max(1, keepdims=True))
+            powers = tile.without_overlap(jnp.exp(scores - maxima), _KEYS)
+            weights = _staged(form.on_probabilities, tile, fences, powers)
+            decay = jnp.exp(earlier - maxima)
+            sums = sums * decay + powers.sum(1, keepdims=True)
+            return maxima, sums, mixed * decay + tile.columns(values, _KEYS) @ weights
+
+        # The maxima start finite, so that a tile whose scores are all -inf adds zeros.
+        lowest = jnp.full((heads, 1, rows), np.finfo(np.float32).min)
+        start = lowest, jnp.zeros_like(lowest), jnp.zeros((heads, depth, rows), np.float32)
+        maxima, sums, mixed = _along_strip(
+            form, tiling, first, lambda state: _is_near(hidden, state[0]), visit, start
+        )
+        reciprocals = jnp.where(sums == 0, form.empty_rows, 1 / sums)
+        parts = mixed * reciprocals, jnp.concatenate([maxima, reciprocals], 1)
+        return tuple(
+            first.with_rows(x, _QUERIES, part.mT) for x, part in zip(results, parts, strict=True)
+        )
+
+    empty = tuple(jnp.zeros((*form.shape[:-1], size), np.float32) for size in (depth, 2))
+    result, statistics = lax.fori_loop(0, tiling.strips, strip, empty)
+    return result.astype(form.dtype._native), result, statistics, hidden
+
+
+@primitive
+@_one_replica_at_a_time
+def _blockwise_attention_grad(
+    form: Form, grad: Array, result: Array, statistics: Array, hidden: Array, *operands: Array
+) -> tuple[Array, ...]:
+    grad, query, key, value = (x.astype(np.float32) for x in (grad, *operands[:3]))
+    tiling, fences, keys, sides = _Tiling(form.shape), Fences.make(), key.mT, operands[3:]
+
+    def strip(number: Array, grads: tuple[Array, ...]) -> tuple[Array, ...]:
+        first = tiling.tile(number, 0, sides)
+        maxima, reciprocals = jnp.split(first.rows(statistics, _QUERIES).mT, 2, axis=1)
+        # Dividing the gradient by the sums saves dividing every power.
+        q, g = first.rows(query, _QUERIES), first.rows(grad, _QUERIES) * reciprocals.mT
+        # This is the softmax gradient's sum over the keys, with the two products swapped.
+        means = (g * first.rows(result, _QUERIES)).sum(-1)[:, None]
+        q_t, g_t = q.mT, g.mT
+        is_near = _is_near(hidden, maxima) | ~jnp.isfinite(means).all()
+
+        def visit(column: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            tile, (dq_t, dk, dv) = tiling.tile(number, column, sides), state
+            on_scores = functools.partial(_staged, form.on_scores, tile, fences)
+            on_powers = functools.partial(_staged, form.on_probabilities, tile, fences)
+            scores, to_products = jax.vjp(on_scores, tile.rows(key, _KEYS) @ q_t)
+            powers = tile.without_overlap(jnp.exp(scores - maxima), _QUERIES, _KEYS)
+            weights, to_powers = jax.vjp(on_powers, powers)
+            (d_powers,) = to_powers(tile.rows(value, _KEYS) @ g_t)
+            (d_products,) = to_products(powers * (d_powers - means))
+            return (
+                dq_t + tile.columns(keys, _KEYS) @ d_products,
+                tile.plus_rows(dk, _KEYS, d_products @ q),
+                tile.plus_rows(dv, _KEYS, weights @ g),
+            )
+
+        start = jnp.zeros_like(q_t), *grads[1:]
+        dq_t, dk, dv = _along_strip(form, tiling, first, lambda state: is_near, visit, start)
+        return first.plus_rows(grads[0], _QUERIES, dq_t.mT), dk, dv
+
+    grads = lax.fori_loop(0, tiling.strips, strip, tuple(map(jnp.zeros_like, (query, key, value))))
+    return tuple(g.astype(x.dtype) for g, x in zip(grads, operands, strict=False))
+
+
+def _prepare(form: Form, operands: Sequence[Spec], has_gradient: bool) -> list[Spec]:
+    if form.shape[_KEYS] < 2 * max(spec.shape[-1] for spec in operands[:3]):
+        raise NoMatch("its heads are so deep that computing the scores twice would be slower")
+    shapes = [(*form.shape[:-1], size) for size in (operands[2].shape[-1], 2)]
+    return [Spec(shape, dtypes.float32) for shape in (*shapes, ())]
+
+
+KERNEL = Kernel(
+    _blockwise_attention,
+    _blockwise_attention_grad,
+    _prepare,
+    fewest_tokens=128,
+    fewest_scores=2**20,
+)
