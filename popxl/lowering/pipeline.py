@@ -1,7 +1,7 @@
 """The passes from a program to one pure function, in order.
 
-    check -> functionalise | prune -> inline -> target.early -> fold -> hoist sums
-                             -> one-way branches as loops -> target.late
+    check -> functionalise | keep recomputation -> prune -> inline -> target.early -> target.vendor
+                             -> fold -> hoist sums -> one-way branches as loops -> target.late
 
 `lower` runs the passes before the bar, and finds the program's interface. That is all that an
 executable from the cache needs. `optimise` runs the others when the program is to be compiled.

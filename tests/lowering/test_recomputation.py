@@ -33,7 +33,7 @@ def chain(x, w, make_graph):
     )
     for _ in range(3):
         inputs.append(x)
-        (x,) = ops.call(first, x, w)
+        x = ops.call(first, x, w)[0]
     grad, total = x, w * 0
     for x in reversed(inputs):
         site = ops.call_with_info(graph, x, w)

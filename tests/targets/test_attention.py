@@ -128,7 +128,8 @@ def test_at_a_real_size():
     assert_close(in_popxl(causal, arrays), in_torch(causal, arrays))
 
 
-@pytest.mark.parametrize("shape", [None, pytest.param((2, 1, TOKENS, TOKENS), marks=long)])
+@long
+@pytest.mark.parametrize("shape", [None, (2, 1, TOKENS, TOKENS)])
 def test_dropout_draws_the_mask_that_it_would_have_drawn(fused, monkeypatch, shape):
     def dropping(m, q, k, v, seed):
         weights = swapped(m, m.softmax(q @ swapped(m, k) + np.triu(np.full((40, 40), -1e4), 1)))

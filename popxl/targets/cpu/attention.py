@@ -83,10 +83,10 @@ class _Tile:
     def indices(self, axis: int) -> Array:
         axis -= len(self.shape) if axis >= 0 else 0
         if axis < -3:
-            return self._start(axis)
+            return self.start(axis)
         shape = [1, 1, 1]
         shape[{-3: 0, _KEYS: 1, _QUERIES: 2}[axis]] = self.sizes[axis]
-        return self._start(axis) + lax.iota(np.int32, self.sizes[axis]).reshape(shape)
+        return self.start(axis) + lax.iota(np.int32, self.sizes[axis]).reshape(shape)
 
     def without_overlap(self, x: Array, *axes: int) -> Array:
         """Return `x` with zeros for the scores that an earlier tile along `axes` has covered."""
@@ -113,13 +113,14 @@ class _Tile:
         old = self._read(x, axis, None)
         return self.with_rows(x, axis, sum(rows, old) if len(old) < len(rows) else old + rows)
 
-    def _start(self, axis: int) -> Array:
+    def start(self, axis: int) -> Array:
+        """Return where the tile starts along an axis of the scores."""
         return jnp.minimum(self.due[axis], self.shape[axis] - self.sizes[axis])
 
     def _window(self, x: Array, *last_two: int | None) -> tuple[list[Any], list[int]]:
         axes = [*range(x.ndim - 2), *last_two]
         window = [
-            (np.int32(0), size) if a is None or size == 1 else (self._start(a), self.sizes[a])
+            (np.int32(0), size) if a is None or size == 1 else (self.start(a), self.sizes[a])
             for a, size in zip(axes, x.shape, strict=True)
         ]
         return [start for start, _ in window], [size for _, size in window]
@@ -137,6 +138,23 @@ def _staged(stages: Sequence[Stage], tile: _Tile, fences: Fences, x: Array) -> A
     for stage in stages:
         x = fences.apply("mul", stage, (x, tile))
     return x
+
+
+def _reduced(
+    combine: Callable[..., Array], x: Array, start: Any, axes: Sequence[int] | None = None
+) -> Array:
+    """Reduce in one kernel. XLA would compile a kernel for each factor of 32, and store `x` first.
+
+    It does that only to a reduction with one result, so this has a second one that does no work.
+    """
+    start = np.array(start, x.dtype)
+    result, unchanged = lax.reduce(
+        (x, jnp.full_like(x, start)),
+        (start, start),
+        lambda a, b: (combine(a[0], b[0]), a[1]),
+        range(x.ndim) if axes is None else axes,
+    )
+    return combine(result, unchanged)
 
 
 class _Extremes(NamedTuple):
@@ -161,7 +179,8 @@ def _highest_hidden_score(
     """
     if (causal := _causal(form)) is None:
         return jnp.float32(np.nan)
-    largest = math.prod(jnp.sqrt(jnp.square(x).sum(-1).max()) for x in (query, key))
+    squares = [_reduced(lax.add, jnp.square(x), 0, [x.ndim - 1]) for x in (query, key)]
+    largest = math.prod(jnp.sqrt(_reduced(lax.max, x, 0)) for x in squares)
     bounds = largest * np.float32([-1.01, 1.01])
     for stage in form.on_scores:
         if stage is causal:
@@ -171,7 +190,7 @@ def _highest_hidden_score(
         else:
             ends = jnp.stack([stage(bounds, _Extremes(f, sides)) for f in (jnp.min, jnp.max)])
         bounds = jnp.stack([ends.min(), ends.max()])
-    return jnp.where(jnp.isfinite(largest + jnp.vdot(value, value)), bounds[1], np.nan)
+    return jnp.where(jnp.isfinite(largest + _reduced(lax.add, value, 0)), bounds[1], np.nan)
 
 
 def _causal(form: Form) -> Causal | None:
@@ -190,7 +209,7 @@ def _along_strip(
     count, causal = tiling.tiles_in_a_strip, _causal(form)
     if causal is None:
         return lax.fori_loop(np.int32(0), np.int32(count), visit, state)
-    last_key = first.indices(_QUERIES).max() + causal.offset
+    last_key = first.start(_QUERIES) + (tiling.sizes[_QUERIES] - 1 + causal.offset)
 
     def is_due(carry: tuple[Array, Any]) -> Array:
         column, state = carry
@@ -201,7 +220,7 @@ def _along_strip(
 
 def _is_near(hidden: Array, maxima: Array) -> Array:
     """Whether a score of `hidden` would have a probability above 0 for some query, or is NaN."""
-    return ~(hidden - maxima < _UNDERFLOW).all()
+    return _reduced(lax.bitwise_or, ~(hidden - maxima < _UNDERFLOW), False)
 
 
 def _one_replica_at_a_time(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -272,9 +291,9 @@ def _blockwise_attention_grad(
         # Dividing the gradient by the sums saves dividing every power.
         q, g = first.rows(query, _QUERIES), first.rows(grad, _QUERIES) * reciprocals.mT
         # This is the softmax gradient's sum over the keys, with the two products swapped.
-        means = (g * first.rows(result, _QUERIES)).sum(-1)[:, None]
+        means = _reduced(lax.add, g * first.rows(result, _QUERIES), 0, [2])[:, None]
         q_t, g_t = q.mT, g.mT
-        is_near = _is_near(hidden, maxima) | ~jnp.isfinite(means).all()
+        is_near = _is_near(hidden, jnp.where(jnp.isfinite(means), maxima, np.nan))
 
         def visit(column: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
             tile, (dq_t, dk, dv) = tiling.tile(number, column, sides), state
