@@ -1,7 +1,8 @@
 """The passes from a program to one pure function, in order.
 
     check -> functionalise | keep recomputation -> prune -> inline -> target.early -> target.vendor
-                             -> fold -> hoist sums -> one-way branches as loops -> target.late
+                             -> fold -> hoist sums -> order recomputation
+                             -> one-way branches as loops -> target.late
 
 `lower` runs the passes before the bar, and finds the program's interface. That is all that an
 executable from the cache needs. `optimise` runs the others when the program is to be compiled.
@@ -32,7 +33,7 @@ from popxl.lowering.functionalise.survey import Survey
 from popxl.lowering.functionalise.tables import table_spec
 from popxl.lowering.functionalise.watching import Watcher
 from popxl.lowering.one_way_branches import one_way_branches_as_loops
-from popxl.lowering.recomputation import keep_recomputation
+from popxl.lowering.recomputation import keep_recomputation, order_recomputation
 from popxl.lowering.replicas.collectives import groupings_of
 from popxl.lowering.replicas.folding import fold_replicas
 from popxl.lowering.replicas.placement import Placement
@@ -226,6 +227,7 @@ def optimise(lowered: Lowered, target: Target) -> Function:
         passes.append(fold)
     if placement.fold > 1:
         passes.append(hoist_sums)
+    passes.append(order_recomputation)
     if target.passes_bits and lowered.patched:
         passes.append(pass_as_bits)
 

@@ -11,18 +11,26 @@ merge them, and keep it after all. Behind the barrier it cannot see that, and th
 waits until the gradient `g` has arrived.
 
 Such calls are found as XLA would find them: by numbering values, with all calls looked through.
+
+XLA would also leave the gradients of the weights until last, and keep every block's `saved` for
+them. So a second pass makes each barrier wait for all that was computed from the one before it.
 """
 
 import functools
 import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from popxl.core.op import Forward, ops_in
 from popxl.lowering.barrier import BARRIER
+from popxl.lowering.functionalise import tables
 from popxl.ssa.ir import CALL, CONSTANT, Function, Step, Temp, all_steps
 from popxl.ssa.rewrite import Rewriter, pattern, rewrite
+
+_RECOMPUTE = replace(BARRIER, name="recompute")
+_STORES = tables.store_entry, tables.write_row
 
 
 def keep_recomputation(main: Function) -> Function:
@@ -41,10 +49,64 @@ def keep_recomputation(main: Function) -> Function:
             return None
         original = rewriter.original.producers[site.outputs[0]]
         temps = rewriter.current(fenced)
-        rewriter.substitute(fenced, rewriter.emit_all(BARRIER, temps, temps, {}))
+        rewriter.substitute(fenced, rewriter.emit_all(_RECOMPUTE, temps, temps, {}))
         return rewriter.copy(site, rewriter.current(original.inputs))
 
     return rewrite(main, fence) if numbering.fenced else main
+
+
+def order_recomputation(main: Function) -> Function:
+    """Let no recomputation start before the gradients of the one before it are all there.
+
+    Run it after pruning and after hoisting sums, neither of which gets past a barrier.
+    """
+    steps = all_steps(main)
+    if not any(step.op is _RECOMPUTE for step in steps):
+        return main
+    # XLA may copy a remote buffer or a stream's table to pass it through a barrier.
+    stores = [step for step in steps if step.op in _STORES]
+    table_types = {(step.outputs[0].shape, step.outputs[0].dtype) for step in stores}
+    unfinished = functools.cache(_unfinished)
+
+    def but_tables(temps: Sequence[Temp]) -> list[Temp]:
+        return [temp for temp in temps if (temp.shape, temp.dtype) not in table_types]
+
+    @pattern(_RECOMPUTE)
+    def wait(rewriter: Rewriter, step: Step) -> Sequence[Temp]:
+        awaited = but_tables(unfinished(rewriter.original)[step.outputs])
+        temps = *step.inputs, *rewriter.current(awaited)
+        outputs = rewriter.emit_all(_RECOMPUTE, temps, temps, {})
+        rewriter.substitute(awaited, outputs[len(step.inputs) :])
+        return outputs[: len(step.inputs)]
+
+    @pattern(CALL)
+    def tie_results(rewriter: Rewriter, site: Step) -> Sequence[Temp] | None:
+        """The next recomputation is in another call, so it waits through the result it takes."""
+        if not any(step.op is _RECOMPUTE for step in site.functions[0].steps):
+            return None
+        results = rewriter.copy(site)
+        temps = but_tables(results)
+        tied = dict(zip(temps, rewriter.emit_all(BARRIER, temps, temps, {}), strict=True))
+        return [tied.get(temp, temp) for temp in results]
+
+    return rewrite(main, wait, tie_results)
+
+
+def _unfinished(function: Function) -> dict[tuple[Temp, ...], list[Temp]]:
+    """For each barrier, return what is computed from the one before it and is read after it."""
+    unread = {temp: len(users) for temp, users in function.users.items()}
+    derived: dict[Temp, None] = {}
+    found = {}
+    for step in function.steps:
+        # No barrier waits for a table, so it waits for what is stored there instead.
+        for temp in () if step.op in _STORES else step.inputs:
+            unread[temp] -= 1
+        if step.op is _RECOMPUTE:
+            found[step.outputs] = [temp for temp in derived if unread[temp]]
+            derived = dict.fromkeys(step.outputs)
+        elif any(temp in derived for temp in step.inputs):
+            derived.update(dict.fromkeys(step.outputs))
+    return found
 
 
 class _Number(NamedTuple):

@@ -15,7 +15,7 @@ from tests.programs import PLACEMENTS, load, run, store
 
 def barriers(ir):
     return sum(
-        step.op.name == "barrier" for step in all_steps(keep_recomputation(lowered(ir).function))
+        step.op.name == "recompute" for step in all_steps(keep_recomputation(lowered(ir).function))
     )
 
 
