@@ -27,6 +27,8 @@ _HIDDEN = frozenset(
     """cbrt cos cosh div erf erf_inv erfc exp exp2 expm1 integer_pow log log1p logistic mul pow
     reduce_prod rsqrt sin sinh sqrt square tan tanh""".split()  # noqa: SIM905
 )
+# XLA takes the results of these never to be negative, but integers wrap.
+_HIDDEN_INTEGERS = frozenset({"abs", "integer_pow", "mul", "square"})
 # A larger constant is hidden by a barrier, which takes no pass over it.
 _SMALL_CONSTANT = 64
 
@@ -54,6 +56,8 @@ class Fences(NamedTuple):
         elif name in ("add", "sub"):
             operands = [x if isinstance(x, Tracer) else self._hidden(x) for x in operands]
         result = primitive(*operands)
+        if name in _HIDDEN_INTEGERS and jnp.result_type(result).kind == "i":
+            return lax.add(result, lax.convert_element_type(self.zero, jnp.result_type(result)))
         # A product with a converted mask would become a `select`, where infinity times 0 is 0.
         is_mask = name == "convert_element_type" and jnp.result_type(operands[0]) == np.bool_
         return self._hidden(result) if is_mask or name in _HIDDEN else result
@@ -64,8 +68,9 @@ class Fences(NamedTuple):
             return jnp.asarray(data)
         if data.size > _SMALL_CONSTANT:
             return lax.optimization_barrier(jnp.asarray(data))
-        # A sum would flush subnormal numbers to zero.
-        return lax.select(self.zero == 0, jnp.asarray(data), jnp.zeros_like(data))
+        # A sum would flush subnormal numbers to zero, and a choice between equals is folded.
+        other = (data == 0).astype(data.dtype)
+        return lax.select(self.zero == 0, jnp.asarray(data), jnp.asarray(other))
 
     def materialised(self, arrays: Sequence[Array]) -> Sequence[Array]:
         """Return `arrays` behind barriers. This is a slow fence, but it suits any op."""

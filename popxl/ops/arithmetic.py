@@ -22,7 +22,7 @@ from popxl.ops._shared.factors import (
     update_dtype,
 )
 from popxl.ops._shared.literals import Operand, as_tensors
-from popxl.ops._shared.numbers import as_inexact
+from popxl.ops._shared.numbers import as_inexact, quotient
 from popxl.ops._shared.precision import widened
 from popxl.ops._shared.rounding import rounds_stochastically
 from popxl.ops._shared.rules import (
@@ -122,7 +122,7 @@ def _divisor_grad(grad: Array, lhs: Array, rhs: Array) -> Array:
     ),
 )
 def _div(lhs: Array, rhs: Array) -> Array:
-    return lax.div(*jnp.broadcast_arrays(lhs, rhs))
+    return quotient(lhs, rhs)
 
 
 def div(lhs: Tensor, rhs: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from popxl._build.emit import check_operands, emit
 from popxl.core.gradient import STOP, Computed, Refuse, by_hand, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
-from popxl.ops._shared.numbers import as_inexact, as_int
+from popxl.ops._shared.numbers import as_inexact, as_int, quotient
 from popxl.ops._shared.precision import widened
 from popxl.ops._shared.reduced_axes import (
     Axes,
@@ -83,7 +83,7 @@ def _mean(t: Array, *, axes: Shape, keepdims: bool) -> Array:
         return (total / count).astype(t.dtype)
     # The number of elements may be too large for the tensor's own dtype.
     total = total.astype(f"{t.dtype.kind}8")
-    return lax.div(total, jnp.full_like(total, count)).astype(t.dtype)
+    return quotient(total, jnp.full_like(total, count)).astype(t.dtype)
 
 
 def mean(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:

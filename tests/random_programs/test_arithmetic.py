@@ -10,18 +10,27 @@ from popxl.lowering.fences import Fences
 from tests.random_programs.arithmetic import bounds
 from tests.random_programs.arithmetic.campaign import Worker
 from tests.random_programs.arithmetic.checking import Verdict, check
-from tests.random_programs.arithmetic.generator import generate
+from tests.random_programs.arithmetic.generator import every_formula, generate
 from tests.random_programs.arithmetic.operations import OPERATIONS
 from tests.random_programs.arithmetic.program import Output, Program, Statement, walk
 from tests.random_programs.arithmetic.shrinking import report
 from tests.values.helpers import long
 
 
-@pytest.mark.parametrize("seed", [*range(3), *map(long, range(3, 60))])
-def test_a_session_gives_what_the_ops_give_one_at_a_time(seed):
-    program = generate(seed)
+def assert_passes(seed, program):
     if check(program).failure:
         pytest.fail(report(seed, program, check), pytrace=False)
+
+
+@pytest.mark.parametrize("seed", [*range(3), *map(long, range(3, 40))])
+def test_a_session_gives_what_the_ops_give_one_at_a_time(seed):
+    assert_passes(seed, generate(seed))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
+def test_every_formula_is_right_for_extreme_values(dtype):
+    assert_passes(0, every_formula(0, dtype, (20, 210)))
 
 
 def test_the_programs_use_every_op_dtype_and_placement():

@@ -8,6 +8,7 @@ from jax import lax
 from numpy.testing import assert_array_equal
 
 import popxl
+from popxl import ops
 from tests.programs import run
 
 
@@ -68,3 +69,29 @@ def test_each_folded_replica_leaves_the_loop_of_a_custom_op_in_its_own_time():
     halved = popxl.custom_op(lambda x: lax.while_loop(lambda x: x[0] > 1, lambda x: x / 2, x))
     found = run(halved, np.float32([[8, 24], [1, 5], [3, 4]]), replicas=3, placement="folded")
     assert found.tolist() == [[1, 3], [1, 5], [0.75, 1]]
+
+
+def test_an_integer_division_by_a_zero_that_xla_can_see_does_not_end_the_process():
+    def build(x):
+        zeros = x * 0, x - x, popxl.constant([0])
+        return [*(zero / zero for zero in zeros), ops.mean(x[:0], keepdims=True), x % zeros[1]]
+
+    assert np.ravel(run(build, np.int32([5]))).tolist() == [-1, -1, -1, -1, 0]
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32])
+def test_a_square_or_a_magnitude_that_wraps_is_negative(dtype):
+    x = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max ** 0.5 + 1, 3]).astype(dtype)
+
+    def build(x):
+        zero = popxl.constant(0, x.dtype)
+        signs = [ops.less(t, zero) for t in (x * x, ops.abs(x))]
+        return [ops.abs(x * x), ops.abs(ops.sumsquare(x, [])), ops.relu(ops.abs(x)), *signs]
+
+    expected = [abs(x * x), abs(x * x), abs(x).clip(0), x * x < 0, abs(x) < 0]
+    assert_array_equal(run(build, x), expected)
+
+
+def test_adding_a_constant_zero_makes_a_negative_zero_positive():
+    found = run(lambda x: [1 / (x + 0), 1 / (0 - x), 1 / (x - 0)], np.float32([-0.0]))
+    assert np.ravel(found).tolist() == [np.inf, np.inf, -np.inf]

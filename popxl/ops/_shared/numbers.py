@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from popxl.ops._shared.precision import widened
 
@@ -53,3 +53,12 @@ def scalar(number: int | float, dtype: np.dtype) -> np.ndarray:
 def as_inexact(x: Array) -> Array:
     """Return `x` in a type in which fractions can be computed without loss."""
     return widened(x) if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(jnp.float64)
+
+
+def quotient(lhs: Array, rhs: Array) -> Array:
+    """Return `lhs / rhs`. Integers truncate toward zero, and a divisor of 0 sets all the bits."""
+    lhs, rhs = jnp.broadcast_arrays(lhs, rhs)
+    if lhs.dtype.kind not in "iu":
+        return lax.div(lhs, rhs)
+    # XLA gives the same, but ends the process if it folds a division by a constant 0.
+    return jnp.where(rhs == 0, ~jnp.zeros_like(lhs), lax.div(lhs, jnp.where(rhs == 0, 1, rhs)))

@@ -85,9 +85,13 @@ def with_either_zero(x):
     return Bounds(np.where(x.low == 0, -0.0, x.low), x.high + 0.0, x.nan)
 
 
+def _is_subnormal(x):
+    return functools.reduce(np.logical_or, [(abs(end) < TINY) & (end != 0) for end in x.ends])
+
+
 def flushed(x):
     """Allow for subnormal numbers becoming 0."""
-    if not any(((abs(end) < TINY) & (end != 0)).any() for end in x.ends):
+    if not _is_subnormal(x).any():
         return x
     return either(x, monotonic(lambda end: np.where(abs(end) < TINY, end * 0, end), x))
 
@@ -178,9 +182,15 @@ def smooth(function, x):
     return pick(magnitude(x).high > 1e4, ANYTHING, result)
 
 
+def _with_ties(top, has_subnormals):
+    """Zeros and subnormal numbers compare as equal, so any of them may be taken as the largest."""
+    low = np.where(has_subnormals & (abs(top.low) < TINY), -TINY, top.low)
+    return with_either_zero(top._replace(low=low))
+
+
 def maximum(a, b):
-    low, high = np.maximum(a.low, b.low), np.maximum(a.high, b.high)
-    return with_either_zero(Bounds(low, high, a.nan | b.nan))
+    top = Bounds(*map(np.maximum, a, b))
+    return _with_ties(top, _is_subnormal(a) | _is_subnormal(b))
 
 
 def minimum(a, b):
@@ -212,8 +222,8 @@ def where(condition, a, b):
 
 
 def largest(x, axes):
-    low, high, nan = x.map(lambda array: array.max(axes, keepdims=True))
-    return with_either_zero(Bounds(low, high, nan))
+    top = x.map(lambda array: array.max(axes, keepdims=True))
+    return _with_ties(top, _is_subnormal(x).any(axes, keepdims=True))
 
 
 def is_largest(x, axes):

@@ -29,7 +29,7 @@ _FOR_NUMBERS = """
     maximum(maximum(x, c), d); maximum(minimum(x, s), t); relu(x); relu(-x); clip(x); abs(x)
     where(x > y, x, y); where(x > y, y, x); where(c > x, c, x); where(x == x, x, c); sign(x) * x
     where(x == y, y, x); where(x + c > d, x, y); where(x * c > 0, x, -x); where(x - y == 0, z, x)
-    where(abs(x) > -1, x, y); where(0 > x * x, y, x); where(y > z, x, 0) + where(y > z, 0, x)
+    where(0 > abs(x), y, x); where(0 > x * x, y, x); where(y > z, x, 0) + where(y > z, 0, x)
     where(y > z, x * c, x); x * where(y > z, 1, 0); x + where(y > z, c, 0); x / where(y > z, c, d)
 """
 _FOR_FLOATS = """
@@ -54,15 +54,31 @@ def _formulas(text):
     return [formula.strip() for line in text.strip().splitlines() for formula in line.split(";")]
 
 
+def _parsed(formula):
+    return ast.parse(formula, mode="eval").body
+
+
 def generate(seed):
     return _Generator(seed).program()
+
+
+def every_formula(seed, dtype, shape):
+    """Return a program that applies each formula once, to arrays full of extreme values."""
+    generator = _Generator(seed)
+    generator.replicas, generator.extremes, outputs = 1, _MOST_ELEMENTS, []
+    attrs = {"kind": "normal", "extremes": _MOST_ELEMENTS}
+    x, y, z = (generator.emit("input", shape=shape, dtype=dtype, **attrs, seed=i) for i in range(3))
+    for formula in _formulas(_FOR_NUMBERS) + _formulas(_FOR_FLOATS) * (dtype in FLOATS):
+        result = generator.expression(_parsed(formula), {"x": x, "y": y, "z": z})
+        outputs.append(Output(result.name))
+    return Program(1, 1, tuple(generator.scopes[0]), tuple(outputs))
 
 
 class _Generator:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.replicas = rng.choice([1, 1, 1, 1, 2, 2, 3, 4, 4, 6, 8])
-        self.extremes = rng.choice([0, 0, 1, 3, 60])
+        self.extremes = rng.choice([0, 0, 1, 3, 60, 1000])
         self.limit = min(_MOST_ELEMENTS, 2 * _MOST_ELEMENTS // self.replicas)
         self.names = (f"t{number}" for number in itertools.count())
         # The main graph, then the bodies that are being made.
@@ -194,7 +210,7 @@ class _Generator:
         formula = self.rng.choice(_formulas(text))
         if self.needs_gradient and ("sign" in formula or "floor" in formula):
             return None
-        return self.expression(ast.parse(formula, mode="eval").body, {"x": x})
+        return self.expression(_parsed(formula), {"x": x})
 
     def expression(self, node, known):
         x = known["x"]
