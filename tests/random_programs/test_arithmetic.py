@@ -6,7 +6,6 @@ import os
 import numpy as np
 import pytest
 
-from popxl.lowering.fences import Fences
 from tests.random_programs.arithmetic import bounds
 from tests.random_programs.arithmetic.campaign import Worker
 from tests.random_programs.arithmetic.checking import Verdict, check
@@ -54,7 +53,7 @@ def test_the_bounds_of_a_result_hold_whatever_the_operands_are_within_theirs(nam
         assert bounds.contains(getattr(bounds, name)(rows, columns), function(x[:, None], x)).all()
 
 
-def test_a_program_that_xla_regroups_is_caught_and_made_short(monkeypatch):
+def test_a_division_that_is_off_by_one_bit_is_caught_and_its_program_made_short(monkeypatch):
     def statement(name, op, *operands, **attrs):
         return Statement(name, (500,), "float32", op, operands, attrs)
 
@@ -67,7 +66,8 @@ def test_a_program_that_xla_regroups_is_caught_and_made_short(monkeypatch):
     )
     program = Program(2, 1, statements, (Output("y"), Output("z")))
     assert not check(program).failure
-    monkeypatch.setattr(Fences, "make", lambda: Fences(None))
+    by_reciprocal = OPERATIONS["div"]._replace(build=lambda x, y: x * (1 / y))
+    monkeypatch.setitem(OPERATIONS, "div", by_reciprocal)
     text = report(7, program, check)
     assert text.startswith("Seed 7: wrong value")
     assert "1 replica" in text and "div(" in text and "relu" not in text and "abs" not in text
