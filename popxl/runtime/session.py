@@ -16,18 +16,18 @@ from popxl._base.log import Logger
 from popxl._base.refusals import StandIn
 from popxl.core.display import dot
 from popxl.core.ipu_tags import ipus_needed
-from popxl.core.ir import Weight
 from popxl.core.op import Shape
 from popxl.ir import Ir
 from popxl.lowering.entry import leading_axes, tracing_settings
 from popxl.lowering.pipeline import lower_roots
+from popxl.runtime.attachment import Attachment, not_attached
 from popxl.runtime.debug.debugger import Debugger
 from popxl.runtime.debug.profile import Profile
-from popxl.runtime.devices.info import DeviceInfo, acquire, device_for, require_compatible
+from popxl.runtime.devices.info import DeviceInfo, device_for
 from popxl.runtime.devices.selection import select_devices
 from popxl.runtime.entry_points import EntryPoints
 from popxl.runtime.report import Report, report_on
-from popxl.runtime.runner import ABSENT, FAULTED, LOST, SOUND, Runner
+from popxl.runtime.runner import FAULTED, LOST, SOUND, Runner
 from popxl.runtime.signals import signals_held
 from popxl.runtime.state import checkpoint
 from popxl.runtime.state.device_state import DeviceState
@@ -79,21 +79,20 @@ class Session:
         self.weights_to_host_on_exit = weights_to_host_on_exit
         if not isinstance(device_desc, DeviceInfo):
             device_desc = device_for(device_desc, ipus_needed(program))
-        self._device = self.__compiled_for = device_desc
-        self.__next_device: DeviceInfo | None = None
         self._was_attached_stack: list[bool] = []
         self.__lock = threading.RLock()
 
-        layout, self.__mesh = select_devices(program, self._device, placement)
-        _log.info(f"Placement: {layout} ({self.__mesh.devices.flat[0].device_kind})")
+        layout, mesh = select_devices(program, device_desc, placement)
+        _log.info(f"Placement: {layout} ({mesh.devices.flat[0].device_kind})")
         lowered = lower_roots(program, layout)
         dot.checkpoint(program, "Final")
-        points = self.__entry_points = EntryPoints(program, lowered, self.__mesh, allow_tf32)
+        points = self.__entry_points = EntryPoints(program, lowered, mesh, allow_tf32)
         program.has_session = True
 
         state = DeviceState([point.entry for point in points])
         self.__weights = Weights(program, {home for p in points for home in p.writes}, state)
         self.__runner = Runner(state, self.__weights.note_run)
+        self.__attachment = Attachment(device_desc, mesh, self.__weights, self.__runner)
         self.__debugger = Debugger(program, points, state)
         self.__leading = leading_axes(program.main.transfers, program.local_replicas)
         if self.__weights.read_only:
@@ -102,7 +101,7 @@ class Session:
                 "backed by a read-only np.memmap."
             )
         if self._device.isAttached:
-            self.__upload()
+            self.__attachment.upload()
 
     @property
     def ir(self) -> Ir:
@@ -116,13 +115,8 @@ class Session:
 
     def __enter__(self) -> Self:
         with self.__lock:
-            if self.__next_device and not (self._was_attached_stack and self.is_attached):
-                self.__runner.release()
-                self._device, self.__next_device = self.__next_device, None
-            if was_attached := self.is_attached:
-                require_compatible(self._device, self.__compiled_for)
-            else:
-                acquire(self._device, self.__compiled_for, self.__mesh)
+            was_attached = self.__attachment.attach(is_nested=bool(self._was_attached_stack))
+            if not was_attached:
                 try:
                     self.weights_from_host()
                 except BaseException:
@@ -150,20 +144,6 @@ class Session:
             finally:
                 self._device.detach()
 
-    def __has_device_state(self) -> bool:
-        """Return `is_attached`, having uploaded if the device was attached directly.
-
-        Raises:
-            PopartRuntimeError: If the state on the device is lost.
-        """
-        if not self._device.isAttached:
-            return False
-        if self.__runner.condition is ABSENT:
-            self.__upload()
-        elif self.__runner.condition is not SOUND:
-            self.__runner.require_state()
-        return True
-
     def run(
         self,
         inputs: h2dStreamBufferMaps | None = None,
@@ -184,8 +164,8 @@ class Session:
         point = self.__entry_points[entry_point]
         with self.__lock:
             # Detaching frees the state, so if the state is intact the device is still attached.
-            if self.__runner.condition is not SOUND and not self.__has_device_state():
-                raise _not_attached("run")
+            if self.__runner.condition is not SOUND:
+                self.__attachment.require_state("run")
             arrays = self.__runner.run(
                 point, point.streams.arguments(inputs, downcast_inputs), np.array
             )
@@ -202,8 +182,7 @@ class Session:
         """Like `run`, but fill the arrays in `outputs`. Rows not stored keep their data."""
         point = self.__entry_points[entry_point]
         with self.__lock:
-            if not self.__has_device_state():
-                raise _not_attached("run_with_outputs")
+            self.__attachment.require_state("run_with_outputs")
             arguments = point.streams.arguments(inputs, downcast_inputs)
             targets = point.streams.targets(outputs)
             arrays = self.__runner.run(point, arguments, np.asarray)
@@ -229,32 +208,13 @@ class Session:
         """Overwrite every variable on the device with its host copy."""
         with self.__lock:
             if not self.is_attached:
-                raise _not_attached("weights_from_host")
-            self.__upload()
-
-    def __upload(self, only: Iterable[Weight] | None = None) -> None:
-        runner, before = self.__runner, self.__runner.settle()
-        if before is LOST:
-            self.__runner.release()
-        elif before is ABSENT:
-            require_compatible(self._device, self.__compiled_for)
-            self._device._release_on_detach[self.__runner] = Runner.release
-            for weight in self.__weights.all:
-                _log.trace(f"Reusing TensorData for d2hWeightBuffer of tensor {weight.value.id}")
-        with signals_held():
-            runner.condition = LOST  # An upload frees each array before it replaces it.
-            self.__weights.upload(only)
-            runner.condition = SOUND if only is None else before
+                raise not_attached("weights_from_host")
+            self.__attachment.upload()
 
     def weights_to_host(self) -> None:
         """Overwrite the host copy of every variable with what the device has."""
         with self.__lock:
-            self.__weights.require_writable()
-            if not self.__has_device_state():
-                raise _not_attached("weights_to_host")
-            with signals_held():
-                self.__weights.download()
-                self.__runner.condition = SOUND
+            self.__attachment.download()
 
     def get_tensor_data(self, tensor: Tensor) -> np.ndarray:
         """Return the content of a Variable or Constant, downloading the variables if need be.
@@ -268,14 +228,11 @@ class Session:
         weights = self.__weights
         tensors = weights.readable(tensors)
         with self.__lock:
-            if any(isinstance(t, Variable) for t in tensors) and self.__host_is_stale():
+            if any(isinstance(t, Variable) for t in tensors) and self.__attachment.host_is_stale():
                 if self.__runner.condition is FAULTED:
                     return {t: weights.device_copy(t) for t in tensors}
                 self.weights_to_host()
             return {t: weights.host_copy(t) for t in tensors}
-
-    def __host_is_stale(self) -> bool:
-        return self.__has_device_state() and self.__weights.host_is_stale
 
     def write_variable_data(self, tensor: Variable, data: Any) -> None:
         """Overwrite a variable, on the device too if attached. Other variables are untouched.
@@ -288,10 +245,10 @@ class Session:
         """Like `write_variable_data`, for several variables. If one is refused, none changes."""
         fills = self.__weights.fills(tensors)
         with self.__lock, signals_held():
-            is_attached = self.__has_device_state()
+            is_attached = self.__attachment.has_state()
             self.__weights.overwrite(fills)
             if is_attached:
-                self.__upload(fills)
+                self.__attachment.upload(fills)
 
     def save_variables(
         self, path: str | os.PathLike[str], variables: Iterable[Variable | str] | None = None
@@ -316,7 +273,7 @@ class Session:
         """
         with self.__lock:
             read: checkpoint.Read = operator.attrgetter("host")
-            if self.__host_is_stale():
+            if self.__attachment.host_is_stale():
                 is_faulted = self.__runner.condition is FAULTED
                 if is_faulted:
                     _log.warn(f"Saving variables to {path} that a fault may have partly updated.")
@@ -356,10 +313,10 @@ class Session:
         opened = checkpoint.opened(Path(path), weights.all, strict, rename, convert, split_axes)
         with self.__lock, opened as (fills, loaded), signals_held():
             # The variables that are not loaded may be newer on the device than on the host.
-            is_attached = self.__has_device_state() if loaded.missing else self.is_attached
+            is_attached = self.__attachment.has_state() if loaded.missing else self.is_attached
             weights.overwrite({weight: fill for weight, fill in fills.items() if fill})
             if is_attached:
-                self.__upload(fills if loaded.missing else None)
+                self.__attachment.upload(fills if loaded.missing else None)
             weights.flush()
         return loaded
 
@@ -388,8 +345,7 @@ class Session:
         """
         point = self.__entry_points[entry_point]
         with self.__lock:
-            if not self.__has_device_state():
-                raise _not_attached("watch")
+            self.__attachment.require_state("watch")
             return self.__debugger.watch(point, tensors, inputs)
 
     def profile(
@@ -401,17 +357,20 @@ class Session:
         """
         point = self.__entry_points[entry_point]
         with self.__lock:
-            if not self.__has_device_state():
-                raise _not_attached("profile")
+            self.__attachment.require_state("profile")
             return self.__debugger.profile(point, inputs)
+
+    @property
+    def _device(self) -> DeviceInfo:
+        return self.__attachment.device
+
+    @_device.setter
+    def _device(self, device: DeviceInfo) -> None:
+        self.__attachment.device = device
 
     def _set_device(self, device: DeviceInfo) -> None:
         """Use `device` from the next entry on."""
-        if self.is_attached:
-            self.__next_device = device
-        else:
-            self.__runner.release()
-            self._device, self.__next_device = device, None
+        self.__attachment.set_device(device)
 
     @property
     def _pb_session(self) -> StandIn:
@@ -423,9 +382,3 @@ class _PbSession(StandIn):
 
     def setEngineIsLoaded(self, loaded: bool) -> None:
         """Do nothing: an executable never has to be loaded again."""
-
-
-def _not_attached(action: str) -> ValueError:
-    return ValueError(
-        f"Must be attached to the device before calling `{action}`. Call it inside `with session:`."
-    )

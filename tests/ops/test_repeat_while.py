@@ -8,7 +8,9 @@ import popxl
 from popxl import ops
 from popxl.ops import collectives
 from tests.lowering.helpers import graph_of, step_names
-from tests.programs import PLACEMENTS, load, run, store
+from tests.programs import load, run, store
+
+PLACEMENTS = ["folded", *(pytest.param(p, marks=pytest.mark.long) for p in ("spread", "mixed"))]
 
 TURNS = np.int32([3, 0, 1, 4])
 
@@ -135,6 +137,22 @@ def test_a_fault_ends_a_loop_that_would_go_on_for_ever(replicas, placement):
         session.run({source: data})
 
 
+def test_the_floating_point_checks_name_the_iteration_and_spare_a_finished_replica():
+    ir = popxl.Ir(2)
+    ir._pb_ir.getSessionOptions().enableFloatingPointChecks = True
+    with ir.main_graph:
+        (counts, turns), (values, x) = load(TURNS[0]), load(np.float32(0))
+        (y,) = count_down(turns, lambda _, x: [ops.sqrt(x) - 2], x)
+        result = store(y)
+    with popxl.Session(ir, placement="folded") as session:
+        outputs = session.run({counts: [1, 2], values: [1.0, 36.0]})
+        assert_array_equal(outputs[result], [-1, 0])
+        with pytest.raises(
+            popart.exception, match=r"(?s)`sqrt`.*replica 1.*iteration 3 of `repeat_w"
+        ):
+            session.run({counts: [1, 9], values: [1.0, 36.0]})
+
+
 def test_weights_stay_shared_while_replicas_agree():
     def descend(go_on, w: popxl.TensorByRef, x):
         gradient = collectives.replicated_all_reduce(x.T @ (x @ w - 1))
@@ -153,6 +171,7 @@ def test_weights_stay_shared_while_replicas_agree():
     assert session.report().variable_bytes == 12 and "sum_of_results" in step_names(ir)
 
 
+@pytest.mark.long
 def test_replicas_round_alike_after_they_have_looped_apart():
     def nudge(_, t):
         ops.var_updates.accumulate_(t, popxl.constant(np.full(t.shape, 2.0**-8), t.dtype))

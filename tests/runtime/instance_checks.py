@@ -175,6 +175,22 @@ def the_debugger_sees_every_instance():
     assert session.get_tensor_data(total) == 7
 
 
+def instances_may_leave_a_loop_apart():
+    def step(go_on, left, x, group):
+        total = collectives.replicated_all_reduce(x, group=group)
+        return ops.greater(left, 1), left - 1, total + 1
+
+    for size, turns, expected in ((1, [1, 2, 3, 4], [1, 2, 3, 4]), (2, [1, 3, 1, 3], [1, 7, 1, 7])):
+        ir = popxl.Ir("popdist")
+        with ir.main_graph:
+            stream, left = load(np.int32(0))
+            arguments = popxl.constant(True), left, left * 0
+            graph = ir.create_graph(step, *arguments, ir.replica_grouping(size, size))
+            result = store(ops.repeat_while(graph, *arguments)[2])
+        with popxl.Session(ir, placement="folded") as session:
+            assert_array_equal(session.run({stream: np.int32(turns)[OWN]})[result], expected[OWN])
+
+
 def an_instance_that_has_ended_is_reported():
     ir, _, offsets, _ = lookup()
     session = popxl.Session(ir).__enter__()
@@ -195,6 +211,7 @@ if __name__ == "__main__":
         plain_programs_stay_local,
         streams_may_be_empty,
         entry_points_share_their_state,
+        instances_may_leave_a_loop_apart,
         a_fault_in_one_raises_in_all,
         the_debugger_sees_every_instance,
         the_cache_is_shared,

@@ -12,7 +12,9 @@ from popxl import ops
 from popxl._base.jax_internals import cpu_devices
 from popxl.ops import collectives
 from popxl_addons.transforms.repeat_graph import repeat_graph
-from tests.programs import PLACEMENTS, load, store
+from tests.programs import load, store
+
+PLACEMENTS = ["folded", *(pytest.param(p, marks=pytest.mark.long) for p in ("spread", "mixed"))]
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
