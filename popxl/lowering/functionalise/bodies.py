@@ -74,6 +74,7 @@ class _BodyPass:
         self._whole, self._body, self._aliases = whole, body, aliases
         self._scope = Scope()
         self._storage = Storage(self._scope, aliases)
+        self._checker = checks.Checker(self._scope, whole.landmarks, whole.fault_record)
         # A replica may idle through a branch or an iteration, so its effects are masked.
         self._is_masked = body in whole.survey.conditional
 
@@ -88,6 +89,7 @@ class _BodyPass:
                 self._watch([value for value in node.outputs if value in watchers])
         outputs = [self._storage.read(value) for value in body.outputs]
         self._storage.flush()
+        self._checker.flush(self._active)
 
         by_ref = {
             body.inputs[i]
@@ -106,7 +108,7 @@ class _BodyPass:
         given, is_checked = operands, node in self._whole.checked
         self._check_operand(node)
         if is_checked:
-            self._check_all(checks.of_indices(self._scope, node, operands))
+            self._checker.indices(node, operands)
         if printing := PRINTING_OPS.get(op):
             self._show(printing.show, operands[0], node.attrs)
         if receives := COLLECTIVES.get(op):
@@ -127,9 +129,9 @@ class _BodyPass:
         else:
             results = self._scope.emit_all(op, operands, types, attrs)
         if is_checked and receives in (Receives.REDUCED, Receives.SCATTERED):
-            self._check_all(checks.of_reduction(self._scope, node, group, given[0], results[0]))
+            self._checker.reduction(node, group, given[0], results[0])
         elif is_checked:
-            self._check_all(checks.of_results(self._scope, node, op, attrs, operands, results))
+            results = self._checker.results(node, op, attrs, operands, results)
         for value, result in zip(node.outputs, results, strict=False):
             self._storage.define(value, result if by_index else self._masked(value, result))
         for value in updated:
@@ -199,6 +201,7 @@ class _BodyPass:
         callees = [whole.callees[body] for body in site.callees]
         if not whole.checked:
             return callees
+        self._checker.flush(self._active)
         whole.landmarks.append(site)
         number = len(whole.landmarks) if site in whole.checked else None
         return [checks.leaving_a_trail(self._scope, callee, site, number) for callee in callees]
@@ -293,11 +296,8 @@ class _BodyPass:
                 return self._check(self._storage.read(operand), bound)
         return None
 
-    def _check_all(self, found: checks.Checks) -> None:
-        for value, bound in found:
-            self._check(value, bound)
-
     def _check(self, value: Temp, bound: faults.Bound) -> Temp:
+        self._checker.flush(self._active)
         self._whole.landmarks.append(bound)
         record = self._scope.read(Register.FAULT, self._whole.fault_record)
         attrs = {"number": len(self._whole.landmarks), "allowed": bound.allowed}

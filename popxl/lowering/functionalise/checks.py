@@ -6,11 +6,12 @@ under which the fault arose puts its own number and its iteration in front of wh
     [bound, value, 0, 0, 0, 0]  ->  [bound, value, call, -1, 0, 0]  ->  [..., repeat, 7, call, -1]
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from popxl import dtypes
 from popxl.core import builtins
@@ -29,9 +30,6 @@ from popxl.ssa.ir import CALL, Temp, primitive
 
 _INTEGER = Spec((), dtypes.int64)
 
-# An integer that a step computes, and the bound that it is to keep.
-Checks = Iterator[tuple[Temp, Bound]]
-
 
 def record_for(root: Body) -> Spec:
     """Return the type of a fault record with room for the longest trail."""
@@ -41,43 +39,82 @@ def record_for(root: Body) -> Spec:
     return FAULT_RECORD._replace(shape=(FAULT_RECORD.shape[0] + 2 * depths[root],))
 
 
-def of_indices(scope: Scope, node: Node, operands: Sequence[Temp]) -> Checks:
-    """Yield the checks that the indices among the `operands` of `node` are in range."""
-    rule = INDEX_RULES.get(node.op)
-    for expected in rule(*node.inputs, **node.attrs) if rule else ():
-        if expected.indices.nelms:
-            index = scope.emit(
-                first_out_of_range,
-                operands[node.inputs.index(expected.indices)],
-                size=expected.size,
-                ignored=expected.ignored,
-                part=expected.part,
-                out=_INTEGER,
-            )
-            yield index, _index_bound(node, expected)
+class Checker:
+    """Checks the nodes of one body. Their verdicts wait for `flush`, which records them at once.
 
+    A chain of updates to the fault record, one for each op, would be slow to compile.
+    """
 
-def of_results(
-    scope: Scope,
-    node: Node,
-    op: Op,
-    attrs: dict[str, Any],
-    operands: Sequence[Temp],
-    results: Sequence[Temp],
-) -> Checks:
-    """Yield the check that `op`, which computes `node`, made no NaN or infinity."""
-    if op.write_back is None and any(map(_is_inexact, results)):
+    def __init__(self, scope: Scope, landmarks: list[Bound | Node], record: Spec) -> None:
+        self._scope, self._landmarks, self._record = scope, landmarks, record
+        self._pending: list[tuple[Temp, Bound]] = []
+
+    def indices(self, node: Node, operands: Sequence[Temp]) -> None:
+        """Check that the indices among the `operands` of `node` are in range."""
+        rule = INDEX_RULES.get(node.op)
+        for expected in rule(*node.inputs, **node.attrs) if rule else ():
+            if expected.indices.nelms:
+                index = self._scope.emit(
+                    first_out_of_range,
+                    operands[node.inputs.index(expected.indices)],
+                    size=expected.size,
+                    ignored=expected.ignored,
+                    part=expected.part,
+                    out=_INTEGER,
+                )
+                self._pending.append((index, _index_bound(node, expected)))
+
+    def results(
+        self,
+        node: Node,
+        op: Op,
+        attrs: dict[str, Any],
+        operands: Sequence[Temp],
+        results: tuple[Temp, ...],
+    ) -> tuple[Temp, ...]:
+        """Check that `op`, which computes `node`, made no NaN or infinity. Return the results."""
+        if op.write_back or not any(map(_is_inexact, results)):
+            return results
         use = {"op": op, "attrs": attrs, "operands": len(operands)}
-        (made,) = scope.emit_all(non_finite.severity_made, [*operands, *results], [SEVERITY], use)
-        yield made, _finite_bound(node)
+        made, *judged = self._scope.emit_all(
+            non_finite.judge, [*operands, *results], [SEVERITY, *results], use
+        )
+        self._pending.append((made, _finite_bound(node)))
+        return tuple(judged)
+
+    def reduction(self, node: Node, group: Group, operand: Temp, result: Temp) -> None:
+        """Like `results`, for a collective, whose operands are those of the whole group."""
+        if _is_inexact(result):
+            emit = self._scope.emit
+            given = group.reduce(emit(non_finite.severity, operand, out=SEVERITY), "max")
+            made = emit(non_finite.severity_beyond, result, given, out=SEVERITY)
+            self._pending.append((made, _finite_bound(node)))
+
+    def flush(self, active: Callable[[], Temp]) -> None:
+        """Bring the fault record up to date, as it must be before anything else uses it."""
+        if not self._pending:
+            return
+        scope, (values, bounds) = self._scope, zip(*self._pending, strict=True)
+        attrs = {"first": len(self._landmarks) + 1, "stops": tuple(b.allowed.stop for b in bounds)}
+        self._landmarks.extend(bounds)
+        self._pending.clear()
+        record = scope.read(Register.FAULT, self._record)
+        scope.write(
+            Register.FAULT,
+            scope.emit(_record_first, record, active(), *values, out=record, **attrs),
+        )
 
 
-def of_reduction(scope: Scope, node: Node, group: Group, operand: Temp, result: Temp) -> Checks:
-    """Like `of_results`, for a collective, whose operands are those of the whole group."""
-    if _is_inexact(result):
-        given = group.reduce(scope.emit(non_finite.severity, operand, out=SEVERITY), "max")
-        made = scope.emit(non_finite.severity_beyond, result, given, out=SEVERITY)
-        yield made, _finite_bound(node)
+@primitive
+def _record_first(
+    record: Array, active: Array, *values: Array, first: int, stops: tuple[int, ...]
+) -> Array:
+    """Record the first of `values` that is negative or has reached its stop."""
+    stacked = lax.optimization_barrier(jnp.stack(values).astype(jnp.int64))
+    is_broken = (stacked < 0) | (stacked >= np.int64(stops))
+    position = is_broken.argmax()
+    fault = jnp.pad(jnp.stack([first + position, stacked[position]]), (0, record.size - 2))
+    return jnp.where(active & is_broken[position] & (record[0] == 0), fault, record)
 
 
 def _is_inexact(typed: Temp | Value) -> bool:

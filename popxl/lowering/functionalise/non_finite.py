@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.extend import core
 
 from popxl import dtypes
@@ -58,7 +58,10 @@ def _severities(x: Array, infinite: int = INFINITE) -> Array:
 
 
 def _worst(severities: Array) -> Array:
-    return severities.max(initial=FINITE)
+    # XLA makes one kernel of a reduction of two arrays, and a chain of them for a single array.
+    flags, axes = (severities >= INFINITE, severities >= NAN), tuple(range(severities.ndim))
+    found = lax.reduce(flags, (False, False), lambda a, b: (a[0] | b[0], a[1] | b[1]), axes)
+    return found[0].astype(jnp.uint8) + found[1]
 
 
 def _beyond(found: Array, excuses: Sequence[Array]) -> Array:
@@ -80,15 +83,15 @@ def severity_beyond(x: Array, excuse: Array) -> Array:
 
 
 @primitive
-def severity_made(*arrays: Array, op: Op, attrs: dict[str, Any], operands: int) -> Array:
-    """Return the severity of what `op` made. It was given the first arrays, and gave the rest."""
+def judge(*arrays: Array, op: Op, attrs: dict[str, Any], operands: int) -> tuple[Array, ...]:
+    """Return the severity of what `op` made, and its results. `arrays` starts with its operands."""
     given, results = arrays[:operands], arrays[operands:]
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in given]
     closed = jax.make_jaxpr(functools.partial(op.compute, **attrs))(*types)
     equations = [e for e in _equations(closed.jaxpr) if e.primitive.name not in WRAPPERS]
     worst = jnp.uint8(FINITE)
     if all(map(_is_harmless, equations)):
-        return worst
+        return worst, *results
 
     floats, is_elementwise = [x for x in given if _is_inexact(x)], all(map(_lines_up, equations))
     for result, is_written in zip(results, _written(closed, [False] * operands), strict=True):
@@ -99,7 +102,8 @@ def severity_made(*arrays: Array, op: Op, attrs: dict[str, Any], operands: int) 
             else:
                 made = _beyond(_worst(found), [severity.compute(x) for x in floats])
             worst = jnp.maximum(worst, made)
-    return worst
+    # Unless the readers wait for the verdict, XLA puts it off and keeps every tensor until then.
+    return lax.optimization_barrier((worst, *results))
 
 
 def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
