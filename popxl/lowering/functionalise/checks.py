@@ -112,7 +112,7 @@ def _record_first(
     """Record the first of `values` that is negative or has reached its stop."""
     stacked = lax.optimization_barrier(jnp.stack(values).astype(jnp.int64))
     is_broken = (stacked < 0) | (stacked >= np.int64(stops))
-    position = is_broken.argmax()
+    position = lax.argmax(is_broken, 0, np.int32)
     fault = jnp.pad(jnp.stack([first + position, stacked[position]]), (0, record.size - 2))
     return jnp.where(active & is_broken[position] & (record[0] == 0), fault, record)
 
@@ -154,7 +154,8 @@ class _Iteration(NamedTuple):
 def _extend_trail(before: Array, after: Array, iteration: Array, *, site: int) -> Array:
     (head,) = FAULT_RECORD.shape
     extended = jnp.concatenate([after[:head], jnp.stack([site, iteration]), after[head:-2]])
-    return jnp.where(before[0] != after[0], extended, after)
+    # XLA would fuse a chain of these into one kernel, whose size doubles with each link.
+    return lax.optimization_barrier(jnp.where(before[0] != after[0], extended, after))
 
 
 @primitive

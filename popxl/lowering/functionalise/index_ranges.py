@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from popxl.core.ir import Value
 from popxl.core.op import Op, OpTable
@@ -56,4 +56,4 @@ def first_out_of_range(indices: Array, *, size: int, ignored: int | None, part: 
         # As in the losses, -100 also matches a -100 that was stored as uint32.
         signed = np.int64 if indices.dtype.itemsize == 8 else np.int32
         is_outside &= indices.astype(signed) != np.array(ignored).astype(signed)
-    return jnp.where(is_outside, wide, 0)[is_outside.argmax()]
+    return jnp.where(is_outside, wide, 0)[lax.argmax(is_outside, 0, np.int32)]
