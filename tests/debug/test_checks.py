@@ -10,8 +10,9 @@ from popxl import ops
 from popxl.errors import ApplicationRuntimeError
 from popxl.ops.collectives import replicated_all_reduce, replicated_reduce_scatter
 from popxl.transforms import autodiff
+from tests.debug.helpers import FOLDED_AND_LONG, counting_down, long
 from tests.lowering.helpers import graph_of, here
-from tests.programs import PLACEMENTS, load, run, store
+from tests.programs import load, run, store
 
 BFLOAT16 = popxl.bfloat16.as_numpy()
 INF = np.inf
@@ -59,11 +60,11 @@ def test_the_first_op_is_named_with_its_line_and_scope():
     ("name", "build", "x"),
     [
         ("mul", lambda x: ops.tanh(x * x), ones_but(300, np.float16)),
-        ("exp", lambda x: ops.sum(ops.exp(x)), ones_but(100, BFLOAT16)),
-        ("matmul", lambda x: x @ x.T, ones_but(300, np.float16)),
-        ("sum", lambda x: ops.sum(x), np.full(40_000, 2, np.float16)),
-        ("cast", lambda x: ops.cast(x, popxl.float16), ones_but(-1e5)),
-        ("div", lambda x: 1 / x, ones_but(0)),
+        long("exp", lambda x: ops.sum(ops.exp(x)), ones_but(100, BFLOAT16)),
+        long("matmul", lambda x: x @ x.T, ones_but(300, np.float16)),
+        long("sum", lambda x: ops.sum(x), np.full(40_000, 2, np.float16)),
+        long("cast", lambda x: ops.cast(x, popxl.float16), ones_but(-1e5)),
+        long("div", lambda x: 1 / x, ones_but(0)),
         ("add_", lambda x: ops.add_(ops.slice_(x, 100, 150), x[100:150]), ones_but(3e38)),
     ],
 )
@@ -73,6 +74,7 @@ def test_an_overflow_is_a_fault(name, build, x):
     assert "overflowed" in message
 
 
+@pytest.mark.long
 def test_float8_overflows_to_nan():
     def build(x):
         return ops.pow2scale_cast_to_fp8(x, popxl.constant(0), popxl.float8_143)
@@ -80,7 +82,7 @@ def test_float8_overflows_to_nan():
     assert "made a NaN" in fault(build, ones_but(1000))
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("dtype", [long(np.float32), np.float16])
 def test_a_mask_is_no_fault_in_either_direction(dtype):
     mask = np.triu(np.full((64, 64), -INF, dtype), 1)
 
@@ -120,6 +122,7 @@ def test_an_infinity_that_an_op_spells_out_is_no_fault_and_nor_is_a_nan_from_the
     assert_array_equal(squares, [1, 4, np.nan])
 
 
+@pytest.mark.long
 def test_a_custom_op_is_checked():
     @popxl.custom_op
     def root(x):
@@ -128,7 +131,7 @@ def test_a_custom_op_is_checked():
     assert "made a NaN" in fault(root, ones_but(-1))
 
 
-@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("placement", FOLDED_AND_LONG)
 def test_the_trail_leads_through_loops_and_calls_to_the_replica_that_failed_first(placement):
     lines = {}
 
@@ -162,7 +165,18 @@ def test_the_trail_leads_through_loops_and_calls_to_the_replica_that_failed_firs
     assert loops[1].startswith(f"  in iteration 2 of `repeat` at {lines['outer']}")
 
 
-@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("placement", FOLDED_AND_LONG)
+def test_a_loop_on_a_condition_is_checked_until_each_replica_leaves_it(placement):
+    ir, stream, _ = counting_down(checked(4))
+    with popxl.Session(ir, placement=placement) as session:
+        session.run({stream: np.float32([1, 6, 0, 3])})
+        with pytest.raises(
+            ApplicationRuntimeError, match="replica 3\n  in iteration 2 of `repeat_w"
+        ):
+            session.run({stream: np.float32([1, 6.5, 0, 2.5])})
+
+
+@pytest.mark.parametrize("placement", FOLDED_AND_LONG)
 def test_a_branch_is_checked_only_for_the_replicas_that_take_it(placement):
     ir = checked(4)
     with ir.main_graph:
@@ -176,8 +190,8 @@ def test_a_branch_is_checked_only_for_the_replicas_that_take_it(placement):
             session.run({flags: data == 4, xs: data})
 
 
-@pytest.mark.parametrize("placement", ["spread", "folded"])
-@pytest.mark.parametrize("collective", [replicated_all_reduce, replicated_reduce_scatter])
+@pytest.mark.parametrize("placement", [long("spread"), "folded"])
+@pytest.mark.parametrize("collective", [replicated_all_reduce, long(replicated_reduce_scatter)])
 def test_a_collective_answers_for_the_operands_of_its_group(collective, placement):
     ir = checked(2)
     with ir.main_graph:
@@ -211,7 +225,7 @@ def test_a_gradient_is_checked_if_it_is_used_and_has_the_line_of_its_op():
     assert "in the scope 'power'" in message
 
 
-@pytest.mark.parametrize("placement", ["spread", "folded"])
+@pytest.mark.parametrize("placement", [long("spread"), "folded"])
 def test_a_run_that_raises_is_undone(placement):
     ir = checked(2)
     with ir.main_graph, popxl.in_sequence():
@@ -261,7 +275,7 @@ INDEXED = {
 }
 
 
-@pytest.mark.parametrize("name", INDEXED)
+@pytest.mark.parametrize("name", ["gather", *map(long, list(INDEXED)[1:])])
 def test_an_index_out_of_range_is_a_fault(name):
     (build, last), ir = INDEXED[name], checked()
     with ir.main_graph:
@@ -274,7 +288,7 @@ def test_an_index_out_of_range_is_a_fault(name):
                 session.run({stream: np.int32([0, index])})
 
 
-@pytest.mark.parametrize("dtype", [np.int32, np.uint32])
+@pytest.mark.parametrize("dtype", [long(np.int32), np.uint32])
 def test_an_index_that_was_asked_for_is_no_fault(dtype):
     def build(i):
         rows = ops.gather(table(), i, zero_OOR=True)
@@ -285,6 +299,7 @@ def test_an_index_that_was_asked_for_is_no_fault(dtype):
     assert_allclose([entropy, nll], [np.log(5), 0], rtol=1e-6)
 
 
+@pytest.mark.long
 def test_the_option_is_part_of_the_cache_key_and_adds_nothing_when_off(tmp_path):
     def session(is_on):
         ir = popxl.Ir()

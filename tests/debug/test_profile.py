@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 import popxl
 from popxl import ops
 from popxl.transforms import autodiff
+from tests.debug.helpers import long
 from tests.lowering.helpers import graph_of, here
 from tests.programs import load, store
 
@@ -48,7 +49,9 @@ def slices(profile, tmp_path):
     return [event for event in events if event["ph"] == "X"]
 
 
-@pytest.mark.parametrize(("replicas", "placement"), [(1, None), (2, "spread"), (2, "folded")])
+@pytest.mark.parametrize(
+    ("replicas", "placement"), [(1, None), long(2, "spread"), long(2, "folded")]
+)
 def test_scopes_follow_calls_and_loops_and_no_state_changes(replicas, placement, tmp_path):
     ir, inputs, steps = model(replicas)
     with popxl.Session(ir, placement=placement) as session:
@@ -77,6 +80,7 @@ def test_scopes_follow_calls_and_loops_and_no_state_changes(replicas, placement,
     assert not any("fusion" in name for name in names)
 
 
+@pytest.mark.long
 def test_slices_of_one_lane_nest(tmp_path):
     ir, inputs, _ = model()
     with popxl.Session(ir) as session:
@@ -86,6 +90,7 @@ def test_slices_of_one_lane_nest(tmp_path):
         assert not any(lane == other and start < a < end < b for other, a, b in spans)
 
 
+@pytest.mark.long
 def test_a_gradient_has_the_scope_of_its_op_and_a_branch_not_taken_no_time(tmp_path):
     def unused(x):
         with popxl.name_scope("skipped"):
@@ -110,6 +115,7 @@ def test_a_gradient_has_the_scope_of_its_op_and_a_branch_not_taken_no_time(tmp_p
     assert "matmul_grad" in str(profile)
 
 
+@pytest.mark.long
 def test_what_keeps_a_profile_from_being_made_is_explained(tmp_path):
     ir, inputs, _ = model()
     session = popxl.Session(ir)

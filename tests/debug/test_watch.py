@@ -7,11 +7,12 @@ from numpy.testing import assert_array_equal
 import popxl
 from popxl import ops
 from popxl.transforms import autodiff
+from tests.debug.helpers import FOLDED_AND_LONG, counting_down
 from tests.lowering.helpers import graph_of, nothing, per_replica
-from tests.programs import PLACEMENTS, load, store
+from tests.programs import load, store
 
 
-@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("placement", FOLDED_AND_LONG)
 def test_each_call_iteration_and_replica_has_its_own_value(placement):
     ir, seen = popxl.Ir(4), {}
 
@@ -38,6 +39,14 @@ def test_each_call_iteration_and_replica_has_its_own_value(placement):
     assert_array_equal(values[seen["rare"]][3][0], -16 * data[3])
 
 
+@pytest.mark.parametrize("placement", FOLDED_AND_LONG)
+def test_a_loop_on_a_condition_gives_each_replica_its_own_number_of_values(placement):
+    ir, stream, left = counting_down(popxl.Ir(4))
+    with popxl.Session(ir, placement=placement) as session:
+        values = session.watch(left, {stream: np.float32([1, 3, 0, 2])})[left]
+    assert [each.tolist() for each in values] == [[0], [2, 1, 0], [], [1, 0]]
+
+
 def test_views_and_writes_show_their_own_moment_and_no_state_changes():
     ir = popxl.Ir(2)
     with ir.main_graph, popxl.in_sequence():
@@ -56,6 +65,7 @@ def test_views_and_writes_show_their_own_moment_and_no_state_changes():
     assert_array_equal(session.get_tensor_data(w), [2, 24, 26])
 
 
+@pytest.mark.long
 def test_every_dtype_comes_back_as_it_is():
     dtypes = [popxl.bool, popxl.bfloat16, popxl.float16, popxl.int64, popxl.complex64]
     arrays = [np.array([0, 1, 300]).astype(dtype.as_numpy()) for dtype in dtypes]

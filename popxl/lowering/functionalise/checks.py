@@ -177,7 +177,7 @@ def leaving_a_trail(outer: Scope, callee: Callee, site: Node, number: int | None
     written = dict(zip(callee.writes, results, strict=False))
     after = written.pop(Register.FAULT)
     if number is not None:
-        if site.op is builtins.CALL or site.op is builtins.CONDITIONAL:
+        if site.op not in builtins.LOOPS:
             iteration = full(scope, _INTEGER, NOT_A_LOOP)
         else:
             outer.current[_Iteration(site)] = full(outer, _INTEGER, 0)
