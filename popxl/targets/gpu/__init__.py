@@ -11,7 +11,7 @@ from popxl.lowering.replicas.primitives import GATHER_ACROSS
 from popxl.lowering.target import HOST_MEMORY, Target
 from popxl.ssa.ir import FoldOp, Varying
 from popxl.targets.attention.fusion import attention_pass
-from popxl.targets.gpu import arithmetic, attention, host_memory, in_place, options, prefetch
+from popxl.targets.gpu import arithmetic, attention, host_memory, options, prefetch
 
 
 def _gather_across(varying: Varying, x: Array, **attrs: Any) -> Array:
@@ -25,7 +25,6 @@ GPU = Target(
     name="gpu",
     early=(prefetch.prefetch_entries,),
     vendor=(attention_pass(attention.KERNEL),),
-    late=(in_place.branches_as_loops,),
     replacements={
         **arithmetic.REPLACEMENTS,
         **host_memory.REPLACEMENTS,

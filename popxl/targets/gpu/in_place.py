@@ -1,24 +1,15 @@
 """Keeping XLA from copying a whole remote buffer in order to store one entry.
 
-| XLA copies it if | Cure |
-|---|---|
-| a store could start before an earlier load has ended | `order_accesses` |
-| a branch hands it on, with jax 0.10.2 | `branches_as_loops` |
+XLA does so if a store could start before an earlier load has ended.
 """
 
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
-
-import jax.numpy as jnp
-from jax import Array
 
 from popxl.lowering.functionalise import tables
-from popxl.lowering.functionalise.scope import FLAG, full
 from popxl.ssa.ir import (
     BRANCH,
-    CALL,
     LOOP,
     AnyOp,
     Builder,
@@ -26,7 +17,6 @@ from popxl.ssa.ir import (
     Step,
     Temp,
     callees_first,
-    primitive,
 )
 from popxl.ssa.rewrite import Rewriter, pattern, rewrite
 
@@ -86,44 +76,3 @@ def order_accesses(main: Function) -> Function:
 
 def _together(builder: Builder, temps: Sequence[Temp]) -> tuple[Temp, ...]:
     return builder.emit_all(tables.IN_ORDER, temps, temps, {})
-
-
-@primitive
-def _as_flag(predicate: Array) -> Array:
-    return jnp.reshape(predicate, ())
-
-
-def branches_as_loops(main: Function) -> Function:
-    """Run each branch that hands on a buffer as a loop of one turn or none, which works in place.
-
-    Predication has left such a branch one real side, and a stand-in for skipping it.
-    """
-    handing_on = functions_with(main, tables.store_entry, tables.IN_ORDER)
-
-    @pattern(BRANCH)
-    def as_loop(rewriter: Rewriter, site: Step) -> Sequence[Temp] | None:
-        side, skip = site.functions
-        if side not in handing_on:
-            return None
-        predicate, *operands = site.inputs
-        taken = rewriter.emit(_as_flag, predicate, out=FLAG)
-        skipped = rewriter.emit_all(CALL, operands, site.outputs, {}, (skip,))
-        body, fixed = _one_turn(side, site.attrs["threaded"])
-        inputs = [taken, *skipped, *(operands[i] for i in fixed)]
-        return rewriter.emit_all(LOOP, inputs, body.results, {"count": None}, (body,))[1:]
-
-    return rewrite(main, as_loop)
-
-
-def _one_turn(side: Function, threaded: int) -> tuple[Function, list[int]]:
-    """Return the loop's body, and the positions of the side's operands that it does not carry."""
-    carried = [replace(temp) for temp in side.results]
-    for i, param in enumerate(side.params[1 : 1 + threaded]):
-        # Folding may have widened the result, and then it cannot stand for the parameter.
-        if param.varying == carried[i].varying:
-            carried[i] = param
-    fixed = [i for i, param in enumerate(side.params) if param not in carried]
-    builder = Builder(list(side.steps))
-    params = [Temp(FLAG.shape, FLAG.dtype), *carried, *(side.params[i] for i in fixed)]
-    results = [full(builder, FLAG, False), *side.results]
-    return builder.finish(side.name, params, results), fixed
