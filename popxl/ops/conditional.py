@@ -57,7 +57,7 @@ class ConditionalSiteInfo(SiteInfo):
         """Raise NotImplementedError: a branch takes by reference only what it declares."""
         raise NotImplementedError(
             "An input of a conditional cannot be marked as modified. Declare it in the branch, "
-            "with `popxl.TensorByRef` or `graph_input(by_ref=True)`."
+            "with `popxl.TensorByRef` or `graph_input(by_ref=True)`, and pass `allow_by_ref=True`."
         )
 
     def _indices(self, then_branch: bool) -> range:
@@ -73,15 +73,24 @@ def conditional(
     else_inputs: Iterable[Any] | None = None,
     then_inputs_dict: Mapping[Tensor, Any] | None = None,
     else_inputs_dict: Mapping[Tensor, Any] | None = None,
+    *,
+    allow_by_ref: bool = False,
 ) -> tuple[Tensor, ...]:
     """Run `then_branch` if `cond` is true, else `else_branch`, and return its outputs.
 
     `cond` is one bool. Each branch has its own inputs, given as for `call`, and their outputs must
     agree in shape and dtype. Only the branch that runs transfers data, or writes the inputs that
-    it takes by reference.
+    it takes by reference. PopXL refuses such inputs, so they need `allow_by_ref=True`.
     """
     return conditional_with_info(
-        cond, then_branch, else_branch, then_inputs, else_inputs, then_inputs_dict, else_inputs_dict
+        cond,
+        then_branch,
+        else_branch,
+        then_inputs,
+        else_inputs,
+        then_inputs_dict,
+        else_inputs_dict,
+        allow_by_ref=allow_by_ref,
     ).outputs
 
 
@@ -94,6 +103,8 @@ def conditional_with_info(
     then_inputs_dict: Mapping[Tensor, Any] | None = None,
     else_inputs_dict: Mapping[Tensor, Any] | None = None,
     check_inputs: bool = True,
+    *,
+    allow_by_ref: bool = False,
 ) -> ConditionalSiteInfo:
     """Like `conditional`, but return a description of the site.
 
@@ -109,6 +120,11 @@ def conditional_with_info(
     arguments = [condition, *if_true, *if_false]
     by_ref = {1 + i for i in by_ref_positions(branches[0], if_true)}
     by_ref |= {1 + len(if_true) + i for i in by_ref_positions(branches[1], if_false)}
+    if by_ref and not allow_by_ref:
+        raise NotImplementedError(
+            f"A branch takes {arguments[min(by_ref)]} by reference, which PopXL does not support. "
+            "Pass `allow_by_ref=True` to let the branch that runs write it."
+        )
     site = add_site(CONDITIONAL, branches, arguments, frozenset(by_ref), then_inputs=len(if_true))
     return ConditionalSiteInfo(site)
 

@@ -121,13 +121,29 @@ def test_only_the_branch_that_runs_writes_what_it_takes_by_reference(placement):
         head, tail = ops.slice_(x, 0, 2), ops.slice_(x, 1, 3)
         then = popxl.gir().create_graph(bump, tail, head)
         otherwise = popxl.gir().create_graph(double, tail, cond)
-        return [*ops.conditional(cond, then, otherwise, [tail, head], [tail, cond]), x, cond]
+        return [
+            *ops.conditional(cond, then, otherwise, [tail, head], [tail, cond], allow_by_ref=True),
+            x,
+            cond,
+        ]
 
     cond, x = np.array([True, False, False, True]), np.tile(np.int32([1, 2, 3]), (4, 1))
     y, x, after = run(build, cond, x, replicas=4, placement=placement)
     np.testing.assert_array_equal(y, np.where(cond[:, None], [3, 4], [4, 6]))
     np.testing.assert_array_equal(x, np.where(cond[:, None], [11, 12, 3], [1, 4, 6]))
     assert after.all()
+
+
+def test_a_branch_takes_a_reference_only_when_that_is_asked_for():
+    def bump(t: popxl.TensorByRef):
+        t += 1
+
+    ir = popxl.Ir()
+    with ir.main_graph:
+        x = popxl.variable(1)
+        branch = ir.create_graph(bump, x)
+        with pytest.raises(NotImplementedError, match="by reference.*allow_by_ref=True"):
+            ops.conditional(popxl.constant(True), branch, branch, [x], [x])
 
 
 def test_a_reference_at_a_call_is_none_at_a_branch_and_survives_a_new_operand():
@@ -137,9 +153,9 @@ def test_a_reference_at_a_call_is_none_at_a_branch_and_survives_a_new_operand():
         with declared:
             ops.relu_(popxl.graph_input((), popxl.float32, by_ref=True))
         ops.call_with_info(plain, x).set_parent_input_modified(x)
-        ops.conditional(popxl.constant(True), plain, declared, [x], [y])
+        ops.conditional(popxl.constant(True), plain, declared, [x], [y], allow_by_ref=True)
         spare = popxl.gir().create_empty_graph()
-        ops.conditional(popxl.constant(False), spare, declared, [], [y])
+        ops.conditional(popxl.constant(False), spare, declared, [], [y], allow_by_ref=True)
         edit.pass_down(x._value, spare._body)
         return x, y
 

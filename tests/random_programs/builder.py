@@ -109,7 +109,7 @@ class Built:
             case "conditional":
                 split = 1 + len(attrs["then"].inputs)
                 branches = self.graphs[attrs["then"]], self.graphs[attrs["otherwise"]]
-                return ops.conditional(ts[0], *branches, ts[1:split], ts[split:])
+                return ops.conditional(ts[0], *branches, ts[1:split], ts[split:], allow_by_ref=True)
         return getattr(ops, op)(*ts, **attrs)
 
 

@@ -23,7 +23,9 @@ def append(cache: popxl.TensorByRef, at):
 
 def branch(cache: popxl.TensorByRef, at, otherwise=read):
     sides = graph_of(append, cache, at), graph_of(otherwise, cache, at)
-    return ops.conditional(ops.greater(at % 3, 0), *sides, [cache, at], [cache, at])[0]
+    return ops.conditional(
+        ops.greater(at % 3, 0), *sides, [cache, at], [cache, at], allow_by_ref=True
+    )[0]
 
 
 def loop(cache, at, body=append):
