@@ -240,6 +240,7 @@ def test_bad_training_input_is_explained(command, tmp_path, content, arguments, 
         finetune.main([*command, *arguments])
 
 
+@pytest.mark.long
 @pytest.mark.skipif(os.environ.get("POPXL_TEST_GPT2") != "1", reason="downloads 550 MB")
 @pytest.mark.parametrize("replicas", [1, 2, 4])
 def test_the_real_weights_give_the_tokens_of_transformers(replicas):
