@@ -9,6 +9,7 @@ import statistics
 
 import numpy as np
 
+from benchmarks import gpu_rows
 from benchmarks.measure import in_fresh_process
 from benchmarks.rows import ROWS
 
@@ -25,10 +26,11 @@ def measure(contenders, rounds):
         for i in np.roll(np.arange(len(contenders)), turn):
             samples[i].append(in_fresh_process(contenders[i].function, **contenders[i].arguments))
         for contender, own in zip(contenders, samples, strict=True):
+            compares_tokens = contender.function.startswith(("gpt2", "chat"))
             np.testing.assert_allclose(
                 own[-1].get("results", []),
                 samples[0][-1].get("results", []),
-                rtol=1e-5 if contender.function.startswith(("gpt2", "chat")) else 1e-3,
+                rtol=own[-1].get("tolerance", 1e-5 if compares_tokens else 1e-3),
                 err_msg=f"{contender.label} and {contenders[0].label} disagree",
             )
     return samples
@@ -64,22 +66,38 @@ def print_row(row, rounds):
         first = " | "
 
 
+def rows_for_the_gpu(wanted, is_tiny):
+    """Return the GPU rows among `wanted`, or all of them, that this host can run."""
+    rows = [row for row in gpu_rows.GPU_ROWS if row.name in wanted or not wanted]
+    if is_tiny or not rows:
+        return list(map(gpu_rows.tiny, rows))
+    gpu = in_fresh_process("gpu.find")
+    if not gpu["name"]:
+        if wanted:
+            raise SystemExit(f"The row {rows[0].name} needs a GPU. Pass --tiny to check it here.")
+        return []
+    print(f"GPU: {gpu['name']}" + ", which PyTorch cannot use" * (not gpu["has_torch"]))
+    return rows if gpu["has_torch"] else list(map(gpu_rows.without_torch, rows))
+
+
 def main():
-    names = [row.name for row in ROWS]
+    names = [row.name for row in (*gpu_rows.GPU_ROWS, *ROWS)]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(names)}; by default, all")
     parser.add_argument("--rounds", type=int, default=3, help="processes for each contender")
+    parser.add_argument("--tiny", action="store_true", help="shrink the GPU rows, for any device")
     args = parser.parse_args()
     if unknown := [name for name in args.rows if name not in names]:
         parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(names)}")
 
+    on_the_gpu = rows_for_the_gpu(args.rows, args.tiny)
     gflops = in_fresh_process("overheads.matmul_speed")["gflops"]
     print(
         f"Python {platform.python_version()}, jax {importlib.metadata.version('jax')}, "
         f"{os.cpu_count()} cores, float32 matmul at {gflops:.0f} GFLOP/s\n"
     )
     print("| Workload | Median, peak memory | Against | Ratio | Target |\n|---|---|---|---|---|")
-    for row in ROWS:
+    for row in (*on_the_gpu, *ROWS):
         if row.name in (args.rows or names):
             print_row(row, args.rounds)
 

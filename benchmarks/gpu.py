@@ -1,7 +1,9 @@
 """The comparisons for a GPU. With `tiny`, they shrink so that any device can check them."""
 
+import importlib
 import importlib.util
 
+import jax
 import numpy as np
 
 import popxl
@@ -12,8 +14,6 @@ from popxl.fp8_utils import host_pow2scale_cast_to_fp8
 
 def find():
     """Return the name of JAX's first GPU, if any, and whether PyTorch can use one too."""
-    import jax
-
     device = jax.devices()[0]
     if device.platform == "cpu":
         return {"name": None, "has_torch": False}
@@ -106,8 +106,6 @@ def to_the_host(way, tiny=False):
 
 
 def to_the_host_in_jax(is_pinned, tiny=False):
-    import jax
-
     x = jax.numpy.zeros(_elements(tiny), np.float32)
     bump, pinned = jax.jit(lambda x: x + 1), x.sharding.with_memory_kind("pinned_host")
 

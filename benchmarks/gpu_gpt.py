@@ -12,7 +12,7 @@ def _workload(sequences, length, tiny):
     depth, width, vocabulary = (1, 128, 96) if tiny else (12, 768, 50304)
     length //= 64 if tiny else 1
     rng = np.random.default_rng(0)
-    shapes = {"tokens": (vocabulary, width), "positions": (length, width)}
+    shapes = {"embedding": (vocabulary, width), "positions": (length, width)}
     norms = ["norm"]
     for i in range(depth):
         shapes |= {f"{i}.qkv": (width, 3 * width), f"{i}.out": (width, width)}
@@ -20,7 +20,10 @@ def _workload(sequences, length, tiny):
         norms += [f"{i}.norm1", f"{i}.norm2"]
     weights = {name: rng.standard_normal(each, np.float32) / 50 for name, each in shapes.items()}
     for name in norms:
-        weights |= {f"{name}.w": np.ones(width, np.float32), f"{name}.b": np.zeros(width, np.float32)}
+        weights |= {
+            f"{name}.w": np.ones(width, np.float32),
+            f"{name}.b": np.zeros(width, np.float32),
+        }
     tokens = rng.integers(vocabulary, size=(sequences, length + 1), dtype=np.int32)
     return weights, tokens[:, :-1].copy(), tokens[:, 1:].ravel(), depth
 
@@ -28,9 +31,12 @@ def _workload(sequences, length, tiny):
 def _logits(x, p, depth, norm, attend, gelu):
     """The model after its embedding, given each framework's own functions."""
     for i in range(depth):
-        x = x + attend(norm(x, p[f"{i}.norm1.w"], p[f"{i}.norm1.b"]) @ p[f"{i}.qkv"]) @ p[f"{i}.out"]
+        x = (
+            x
+            + attend(norm(x, p[f"{i}.norm1.w"], p[f"{i}.norm1.b"]) @ p[f"{i}.qkv"]) @ p[f"{i}.out"]
+        )
         x = x + gelu(norm(x, p[f"{i}.norm2.w"], p[f"{i}.norm2.b"]) @ p[f"{i}.up"]) @ p[f"{i}.down"]
-    return norm(x, p["norm.w"], p["norm.b"]) @ p["tokens"].T
+    return norm(x, p["norm.w"], p["norm.b"]) @ p["embedding"].T
 
 
 def _timed(step):
@@ -47,7 +53,9 @@ def build(sequences, length, tiny):
     length = tokens.shape[1]
 
     def loss(tokens, labels, **p):
-        mask = popxl.constant(np.triu(np.full((length, length), -1e4, np.float32), 1), popxl.bfloat16)
+        mask = popxl.constant(
+            np.triu(np.full((length, length), -1e4, np.float32), 1), popxl.bfloat16
+        )
 
         def attend(qkv):
             q, k, v = (
@@ -57,7 +65,7 @@ def build(sequences, length, tiny):
             scores = q @ k.transpose((0, 1, 3, 2)) * HEAD_SIZE**-0.5 + mask
             return (ops.softmax(scores, -1) @ v).transpose((0, 2, 1, 3)).reshape(x.shape)
 
-        x = (ops.gather(p["tokens"], tokens) + p["positions"]).reshape((sequences * length, -1))
+        x = (ops.gather(p["embedding"], tokens) + p["positions"]).reshape((sequences * length, -1))
         logits = ops.cast(_logits(x, p, depth, ops.layer_norm, attend, ops.gelu), popxl.float32)
         return ops.nll_loss(ops.log_softmax(logits, -1), labels, log_prob=True)
 
@@ -102,7 +110,7 @@ def in_jax(sequences, length, tiny=False):
         return mixed.reshape(tokens.size, -1)
 
     def loss(p, tokens, labels):
-        x = (p["tokens"][tokens] + p["positions"]).reshape(tokens.size, -1)
+        x = (p["embedding"][tokens] + p["positions"]).reshape(tokens.size, -1)
         logits = _logits(x, p, depth, norm, attend, jax.nn.gelu).astype(jnp.float32)
         return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], axis=1).mean()
 
@@ -145,7 +153,7 @@ def in_torch(sequences, length, tiny=False, compiled=False):
         return functional.gelu(x, approximate="tanh")
 
     def loss(tokens, labels):
-        x = (functional.embedding(tokens, p["tokens"]) + p["positions"]).flatten(0, 1)
+        x = (functional.embedding(tokens, p["embedding"]) + p["positions"]).flatten(0, 1)
         return functional.cross_entropy(_logits(x, p, depth, norm, attend, gelu).float(), labels)
 
     if compiled:

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -31,7 +32,10 @@ def memory_mb(field="VmHWM"):
 def in_fresh_process(function, **arguments):
     """Return the dict of `module.function(**arguments)`, with that process's peak memory."""
     command = [sys.executable, "-m", __name__, function, json.dumps(arguments)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    # The other comparisons are between CPUs, also on a host that has a GPU.
+    variables = os.environ | ({} if function.startswith("gpu") else {"JAX_PLATFORMS": "cpu"})
+    folder = Path(__file__).parents[1]
+    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{function}({arguments}) failed:\n{done.stderr}")
     return json.loads(done.stdout.splitlines()[-1])

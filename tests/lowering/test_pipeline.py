@@ -46,6 +46,7 @@ def test_gradient_nodes_have_one_op_whose_attributes_name_the_forward_op():
     assert [node.name for node in nodes] == ["matmul_grad"] * 2 + ["mul_grad"] * 2
 
 
+@pytest.mark.on_a_cpu
 def test_the_program_is_dumped_after_each_pass_also_on_a_cache_hit(tmp_path, monkeypatch):
     monkeypatch.setenv("POPXL_DUMP_DIR", str(tmp_path / "dumps"))
     monkeypatch.setenv("POPXL_CACHE_DIR", str(tmp_path / "cache"))
@@ -74,6 +75,7 @@ def fail(*arguments):
     ("owner", "name", "rewrite"),
     [(equations.Equation, "bind", "JAX primitives"), (convolutions, "_slide", "convolutions")],
 )
+@pytest.mark.on_a_cpu
 def test_a_rewrite_that_loses_its_footing_warns_once(owner, name, rewrite, monkeypatch, capfd):
     monkeypatch.setattr(owner, name, fail)
     x, w = (np.arange(np.prod(s), dtype=np.float32).reshape(s) % 5 for s in [(2, 4, 9), (3, 4, 2)])

@@ -1,5 +1,6 @@
 """How JAX is started. That happens once in a process, so most tests start one."""
 
+import importlib.util
 import signal
 
 import jax
@@ -16,10 +17,16 @@ from tests.runtime.models import summer
 """
 
 
+without_gpu_plugins = pytest.mark.skipif(
+    importlib.util.find_spec("jax_plugins") is not None, reason="JAX may find a real GPU here."
+)
+
+
 def output_of(script, *arguments, status=0, **variables):
     return finish(start_python(PRELUDE + script, *arguments, **variables), status)
 
 
+@without_gpu_plugins
 def test_starting_logs_nothing_and_leaves_no_trace_and_a_forked_child_is_refused():
     script = """
 import logging
@@ -52,6 +59,7 @@ else:
 
 @pytest.mark.long
 @pytest.mark.parametrize("failure", ["loud", "quiet", "plugin"])
+@without_gpu_plugins
 def test_a_gpu_backend_that_fails_is_reported_every_time(failure, tmp_path):
     script = """
 from jax._src import hardware_utils

@@ -139,6 +139,7 @@ def test_sparse_accumulate_rounds_each_slice_once(dtype):
 
 
 @pytest.mark.long
+@pytest.mark.on_a_cpu
 def test_sparse_accumulate_does_not_widen_the_table():
     ir = popxl.Ir()
     with ir.main_graph:
