@@ -23,17 +23,24 @@ _ALWAYS = {
     # Sharded autotuning waits for every instance to compile, but some may have hit the cache.
     "xla_gpu_shard_autotuning": False,
 }
-# A load overlaps arithmetic only with both. Without command buffers, small kernels start slower.
-_FOR_LARGE_LOADS = {
-    "xla_gpu_enable_latency_hiding_scheduler": True,
-    "xla_gpu_enable_command_buffer": "",
-}
+# Without command buffers, small kernels start slower, so they are turned off only for a reason.
+_NO_COMMAND_BUFFERS = {"xla_gpu_enable_command_buffer": ""}
+# A load overlaps arithmetic only with both options.
+_FOR_LARGE_LOADS = {"xla_gpu_enable_latency_hiding_scheduler": True} | _NO_COMMAND_BUFFERS
+# Branches nested 32 deep compile in seconds, but were not seen to finish on an H100. The suspect is
+# the recording of graphs within graphs, which is what a command buffer makes of branches.
+_DEEPEST_RECORDED_BRANCH = 8
 
 
 def xla_options(jaxpr: core.Jaxpr) -> dict[str, Any]:
     """Return the options for a traced program."""
-    has_large_loads = any(map(_is_a_large_load, _equations(jaxpr, set())))
-    return _ALWAYS | _FOR_LARGE_LOADS if has_large_loads else _ALWAYS
+    options = dict(_ALWAYS)
+    for equation, depth in _equations(jaxpr, 0, set()):
+        if _is_a_large_load(equation):
+            options |= _FOR_LARGE_LOADS
+        if depth > _DEEPEST_RECORDED_BRANCH:
+            options |= _NO_COMMAND_BUFFERS
+    return options
 
 
 def _is_a_large_load(equation: core.JaxprEqn) -> bool:
@@ -44,10 +51,14 @@ def _is_a_large_load(equation: core.JaxprEqn) -> bool:
     return is_large and entry.memory_space is jax.memory.Space.Host
 
 
-def _equations(jaxpr: core.Jaxpr, seen: set[core.Jaxpr]) -> Iterator[core.JaxprEqn]:
-    seen.add(jaxpr)
+def _equations(
+    jaxpr: core.Jaxpr, depth: int, seen: set[tuple[core.Jaxpr, int]]
+) -> Iterator[tuple[core.JaxprEqn, int]]:
+    """Yield the equations in and below `jaxpr`, each with the number of branches around it."""
+    seen.add((jaxpr, depth))
     for equation in jaxpr.eqns:
-        yield equation
+        yield equation, depth
+        below = depth + (equation.primitive.name == "cond")
         for inner in core.jaxprs_in_params(equation.params):
-            if inner not in seen:
-                yield from _equations(inner, seen)
+            if (inner, below) not in seen:
+                yield from _equations(inner, below, seen)
