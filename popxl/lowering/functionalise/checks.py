@@ -111,7 +111,7 @@ def _record_first(
 ) -> Array:
     """Record the first of `values` that is negative or has reached its stop."""
     stacked = lax.optimization_barrier(jnp.stack(values).astype(jnp.int64))
-    is_broken = (stacked < 0) | (stacked >= np.int64(stops))
+    is_broken = (stacked < 0) | (stacked >= np.array(stops, np.int64))
     position = lax.argmax(is_broken, 0, np.int32)
     fault = jnp.pad(jnp.stack([first + position, stacked[position]]), (0, record.size - 2))
     return jnp.where(active & is_broken[position] & (record[0] == 0), fault, record)

@@ -66,7 +66,7 @@ def _worst(severities: Array) -> Array:
 
 def _beyond(found: Array, excuses: Sequence[Array]) -> Array:
     """Return `found`, with `FINITE` wherever one of the `excuses` is as severe."""
-    excused = functools.reduce(jnp.maximum, excuses, np.uint8(FINITE))
+    excused = functools.reduce(jnp.maximum, excuses, jnp.uint8(FINITE))
     return jnp.where(found > excused, found, np.uint8(FINITE))
 
 

@@ -1,7 +1,7 @@
 """Rehearsals: runs of another build of an entry point, on a copy of the state that it writes."""
 
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,13 +20,12 @@ from popxl.runtime.debug import timeline
 from popxl.runtime.debug.attribution import Numbering
 from popxl.runtime.debug.hlo import instructions_of
 from popxl.runtime.debug.profile import Profile
-from popxl.runtime.debug.readings import Readings, find_values
+from popxl.runtime.debug.readings import Readings, Wanted, find_values
 from popxl.runtime.distributed import job
 from popxl.runtime.entry_points import EntryPoint, EntryPoints
 from popxl.runtime.runner import refuse_certain_failure
 from popxl.runtime.state.device_state import DeviceState, copies_of
 from popxl.ssa.prune import prune
-from popxl.tensor import Tensor
 
 Inputs = Mapping[Any, Any] | None
 
@@ -43,7 +42,7 @@ class Debugger:
         self._profiling: dict[EntryPoint, tuple[Numbering, _Rehearsal]] = {}
 
     def watch(
-        self, point: EntryPoint, tensors: Iterable[Tensor | str], inputs: Inputs
+        self, point: EntryPoint, tensors: Wanted, inputs: Inputs
     ) -> dict[Any, list[np.ndarray]]:
         """See `Session.watch`."""
         values = find_values(tensors, callees_first(point.lowered.root))

@@ -9,6 +9,8 @@ import numpy as np
 from popxl.core.ir import Body, Kind, Slot, Value
 from popxl.tensor import Tensor
 
+Wanted = Iterable[Tensor | str] | Tensor | str
+
 _NAMES_LISTED = 8
 
 
@@ -33,9 +35,7 @@ class Readings:
         self._arrays.clear()
 
 
-def find_values(
-    wanted: Iterable[Tensor | str], bodies: Sequence[Body]
-) -> dict[Tensor | str, Value]:
+def find_values(wanted: Wanted, bodies: Sequence[Body]) -> dict[Tensor | str, Value]:
     """Return the value for each tensor or name. `bodies` ends with the root that runs the rest."""
     if isinstance(wanted, str | Tensor):
         wanted = [wanted]
