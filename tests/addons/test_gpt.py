@@ -10,7 +10,7 @@ import popxl
 from popxl import ops
 from tests.addons import gpt
 from tests.programs import PLACEMENTS, run
-from tests.runtime.test_poprun import launch
+from tests.runtime.jobs import launch
 
 pytestmark = pytest.mark.long
 
@@ -127,9 +127,8 @@ def test_training_follows_torch(expected, dtype, tolerance, placement):
 
 
 def test_two_instances_follow_torch_and_one_resumes_from_their_checkpoint(expected, tmp_path):
-    status, _, stderr = launch(
-        "--num-instances", 2, "--num-replicas", 4, sys.executable, gpt.__file__, tmp_path
-    )
+    job = "--num-instances", 2, "--num-replicas", 4, sys.executable, gpt.__file__, tmp_path
+    status, _, stderr = launch(*job, patience=600)  # Each instance compiles the whole model.
     assert status == 0, stderr
     before = np.concatenate([np.load(tmp_path / f"losses{i}.npy") for i in range(2)], -1)
 

@@ -55,9 +55,9 @@ def started(command, **variables):
             process.kill()
 
 
-def launch(*arguments, launcher=POPRUN, **variables):
+def launch(*arguments, launcher=POPRUN, patience=PATIENCE, **variables):
     with started([*launcher, *arguments], **variables) as process:
-        stdout, stderr = process.communicate(timeout=PATIENCE)
+        stdout, stderr = process.communicate(timeout=patience)
     return process.returncode, stdout, stderr
 
 
