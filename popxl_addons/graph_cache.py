@@ -29,7 +29,8 @@ def _by_value(x: Any) -> Hashable:
     if type(x).__eq__ is object.__eq__:
         return _ByHash(x)
     # The type comes first, because comparing a graph or a grouping with a stranger raises.
-    return type(x), x.hex() if isinstance(x, float) else x
+    kind: Any = type(x)
+    return kind, x.hex() if isinstance(x, float) else x
 
 
 def _key(x: Any) -> Hashable:

@@ -84,13 +84,13 @@ class Equation:
     def bind(self, *operands: Operand, **changed: Any) -> Any:
         """Apply the primitive itself to these operands, with its parameters or `changed` ones."""
         primitive = self._primitive
-        arrays = [x.array if isinstance(x, Annotated) else x for x in operands]
+        arrays: list[Any] = [x.array if isinstance(x, Annotated) else x for x in operands]
         if primitive.name == "pow" and isinstance(operands[1], Constant):
             arrays[1] = operands[1].data  # XLA turns a small whole power into products.
-        bind = functools.partial(
-            primitive.bind, **primitive.get_bind_params({**self.params, **changed})
+        params = primitive.get_bind_params({**self.params, **changed})
+        return self._fences.apply(
+            primitive.name, functools.partial(primitive.bind, **params), arrays
         )
-        return self._fences.apply(primitive.name, bind, arrays)
 
 
 # `(equation, *operands)` to the primitive's one result, or to None if the rule does not apply.

@@ -62,7 +62,7 @@ def autodiff_with_accumulation(
 
     grads = gradient.graph.outputs[len(returned) :]
     with _core.editing(gradient.graph):
-        inputs = {factory.name: factory.create_input() for factory in factories}
+        inputs = {str(factory.name): factory.create_input() for factory in factories}
         counter, *means = inputs.values()
         for mean, grad in zip(means, grads, strict=True):
             with _core.beside(grad):

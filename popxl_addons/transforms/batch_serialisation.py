@@ -254,7 +254,7 @@ class _Step:
             values = {t: _core.input_like(t, _core.is_by_ref(t)) for t in self.passed}
             popxl.graph_output(self._step + 1)
             if self.seed_input is not None:
-                values[self.seed_input], next_seed = ops.split_random_seed(*seeds)
+                values[self.seed_input], next_seed = ops.split_random_seed(seeds[0])
                 popxl.graph_output(next_seed)
             values |= {t: self._load(t, source) for t, source in self.sources.items()}
             results = ops.call(self.graph, inputs_dict=values)
