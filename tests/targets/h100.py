@@ -137,7 +137,7 @@ def compile_for_h100(ir, placement=None, target=None, with_ptx=False):
         module = traced.lower(lowering_platforms=("cuda",)).compiler_ir("stablehlo")
     options, gpus = target.xla_options(traced.jaxpr.jaxpr), _gpus()[: mesh.size]
     with tempfile.TemporaryDirectory() as folder:
-        dump = {"xla_dump_to": folder} if with_ptx else {}
+        dump = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"} if with_ptx else {}
         try:
             executable = _compile(module, gpus, options | dump)
         except jax.errors.JaxRuntimeError as error:

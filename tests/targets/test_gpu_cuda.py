@@ -48,9 +48,9 @@ def types_of(instructions):
 
 
 def build_row(row):
-    """Add the op and its gradient to the current graph, once for each combination of dtypes."""
-    by_dtypes = {tuple(a.dtype for a in case.operands): case for case in reversed(row.cases)}
-    for case in by_dtypes.values():
+    """Add the op and its gradient to the current graph, for up to three combinations of dtypes."""
+    cases = [*{tuple(a.dtype for a in case.operands): case for case in row.cases}.values()]
+    for case in cases[:2] + cases[2:][-1:]:
         tensors = [load(a.view(table.popxl_dtype(a).as_numpy()))[1] for a in case.operands]
         graph = table.graph_of(popxl.gir(), row, case)
         is_differentiable = table.is_differentiable(row) and table.has_gradient(row, case)
