@@ -90,6 +90,19 @@ def test_correlations_in_the_form_for_the_other_jax_versions(form, monkeypatch):
     test_values_and_gradients_are_unchanged(form)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("layout", ["OIHW", "HWIO"])
+def test_a_large_kernel_on_few_pixels(layout, stride):
+    function = convolution((stride, 1), UNEVEN, dimension_numbers=("NCHW", layout, "NCHW"))
+    kernel = [{"O": 200, "I": 224, "H": 3, "W": 2}[axis] for axis in layout]
+    assert_unchanged(with_gradients(function), whole_numbers(2, 224, 7, 6), whole_numbers(*kernel))
+
+
+def test_a_large_window_on_few_channels():
+    function = with_gradients(convolution((2, 2), [(3, 3), (3, 3)]))
+    assert_unchanged(function, whole_numbers(2, 3, 64, 64), whole_numbers(16, 3, 7, 7))
+
+
 @pytest.mark.parametrize("mapped", [(0, None), (None, 0), (0, 0)])
 @pytest.mark.parametrize("form", ["few groups", "narrow groups"])
 def test_mapped_over_replicas(form, mapped):

@@ -9,9 +9,12 @@ larger than its result, and is called a *correlation*.
 |-------------------------|-----------------------------|--------------------------------|
 | wide groups             | XLA's own, group by group   | XLA's own, group by group      |
 | few channels, pointwise | a matmul over patches       | a matmul over patches          |
+| few pixels              | a matmul over patches       | as for wide groups             |
 | depthwise               | a sum of shifted products   | one pass that sums all of them |
 
-Before jax 0.11, a wide correlation is also a matmul over patches.
+A wide correlation is also a matmul over patches before jax 0.11, or if it has many channels. Where
+there is a choice, a large kernel keeps its output channels outermost, as PopXL stores it. A
+transpose that exchanges them with the input channels misses the cache.
 
 Below, each of `G` groups has `C` input channels and `O` output channels.
 """
@@ -34,11 +37,16 @@ from popxl.targets.cpu.layouts import transposed
 _NARROW_TO_SLIDE, _NARROW_TO_CORRELATE = 16, 2
 # The smallest `C` for which XLA's own convolution beats a matmul over patches.
 _WIDE = 4
+# It also does with fewer channels, once a patch has this many elements.
+_LONG_PATCH = 128
+# The smallest `C * O` for which a matmul over patches beats even XLA's fast correlation.
+_MANY_CHANNELS = 64 * 64
 _XLA_CORRELATES_FAST = jax.__version_info__ >= (0, 11)
 # How much is written out in full, for the sake of compile time.
 _MAX_SLICES, _MAX_UNROLLED_GROUPS = 128, 4
 # Patches are made for as many samples as stay in the cache, and not at all for a huge sample.
 _CACHED_ELEMENTS, _MAX_PATCH_ELEMENTS = 1 << 20, 1 << 23
+_LARGE_KERNEL = 1 << 18
 
 _Slices = Sequence[list[slice]]
 
@@ -105,11 +113,16 @@ def convolutions(equation: Equation, images: Operand, kernels: Operand) -> Opera
     if math.prod(results) < math.prod(sizes):
         # A correlation sums over what were the samples, which are its features here.
         x = _groups_last(arranged(images, feature, *spatial, batch), feature_groups)
-        y = _correlate(x, arranged(kernels, inputs, *entries, outputs), axes, groups)
+        w = arranged(kernels, inputs, *entries, outputs)
+        y = _correlate(x, w, axes, groups, outputs_first=result_axes[1] < result_axes[0])
         order = [*result_axes[2:], result_axes[0], result_axes[1]]
         return transposed(y.astype(dtype), np.argsort(order))
     x = _groups_last(arranged(images, batch, *spatial, feature), batch_groups)
-    y = _slide(x, arranged(kernels, *entries, inputs, outputs), axes, groups)
+    w = arranged(kernels, *entries, inputs, outputs)
+    if groups == 1 and _has_few_pixels(x, w, axes):
+        y = _slide_over_few_pixels(x, w, axes, outputs_first=outputs < inputs)
+    else:
+        y = _slide(x, w, axes, groups)
     order = [result_axes[0], *result_axes[2:], result_axes[1]]
     is_image = tuple(result_axes) == tuple(range(y.ndim))
     return transposed(y.astype(dtype), np.argsort(order), is_image)
@@ -137,18 +150,44 @@ def _slide_one_group(x: Array, w: Array, axes: Sequence[_Axis]) -> Array:
     if len(matrix) == x.shape[-1]:
         return multiply(x)
     patch_size = len(matrix) * math.prod(axis.result_length for axis in axes)
-    if _suits_xla(x) or not _can_make_patches(slices, patch_size):
+    if _suits_xla(x, len(matrix)) or not _can_make_patches(slices, patch_size):
         return _xla_convolution(x, w, axes)
     return lax.collapse(lax.map(multiply, _in_chunks(x, patch_size)), 0, 2)
 
 
-def _correlate(x: Array, w: Array, axes: Sequence[_Axis], groups: int) -> Array:
+def _has_few_pixels(x: Array, w: Array, axes: Sequence[_Axis]) -> bool:
+    """Whether the kernel is large, and the patches of the whole batch are not much larger."""
+    pixels = len(x) * math.prod(axis.result_length for axis in axes)
+    slices = [axis.for_each_kernel_entry() for axis in axes]
+    is_large = w.size >= _LARGE_KERNEL and pixels <= 4 * w.shape[-1]
+    has_gaps = any(axis.input_dilation > 1 for axis in axes)
+    return is_large and not has_gaps and _can_make_patches(slices, w.size // w.shape[-1] * pixels)
+
+
+def _slide_over_few_pixels(x: Array, w: Array, axes: Sequence[_Axis], outputs_first: bool) -> Array:
+    slices = [axis.for_each_kernel_entry() for axis in axes]
+    patches = _patches(_padded(x, axes), slices, first_spatial=1, channels=-1)
+    rows = lax.collapse(patches, 0, patches.ndim - 1)
+    if outputs_first:
+        matrix = lax.optimization_barrier(lax.collapse(jnp.moveaxis(w, -1, 0), 1)).T
+    else:
+        matrix = w.reshape(-1, w.shape[-1])
+    return (rows @ matrix).reshape(*patches.shape[:-1], -1)
+
+
+def _correlate(
+    x: Array, w: Array, axes: Sequence[_Axis], groups: int, outputs_first: bool = False
+) -> Array:
     """Turn `(N, spatial..., G * C)` and `(N, kernel..., G * O)` into `(result..., C, G * O)`."""
     channels, outputs = x.shape[-1] // groups, w.shape[-1] // groups
     results = [axis.result_length for axis in axes]
     slices = [axis.for_each_result() for axis in axes]
-    if math.prod(a.input_dilation for a in axes) > math.prod(a.dilation for a in axes):
-        # The gaps in a dilated kernel are skipped, but those in a dilated input are multiplied.
+    # The gaps in a dilated kernel are skipped, but those in a dilated input are multiplied.
+    input_gaps = math.prod(axis.input_dilation for axis in axes)
+    kernel_gaps = math.prod(axis.dilation for axis in axes)
+    is_large = math.prod(results) * channels * outputs >= _LARGE_KERNEL
+    is_as_cheap = w.size <= x.size and kernel_gaps == math.prod(a.stride for a in axes) == 1
+    if input_gaps > kernel_gaps or (outputs_first and is_large and is_as_cheap):
         y = jnp.flip(_correlate(w, x, [axis.commuted() for axis in axes], groups), range(len(axes)))
         y = y.reshape(-1, outputs, groups, channels).swapaxes(1, 3)
     elif _is_narrow(groups, channels, outputs, slices, _NARROW_TO_CORRELATE):
@@ -166,6 +205,7 @@ def _correlate_one_group(x: Array, w: Array, axes: Sequence[_Axis]) -> Array:
     rows, outputs = math.prod(map(len, slices)) * x.shape[-1], w.shape[-1]
     patch_size = rows * math.prod(w.shape[1:-1])
     xla_is_fast = _XLA_CORRELATES_FAST and _suits_xla(x) and rows > x.shape[-1]
+    xla_is_fast &= x.shape[-1] * outputs < _MANY_CHANNELS
     if xla_is_fast or not _can_make_patches(slices, patch_size):
         y = _xla_convolution(x.swapaxes(0, -1), jnp.moveaxis(w, 0, -2), axes)
         return jnp.moveaxis(y, 0, -2)
@@ -180,8 +220,9 @@ def _correlate_one_group(x: Array, w: Array, axes: Sequence[_Axis]) -> Array:
     return lax.scan(add_samples, jnp.zeros((rows, outputs), x.dtype), chunks)[0]
 
 
-def _suits_xla(x: Array) -> bool:
-    return x.shape[-1] >= _WIDE and x.ndim <= 4 and x.dtype == jnp.float32
+def _suits_xla(x: Array, patch_length: int = 0) -> bool:
+    is_wide = x.shape[-1] >= _WIDE or patch_length >= _LONG_PATCH
+    return is_wide and x.ndim <= 4 and x.dtype == jnp.float32
 
 
 def _xla_convolution(x: Array, w: Array, axes: Sequence[_Axis]) -> Array:
