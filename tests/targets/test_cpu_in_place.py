@@ -77,3 +77,19 @@ def test_a_spread_weight_is_updated_without_a_copy():
         w += ops.collectives.replicated_all_reduce(x.T @ (x @ w))
     hlo = obtain_executable(ir._program, entry(ir, devices=2)).compiled.as_text()
     assert "all-reduce(" in hlo and not re.search(r"64,96\]\S* copy\(", hlo)
+
+
+def test_transfers_at_constant_offsets_share_their_kernels():
+    ir, rows = popxl.Ir(), np.arange(6 * N, dtype=np.float32).reshape(6, N)
+    with ir.main_graph, popxl.in_sequence():
+        buffer = popxl.remote_buffer((N,), popxl.float32, len(rows))
+        for offset, row in enumerate(rows):
+            ops.remote_store(buffer, offset, popxl.variable(row))
+        fetch = graph_of(lambda offset: ops.remote_load(buffer, offset), popxl.constant(0))
+        streams = [store(ops.call(fetch, popxl.constant(offset))[0]) for offset in (5, 3, 4)]
+    with popxl.Session(ir, "cpu") as session:
+        outputs = session.run()
+    assert_array_equal([outputs[stream] for stream in streams], rows[[5, 3, 4]])
+    hlo = obtain_executable(ir._program, entry(ir)).compiled.as_text()
+    kernels = hlo[: hlo.index("ENTRY")]
+    assert "dynamic-update-slice" in kernels and not re.search(r"constant\([34]\)", kernels)

@@ -14,6 +14,7 @@ from popxl.targets.cpu import (
     layouts,
     matmuls,
     narrow_types,
+    offsets,
     options,
     reductions,
 )
@@ -33,7 +34,10 @@ def _joined(
 CPU = Target(
     name="cpu",
     early=(attention_pass(attention.KERNEL),),
-    late=(in_place.fence_partial_updates,),
+    late=(
+        offsets.hide_offsets,
+        in_place.fence_partial_updates,
+    ),
     replacements={
         tables.IN_ORDER: in_place.BARRIER,
         **cached_attention.REPLACEMENTS,
