@@ -4,12 +4,11 @@ Everything works on *keys*: unsigned integers in the order of the values. XLA's 
 floats goes by bit pattern, which splits the NaNs by sign and puts -0.0 below 0.0.
 """
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-_DIGIT_BITS = 11
+_LONGEST_SORTED = 128
 
 
 def keys_of(x: Array) -> Array:
@@ -63,20 +62,17 @@ def _by_sorting(keys: Array, k: int) -> Array:
 
 def key_of_rank(keys: Array, rank: int) -> Array:
     """Return the key that each row would have at position `rank` if it were sorted."""
-    if keys.shape[1] <= 2 << _DIGIT_BITS:
+    if keys.shape[1] <= _LONGEST_SORTED:
         return jnp.sort(keys, stable=False)[:, rank]
-    return jax.vmap(_radix_select, (0, None))(keys, rank)
+    places = 4 * keys.dtype.itemsize
 
+    def add_digit(place: Array, found: Array) -> Array:
+        """Find the next two bits, by counting the keys that lie below each value of them."""
+        shift = (2 * (places - 1 - place)).astype(keys.dtype)
+        bounds = [found + (keys.dtype.type(digit) << shift) for digit in (1, 2, 3)]
+        below = [(keys < bound[:, None]).astype(jnp.uint32) for bound in bounds]
+        # As one reduction, the three counts take a single pass over the keys.
+        counts = lax.reduce(below, [np.uint32(0)] * 3, lambda a, b: [*map(jnp.add, a, b)], [1])
+        return found + (sum((count <= rank).astype(keys.dtype) for count in counts) << shift)
 
-def _radix_select(keys: Array, rank: int | Array) -> Array:
-    """Find the key one digit at a time, by counting the keys that begin with the digits so far."""
-    wide, radix = keys.astype(jnp.promote_types(keys.dtype, jnp.uint32)), 1 << _DIGIT_BITS
-    found = jnp.zeros((), wide.dtype)
-    for shift in reversed(range(0, 8 * keys.dtype.itemsize, _DIGIT_BITS)):
-        # A key that begins otherwise is far above `found`, or wraps. It goes to an extra bin.
-        digits = jnp.minimum((wide - found) >> shift, radix).astype(jnp.int32)
-        counts = jnp.zeros(radix + 1, jnp.uint32).at[digits].add(1, mode="promise_in_bounds")
-        is_below = lax.cumsum(counts) <= rank
-        rank -= counts.sum(dtype=jnp.uint32, where=is_below)
-        found += is_below.sum(dtype=wide.dtype) << shift
-    return found.astype(keys.dtype)
+    return lax.fori_loop(0, places, add_digit, jnp.zeros(len(keys), keys.dtype))
