@@ -10,6 +10,7 @@ import statistics
 import numpy as np
 
 from benchmarks import gpu_rows
+from benchmarks.kernel_rows import KERNEL_ROWS
 from benchmarks.measure import in_fresh_process
 from benchmarks.rows import ROWS
 
@@ -81,7 +82,7 @@ def rows_for_the_gpu(wanted, is_tiny):
 
 
 def main():
-    names = [row.name for row in (*gpu_rows.GPU_ROWS, *ROWS)]
+    names = [row.name for row in (*gpu_rows.GPU_ROWS, *ROWS, *KERNEL_ROWS)]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(names)}; by default, all")
     parser.add_argument("--rounds", type=int, default=3, help="processes for each contender")
@@ -97,7 +98,7 @@ def main():
         f"{os.cpu_count()} cores, float32 matmul at {gflops:.0f} GFLOP/s\n"
     )
     print("| Workload | Median, peak memory | Against | Ratio | Target |\n|---|---|---|---|---|")
-    for row in (*on_the_gpu, *ROWS):
+    for row in (*on_the_gpu, *ROWS, *KERNEL_ROWS):
         if row.name in (args.rows or names):
             print_row(row, args.rounds)
 

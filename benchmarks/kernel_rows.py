@@ -1,0 +1,86 @@
+"""The comparisons that hold the CPU's kernels, and the time to compile large programs."""
+
+from benchmarks.rows import pair
+
+
+def against_dtype(name, title, function, dtype, other, target, **arguments):
+    first, second = ((each, function, arguments | {"dtype": each}) for each in (dtype, other))
+    return pair(name, title, first, second, target)
+
+
+def against_torch(name, title, prefix, target, **arguments):
+    ours, theirs = (f"{prefix}in_{framework}" for framework in ("popxl", "torch"))
+    return pair(
+        name, title, ("popxl", ours, arguments), ("PyTorch eager", theirs, arguments), target
+    )
+
+
+def decoding(dtype, rows=1, transposed=False):
+    name = f"decode-{dtype}" + f"-{rows}" * (rows > 1) + "-transposed" * transposed
+    tokens = "one token" if rows == 1 else f"{rows} tokens at once"
+    title = f"Decoding {tokens}" + ", weights transposed" * transposed
+    arguments = {"rows": rows, "transposed": transposed}
+    return against_dtype(name, title, "kernels.decode", dtype, "float32", 1.0, **arguments)
+
+
+def row_writes(dtype):
+    title = "Writing rows of a large variable"
+    return against_dtype(f"write-{dtype}", title, "kernels.write_rows", dtype, "float16", 1.5)
+
+
+def selection(op, dtype):
+    title = f"`{op}` on a vocabulary, {dtype}"
+    return against_torch(f"{op}-{dtype}", title, "kernels.select_", 3, op=op, dtype=dtype)
+
+
+def model(name, title, target, **arguments):
+    return [
+        against_torch(name, f"{title}, inference", "models.", target, **arguments),
+        against_torch(
+            f"{name}-train", f"{title}, training step", "models.", target, train=True, **arguments
+        ),
+    ]
+
+
+def growth(name, what, function, count):
+    large, small = ((f"{n:,}", function, {"count": n}) for n in (count, count // 10))
+    return pair(name, f"`Session(...)` for many {what}", large, small, 12)
+
+
+KERNEL_ROWS = [
+    decoding("float16"),
+    decoding("bfloat16"),
+    decoding("float16", transposed=True),
+    decoding("bfloat16", transposed=True),
+    decoding("float16", rows=4),
+    *model(
+        "layers-bfloat16", "bfloat16 transformer layers", 1.0, model="transformer", dtype="bfloat16"
+    ),
+    against_dtype(
+        "layers-float16-train",
+        "Transformer layers, training step",
+        "models.in_popxl",
+        "float16",
+        "float32",
+        1.15,
+        model="transformer",
+        train=True,
+    ),
+    *model("resnet", "ResNet-18", 0.9, model="resnet"),
+    *(
+        selection(op, dtype)
+        for op in ("topk", "median", "cumsum", "argmax")
+        for dtype in ("float32", "float16", "bfloat16", "float64")
+    ),
+    against_dtype("matmul-int8", "A square matmul", "kernels.square_matmul", "int8", "float32", 2),
+    row_writes("bfloat16"),
+    row_writes("float8_143"),
+    growth("compile-variables", "variables", "compile_time.variables", 5000),
+    growth("compile-remote", "remote loads and stores", "compile_time.remote_transfers", 800),
+    pair(
+        "compile-constant",
+        "`Session(...)` for a softmax of 4 MB",
+        *((kind, "compile_time.softmax_of", {"kind": kind}) for kind in ("constant", "variable")),
+        4,
+    ),
+]
