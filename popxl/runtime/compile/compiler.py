@@ -20,8 +20,8 @@ from popxl.runtime.devices.workspace import return_free_memory
 from popxl.runtime.stopwatch import shown_if_slow
 from popxl.targets import VENDOR_KERNELS
 
-# A compilation of this length leaves much freed memory behind, which large arrays cannot reuse.
-_LONG_SECONDS = 2
+# Compiling or loading for this long leaves much freed memory, which large arrays cannot reuse.
+_LONG_SECONDS = 1
 
 _log = Logger("session")
 
@@ -57,8 +57,8 @@ def obtain_executable(program: Program, entry: Entry) -> Executable:
         compiled = _compile(entry, will_be_saved=cache is not None)
         if cache:
             _save(cache, compiled)
-        if time.perf_counter() - start > _LONG_SECONDS:
-            return_free_memory()
+    if time.perf_counter() - start > _LONG_SECONDS:
+        return_free_memory()
     return Executable(compiled, cache_hit, time.perf_counter() - start)
 
 

@@ -205,7 +205,7 @@ def opened(
         _refuse(path, "is damaged", [problem for problem in problems if problem[0] is _DAMAGED])
         _refuse(path, "cannot be loaded", problems)
 
-        fills = {
+        fills: dict[Weight, Fill | None] = {
             m.weight: m.fill if m.weight.host.flags.writeable else None for m in matches.values()
         }
         missing = [name for name in by_name if name not in keys]
