@@ -16,6 +16,7 @@ from tests.lowering.helpers import with_cpu_rules
 from tests.ops.rows.windows import conv
 from tests.programs import run
 from tests.transforms.gradients import finite_differences, gradients
+from tests.values.helpers import long
 
 
 def whole_numbers(*shape, dtype=np.float32):
@@ -90,14 +91,15 @@ def test_correlations_in_the_form_for_the_other_jax_versions(form, monkeypatch):
     test_values_and_gradients_are_unchanged(form)
 
 
-@pytest.mark.parametrize("stride", [1, 2])
-@pytest.mark.parametrize("layout", ["OIHW", "HWIO"])
+@pytest.mark.parametrize("stride", [1, long(2)])
+@pytest.mark.parametrize("layout", ["OIHW", long("HWIO")])
 def test_a_large_kernel_on_few_pixels(layout, stride):
     function = convolution((stride, 1), UNEVEN, dimension_numbers=("NCHW", layout, "NCHW"))
     kernel = [{"O": 200, "I": 224, "H": 3, "W": 2}[axis] for axis in layout]
     assert_unchanged(with_gradients(function), whole_numbers(2, 224, 7, 6), whole_numbers(*kernel))
 
 
+@pytest.mark.long
 def test_a_large_window_on_few_channels():
     function = with_gradients(convolution((2, 2), [(3, 3), (3, 3)]))
     assert_unchanged(function, whole_numbers(2, 3, 64, 64), whole_numbers(16, 3, 7, 7))

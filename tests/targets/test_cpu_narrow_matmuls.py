@@ -30,8 +30,8 @@ def exact(x, w, dtype=None):
 @pytest.mark.parametrize(
     ("dtype", "counts"),
     [
-        (np.float16, [1, 5]),
         (BFLOAT16, [1, 3, 70]),
+        long(np.float16, [1, 5]),
         (np.int8, [1, 70]),
         long(np.float16, [2, 40, 70]),
         long(BFLOAT16, [2, 40]),
@@ -83,7 +83,7 @@ def test_infinity_and_nan_reach_only_their_own_columns():
 
 
 @pytest.mark.parametrize("placement", ["folded", long("spread"), long("mixed")])
-@pytest.mark.parametrize("count", [1, long(4), 80])
+@pytest.mark.parametrize("count", [1, long(4), long(80)])
 def test_replicas_with_their_own_matrices_and_with_a_shared_one(placement, count):
     x, w = whole_numbers((4, count, 160), BFLOAT16), whole_numbers((4, 160, 230), BFLOAT16)
     own, shared = run(
@@ -97,7 +97,7 @@ def test_replicas_with_their_own_matrices_and_with_a_shared_one(placement, count
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, long(np.float16)])
-@pytest.mark.parametrize(("count", "replicas"), [(1, 1), (4, 1), long(1, 2), long(4, 2)])
+@pytest.mark.parametrize(("count", "replicas"), [(1, 1), long(4, 1), long(1, 2), long(4, 2)])
 def test_decoding_in_a_loop_makes_no_copy_of_a_weight(dtype, count, replicas):
     def layer(x, up, down):
         return ops.tanh(x @ up) @ down.T

@@ -50,7 +50,7 @@ def in_calls_in_a_loop(table, row, at):
     ops.repeat(graph_of(step, table, row, at), 3, table, row, at)
 
 
-@pytest.mark.parametrize("dtype", [popxl.bfloat16, popxl.float8_143, long(popxl.float8_152)])
+@pytest.mark.parametrize("dtype", [popxl.bfloat16, long(popxl.float8_143), long(popxl.float8_152)])
 @pytest.mark.parametrize("write", [directly, through_views, into_a_slice, in_calls_in_a_loop])
 def test_a_row_of_a_variable_is_written_in_place(dtype, write):
     ir, expected, row = popxl.Ir(), table_of(dtype), table_of(dtype, 1, (1, COLUMNS))

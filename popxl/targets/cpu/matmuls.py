@@ -130,7 +130,7 @@ class _Form(NamedTuple):
         return cls(rows, matrix, stack, sorted(rows.beyond(matrix)), k, n, is_transposed)
 
     @property
-    def count(self) -> int:
+    def height(self) -> int:
         """The number of rows."""
         return math.prod(self.rows.sizes(self.m))
 
@@ -153,8 +153,8 @@ class _Form(NamedTuple):
         """Return the product, given a function of the two operands and `is_transposed`."""
         stack, depth, width = self.matrix.sizes(self.stack), self.depth, self.width
         rows = self.rows.arranged(self.stack + self.m + self.k)
-        rows = rows.reshape(*rows.shape[: len(stack)], self.count, depth)
-        rows = jnp.broadcast_to(rows, (*stack, self.count, depth))
+        rows = rows.reshape(*rows.shape[: len(stack)], self.height, depth)
+        rows = jnp.broadcast_to(rows, (*stack, self.height, depth))
         last_two = (width, depth) if self.is_transposed else (depth, width)
         matrix = self.matrix.arranged(self.matrix_axes).reshape(*stack, *last_two)
         product = multiply(rows, matrix, self.is_transposed)
@@ -174,11 +174,11 @@ def _with_few_rows(lhs: _Named, rhs: _Named, options: dict[str, Any]) -> Array |
     if not (is_in_place and len(form.k) == 1 and form.n):
         return None
     is_large = form.depth * form.width >= _WORTH_STREAMING and form.matrix.array.dtype == np.float32
-    if is_large and form.is_transposed and 1 < form.count <= _SEVERAL:
+    if is_large and form.is_transposed and 1 < form.height <= _SEVERAL:
         return form.multiplied(_streamed)
-    if not 0 < form.count <= _FEW:
+    if not 0 < form.height <= _FEW:
         return None
-    if form.count > 1 and set(form.matrix.axes[:-2]) <= set(form.rows.axes):
+    if form.height > 1 and set(form.matrix.axes[:-2]) <= set(form.rows.axes):
         return None  # For several rows, XLA goes wrong only with a stack that they lack.
 
     def multiply(rows: Array, matrix: Array, is_transposed: bool) -> Array:
@@ -195,16 +195,16 @@ def _of_narrow_types(
     lhs: Operand, rhs: Operand, contracted: Any, batch: Any, dtype: np.dtype
 ) -> Array | None:
     rows, matrix = sorted((plain(lhs), plain(rhs)), key=jnp.size)
-    stored = [x.source if isinstance(x, Decoded) else x for x in (lhs, rhs)]
-    form = _Form.of(*sorted(_named(*stored, contracted, batch), key=lambda x: x.array.size))
+    left, right = (x.source if isinstance(x, Decoded) else x for x in (lhs, rhs))
+    form = _Form.of(*sorted(_named(left, right, contracted, batch), key=lambda x: x.array.size))
     if matrix.dtype == jnp.int8:
         is_exact = dtype.itemsize <= 4 or form.depth <= _EXACT_DEPTH
         fits = rows.dtype == jnp.int8 and dtype.kind == "i" and is_exact
     else:
         fits = matrix.dtype in _HALVES and {rows.dtype, dtype} <= {*_HALVES, np.dtype("float32")}
-    if not fits or form.count * matrix.size < _LARGE or min(form.depth, form.width) < 2:
+    if not fits or form.height * matrix.size < _LARGE or min(form.depth, form.width) < 2:
         return None
-    if not narrow_matmuls.is_bound_by_memory(form.count, form.depth * form.width):
+    if not narrow_matmuls.is_bound_by_memory(form.height, form.depth * form.width):
         # With the operands in this order, the result needs no transpose.
         form = _Form.of(*_named(lhs, rhs, contracted, batch))
         if not narrow_matmuls.is_in_library(rows, matrix) or form.width < 2:

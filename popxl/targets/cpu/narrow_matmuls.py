@@ -72,12 +72,10 @@ def _by_library(rows: Array, matrix: Array, is_transposed: bool) -> Array:
     """
     stack = rows.shape[:-2]
     merged = [size for size in [math.prod(stack)] if size > 1]
-    operands = [x.reshape(*merged, *x.shape[-2:]) for x in (rows, matrix)]
+    lhs, rhs = lax.optimization_barrier([x.reshape(*merged, *x.shape[-2:]) for x in (rows, matrix)])
     first, leading = len(merged), range(len(merged))
     axes = ([first + 1], [first + is_transposed]), (leading, leading)
-    result = lax.dot_general(
-        *lax.optimization_barrier(operands), axes, preferred_element_type=_wide_type(matrix)
-    )
+    result = lax.dot_general(lhs, rhs, axes, preferred_element_type=_wide_type(matrix))
     return lax.optimization_barrier(result).reshape(*stack, *result.shape[-2:])
 
 
