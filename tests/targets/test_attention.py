@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import numpy as np
 import pytest
 
@@ -38,6 +39,11 @@ FUSED = ["blockwise_attention", "blockwise_attention_grad"]
 SMALL = attention.KERNEL._replace(fewest_tokens=16, fewest_scores=0)
 AS_WRITTEN = dataclasses.replace(CPU, early=(), xla_options=attentions.quick_to_compile)
 EAGER = dataclasses.replace(AS_WRITTEN, early=(attention_pass(SMALL),))
+
+
+@pytest.fixture(autouse=True)
+def few_keys_will_do(monkeypatch):
+    monkeypatch.setattr(attention, "_pays", lambda form, depth: True)
 
 
 @pytest.fixture
@@ -316,8 +322,16 @@ def test_what_is_not_recognised_is_left_alone_and_the_log_says_why(
     assert reason in capfd.readouterr().err
 
 
-def test_small_attention_is_left_alone():
-    assert kernels_of(training(causal), *normal(*[(8, 4, 64, 32)] * 3), target=CPU) == []
+@pytest.mark.parametrize("shape", [(8, 4, 64, 32), (64, 128, 8), (4, 512, 256)])
+def test_small_attention_is_left_alone(shape, monkeypatch):
+    monkeypatch.undo()
+    assert kernels_of(training(causal), *normal(*[shape] * 3), target=CPU) == []
+
+
+def test_the_kernels_exponential():
+    x = np.float32([*np.linspace(-87, 0, 100_001), -88, -1e4, -3e38, -np.inf, np.nan])
+    found, expected = jax.jit(attention._exp)(x), np.exp(np.float64(x))
+    np.testing.assert_allclose(found, expected, rtol=2.0**-23, atol=2.0**-126)
 
 
 @long

@@ -147,9 +147,12 @@ class Frame:
         if depth := [run for run in runs if not run.stride]:
             last = self.keys if self.keys in runs else self.queries, *depth
         wanted = [*self.batch, *last]
+        # Axes of size 1 stay, or a reshape would keep this transpose from cancelling the program's.
+        split = [run for axis in axes for run in self.runs_of((axis,)) or [None]]
+        ones = [i for i, run in enumerate(split) if run is None]
         return _Rearrangement(
-            tuple(run.size for run in runs),
-            tuple(runs.index(run) for run in wanted if run in runs),
+            tuple(run.size if run else 1 for run in split),
+            (*ones, *(split.index(run) for run in wanted if run in runs)),
             tuple(run.size if run in runs else 1 for run in wanted),
         )
 

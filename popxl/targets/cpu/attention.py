@@ -29,10 +29,11 @@ from popxl.ssa.ir import primitive
 from popxl.ssa.rewrite import NoMatch
 from popxl.targets.attention.form import Causal, Form, Kernel, Stage
 
+_HEADS, _QUERIES, _KEYS = -3, -2, -1
 _BLOCK = 256  # The most queries, and keys, in a tile.
 _TILE = _BLOCK**2  # The most scores in a tile.
-# In float32, `exp` of anything lower is 0.
-_UNDERFLOW = -104.0
+# The `exp` of anything lower is subnormal in float32, which XLA flushes to 0.
+_UNDERFLOW = -87.4
 
 
 class _Tiling:
@@ -62,9 +63,6 @@ def _even_part(size: int, most: int) -> int:
     return min(-(-size // (16 * parts)) * 16, size)
 
 
-_QUERIES, _KEYS = -2, -1
-
-
 @dataclass(frozen=True)
 class _Tile:
     """One tile. `due` is where it would start, if it did not have to fit within `shape`."""
@@ -76,17 +74,22 @@ class _Tile:
 
     def side(self, position: int) -> Array:
         side = self.sides[position]
-        if side.ndim < len(self.shape):
+        if side.ndim < len(self.shape):  # It is a seed.
             return side
-        return self._read(side, _QUERIES, _KEYS).mT
+        starts, sizes = self._window(side.shape)
+        part = lax.dynamic_slice(side, starts, sizes, allow_negative_indices=False)
+        return part.reshape(sizes[-3:]).mT
 
     def indices(self, axis: int) -> Array:
         axis -= len(self.shape) if axis >= 0 else 0
-        if axis < -3:
+        if axis < _HEADS:
             return self.start(axis)
-        shape = [1, 1, 1]
-        shape[{-3: 0, _KEYS: 1, _QUERIES: 2}[axis]] = self.sizes[axis]
+        shape = [self.sizes[axis] if a == axis else 1 for a in (_HEADS, _KEYS, _QUERIES)]
         return self.start(axis) + lax.iota(np.int32, self.sizes[axis]).reshape(shape)
+
+    def start(self, axis: int) -> Array:
+        """Return where the tile starts along an axis of the scores."""
+        return jnp.minimum(self.due[axis], self.shape[axis] - self.sizes[axis])
 
     def without_overlap(self, x: Array, *axes: int) -> Array:
         """Return `x` with zeros for the scores that an earlier tile along `axes` has covered."""
@@ -95,42 +98,58 @@ class _Tile:
                 x = jnp.where(self.indices(axis) >= self.due[axis], x, 0)
         return x
 
-    def rows(self, x: Array, axis: int) -> Array:
-        """Return this tile's part of `(*batch, tokens, depth)`, whose tokens lie along `axis`."""
-        return self._for_each_head(self._read(x, axis, None))
+    def rows(self, flat: Array, axis: int) -> Array:
+        """Return `(heads, tokens, depth)` from a `_flat` array whose tokens lie along `axis`."""
+        rows = self._stored_rows(flat, axis)
+        return jnp.broadcast_to(rows, (self.sizes[_HEADS], *rows.shape[1:]))
 
-    def columns(self, x: Array, axis: int) -> Array:
-        """Like `rows`, for `(*batch, depth, tokens)`."""
-        return self._for_each_head(self._read(x, None, axis))
+    def with_rows(self, flat: Array, axis: int, rows: Array) -> Array:
+        """Return `flat` with `rows` in place of this tile's part."""
+        starts, sizes = self._window_of_rows(flat, axis)
+        rows = rows.reshape(sizes)
+        return lax.dynamic_update_slice(flat, rows, starts, allow_negative_indices=False)
 
-    def with_rows(self, x: Array, axis: int, rows: Array) -> Array:
-        """Return `x` with `rows` in place of this tile's part."""
-        starts, sizes = self._window(x, axis, None)
-        return lax.dynamic_update_slice(x, rows.reshape(sizes), starts)
+    def plus_rows(self, flat: Array, axis: int, rows: Array) -> Array:
+        """Return `flat` with `rows` added to this tile's part. Heads that share a part all add."""
+        old = self._stored_rows(flat, axis)
+        return self.with_rows(flat, axis, sum(rows, old) if len(old) < len(rows) else old + rows)
 
-    def plus_rows(self, x: Array, axis: int, rows: Array) -> Array:
-        """Return `x` with `rows` added to this tile's part. Heads that share a part all add."""
-        old = self._read(x, axis, None)
-        return self.with_rows(x, axis, sum(rows, old) if len(old) < len(rows) else old + rows)
+    def _window(self, shape: Shape) -> tuple[list[Any], list[int]]:
+        """Return the starts and sizes in an array that broadcasts against the first axes."""
+        starts = [self.start(a) if size > 1 else np.int32(0) for a, size in enumerate(shape)]
+        return starts, [self.sizes[a] if size > 1 else 1 for a, size in enumerate(shape)]
 
-    def start(self, axis: int) -> Array:
-        """Return where the tile starts along an axis of the scores."""
-        return jnp.minimum(self.due[axis], self.shape[axis] - self.sizes[axis])
+    def _window_of_rows(self, flat: Array, axis: int) -> tuple[list[Any], list[int]]:
+        (starts, sizes), depth = self._window(flat.shape[:-1]), flat.shape[-1] // self.shape[axis]
+        return [*starts, self.start(axis) * depth], [*sizes, self.sizes[axis] * depth]
 
-    def _window(self, x: Array, *last_two: int | None) -> tuple[list[Any], list[int]]:
-        axes = [*range(x.ndim - 2), *last_two]
-        window = [
-            (np.int32(0), size) if a is None or size == 1 else (self.start(a), self.sizes[a])
-            for a, size in zip(axes, x.shape, strict=True)
-        ]
-        return [start for start, _ in window], [size for _, size in window]
+    def _stored_rows(self, flat: Array, axis: int) -> Array:
+        starts, sizes = self._window_of_rows(flat, axis)
+        part = lax.dynamic_slice(flat, starts, sizes, allow_negative_indices=False)
+        return part.reshape(sizes[-2], self.sizes[axis], -1)
 
-    def _read(self, x: Array, *last_two: int | None) -> Array:
-        starts, sizes = self._window(x, *last_two)
-        return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False).reshape(sizes[-3:])
 
-    def _for_each_head(self, x: Array) -> Array:
-        return jnp.broadcast_to(x, (self.sizes[-3], *x.shape[1:]))
+def _flat(x: Array) -> Array:
+    """Merge the tokens with the depth. XLA would transpose all of `x` to suit a transposed tile."""
+    return x.astype(np.float32).reshape(*x.shape[:-2], -1)
+
+
+def _exp(x: Array) -> Array:
+    """Return `exp(x)` for `x <= 0`, in half the time of XLA's own and to within a rounding.
+
+    It is `2**n * exp(r)`, where `n` is the whole number nearest to `x / ln 2`.
+    """
+    # Adding 1.5 * 2**23 rounds to a whole number, and leaves it in the lowest bits.
+    biased = lax.bitcast_convert_type(x * math.log2(math.e) + (1.5 * 2**23 + 127), np.int32)
+    n = ((biased & 255) - 127).astype(np.float32)
+    high = 355 / 512  # This much of ln 2 has so few digits that its multiples are exact.
+    r = x - n * high - n * (math.log(2) - high)
+    series = jnp.full_like(r, 1 / math.factorial(7))
+    for k in reversed(range(7)):
+        series = series * r + 1 / math.factorial(k)
+    power = series * lax.bitcast_convert_type(biased << 23, np.float32)
+    # XLA takes all of this to be cheap, and would repeat it for each reader.
+    return lax.optimization_barrier(jnp.where(x < _UNDERFLOW, 0, power))
 
 
 def _staged(stages: Sequence[Stage], tile: _Tile, fences: Fences, x: Array) -> Array:
@@ -242,9 +261,10 @@ def _blockwise_attention(form: Form, *operands: Array) -> tuple[Array, ...]:
     hidden scores.
     """
     (query, key, value), sides = (x.astype(np.float32) for x in operands[:3]), operands[3:]
-    tiling, fences, values = _Tiling(form.shape), Fences.make(), value.mT
+    tiling, fences = _Tiling(form.shape), Fences.make()
     hidden = _highest_hidden_score(form, query, key, value, sides)
     (heads, rows, _), depth = tiling.sizes[-3:], value.shape[-1]
+    query, key, value = map(_flat, (query, key, value))
 
     def strip(number: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
         first = tiling.tile(number, 0, sides)
@@ -254,11 +274,11 @@ def _blockwise_attention(form: Form, *operands: Array) -> tuple[Array, ...]:
             tile, (earlier, sums, mixed) = tiling.tile(number, column, sides), state
             scores = _staged(form.on_scores, tile, fences, tile.rows(key, _KEYS) @ queries)
             maxima = jnp.maximum(earlier, scores.max(1, keepdims=True))
-            powers = tile.without_overlap(jnp.exp(scores - maxima), _KEYS)
+            powers = tile.without_overlap(_exp(scores - maxima), _KEYS)
             weights = _staged(form.on_probabilities, tile, fences, powers)
             decay = jnp.exp(earlier - maxima)
             sums = sums * decay + powers.sum(1, keepdims=True)
-            return maxima, sums, mixed * decay + tile.columns(values, _KEYS) @ weights
+            return maxima, sums, mixed * decay + tile.rows(value, _KEYS).mT @ weights
 
         # The maxima start finite, so that a tile whose scores are all -inf adds zeros.
         lowest = jnp.full((heads, 1, rows), np.finfo(np.float32).min)
@@ -272,9 +292,14 @@ def _blockwise_attention(form: Form, *operands: Array) -> tuple[Array, ...]:
             first.with_rows(x, _QUERIES, part.mT) for x, part in zip(results, parts, strict=True)
         )
 
-    empty = tuple(jnp.zeros((*form.shape[:-1], size), np.float32) for size in (depth, 2))
+    empty = tuple(_flat(jnp.zeros((*form.shape[:-1], size))) for size in (depth, 2))
     result, statistics = lax.fori_loop(0, tiling.strips, strip, empty)
-    return result.astype(form.dtype._native), result, statistics, hidden
+    return (
+        result.reshape(*form.shape[:-1], depth).astype(form.dtype._native),
+        result,
+        statistics,
+        hidden,
+    )
 
 
 @primitive
@@ -282,8 +307,8 @@ def _blockwise_attention(form: Form, *operands: Array) -> tuple[Array, ...]:
 def _blockwise_attention_grad(
     form: Form, grad: Array, result: Array, statistics: Array, hidden: Array, *operands: Array
 ) -> tuple[Array, ...]:
-    grad, query, key, value = (x.astype(np.float32) for x in (grad, *operands[:3]))
-    tiling, fences, keys, sides = _Tiling(form.shape), Fences.make(), key.mT, operands[3:]
+    grad, query, key, value = map(_flat, (grad, *operands[:3]))
+    tiling, fences, sides = _Tiling(form.shape), Fences.make(), operands[3:]
 
     def strip(number: Array, grads: tuple[Array, ...]) -> tuple[Array, ...]:
         first = tiling.tile(number, 0, sides)
@@ -300,12 +325,12 @@ def _blockwise_attention_grad(
             on_scores = functools.partial(_staged, form.on_scores, tile, fences)
             on_powers = functools.partial(_staged, form.on_probabilities, tile, fences)
             scores, to_products = jax.vjp(on_scores, tile.rows(key, _KEYS) @ q_t)
-            powers = tile.without_overlap(jnp.exp(scores - maxima), _QUERIES, _KEYS)
+            powers = tile.without_overlap(_exp(scores - maxima), _QUERIES, _KEYS)
             weights, to_powers = jax.vjp(on_powers, powers)
             (d_powers,) = to_powers(tile.rows(value, _KEYS) @ g_t)
             (d_products,) = to_products(powers * (d_powers - means))
             return (
-                dq_t + tile.columns(keys, _KEYS) @ d_products,
+                dq_t + tile.rows(key, _KEYS).mT @ d_products,
                 tile.plus_rows(dk, _KEYS, d_products @ q),
                 tile.plus_rows(dv, _KEYS, weights @ g),
             )
@@ -315,13 +340,22 @@ def _blockwise_attention_grad(
         return first.plus_rows(grads[0], _QUERIES, dq_t.mT), dk, dv
 
     grads = lax.fori_loop(0, tiling.strips, strip, tuple(map(jnp.zeros_like, (query, key, value))))
-    return tuple(g.astype(x.dtype) for g, x in zip(grads, operands, strict=False))
+    return tuple(g.reshape(x.shape).astype(x.dtype) for g, x in zip(grads, operands, strict=False))
+
+
+def _pays(form: Form, depth: int) -> bool:
+    """Whether storing the scores would cost more than computing them twice, as measured."""
+    return form.shape[_KEYS] >= max(512, depth * (4 if _causal(form) else 8))
 
 
 def _prepare(form: Form, operands: Sequence[Spec], has_gradient: bool) -> list[Spec]:
-    if form.shape[_KEYS] < 2 * max(spec.shape[-1] for spec in operands[:3]):
-        raise NoMatch("its heads are so deep that computing the scores twice would be slower")
-    shapes = [(*form.shape[:-1], size) for size in (operands[2].shape[-1], 2)]
+    *batch, queries, keys = form.shape
+    depth = max(spec.shape[-1] for spec in operands[:3])
+    if not all(math.prod(spec.shape) for spec in operands[:3]):
+        raise NoMatch("its heads are empty")
+    if not _pays(form, depth):
+        raise NoMatch(f"with {keys} keys of depth {depth}, storing the scores is as fast")
+    shapes = [(*batch, queries * size) for size in (operands[2].shape[-1], 2)]
     return [Spec(shape, dtypes.float32) for shape in (*shapes, ())]
 
 
