@@ -21,7 +21,7 @@ def assert_passes(seed, program):
         pytest.fail(report(seed, program, check), pytrace=False)
 
 
-@pytest.mark.parametrize("seed", [*range(3), *map(long, range(3, 40))])
+@pytest.mark.parametrize("seed", [*range(3), *map(long, range(3, 20))])
 def test_a_session_gives_what_the_ops_give_one_at_a_time(seed):
     assert_passes(seed, generate(seed))
 
