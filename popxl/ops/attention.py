@@ -78,7 +78,7 @@ def _attention(
     if mask is not None:
         scores = jnp.where(mask, scores, -math.inf) if mask.dtype == bool else scores + mask
     if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -math.inf)
+        scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], 0, bool), scores, -math.inf)
     # The maximum is finite even if a query sees no key. Its powers, and so its result, are then 0.
     lowest = jnp.finfo(scores.dtype).min
     powers = jnp.exp(scores - lax.stop_gradient(scores).max(-1, keepdims=True, initial=lowest))

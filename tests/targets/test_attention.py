@@ -342,3 +342,20 @@ def test_temporaries_are_linear_in_the_length():
     short, longer = temporaries(2048), temporaries(4096)
     assert longer <= 0.25 * 2 * 4096**2 * 4
     assert longer <= 2.1 * short
+
+
+@long
+@pytest.mark.parametrize("dtype", [popxl.float32, popxl.float16, popxl.bfloat16])
+def test_decoding_a_token_does_not_copy_the_cache(dtype):
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        query, row = (popxl.variable(np.ones((heads, 1, 64)), dtype) for heads in (9, 3))
+        position = popxl.variable(900)
+        caches = [popxl.variable(np.ones((3, 4096, 64)), dtype) for _ in range(2)]
+        key, value = (ops.dynamic_update_(t, position, row, [1], [1], True) for t in caches)
+        store(
+            ops.attention(
+                query, key, value, ops.less_equal(popxl.constant(np.arange(4096)), position)
+            )
+        )
+    assert scratch_bytes(ir) < key.nelms

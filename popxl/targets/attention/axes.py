@@ -53,7 +53,7 @@ def reshaped(axes: Axes, shape: Shape) -> Axes:
         if runs and runs[-1].stride == run.size * run.stride:
             run = Run(runs.pop().size * run.size, run.stride)
         runs.append(run)
-    result = []
+    result: list[tuple[Run, ...]] = []
     for size in reversed(shape):
         axis: list[Run] = []
         while size > 1:
@@ -148,7 +148,9 @@ class Frame:
             last = self.keys if self.keys in runs else self.queries, *depth
         wanted = [*self.batch, *last]
         # Axes of size 1 stay, or a reshape would keep this transpose from cancelling the program's.
-        split = [run for axis in axes for run in self.runs_of((axis,)) or [None]]
+        split: list[Run | None] = []
+        for axis in axes:
+            split += self.runs_of((axis,)) or (None,)
         ones = [i for i, run in enumerate(split) if run is None]
         return _Rearrangement(
             tuple(run.size if run else 1 for run in split),

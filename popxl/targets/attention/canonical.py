@@ -63,7 +63,9 @@ def of_chain(chain: Chain, constants: Constants) -> Attention:
         raise NoMatch("it is not all in float32, float16 or bfloat16")
 
     # Each link is paired with the axes of its result.
-    axes, on_scores, on_probabilities = row_major(chain.scores), [], []
+    on_scores: list[tuple[Link, Axes]] = []
+    on_probabilities: list[tuple[Link, Axes]] = []
+    axes = row_major(chain.scores)
     for link in reversed(before):
         on_scores.insert(0, (link, axes))
         axes = _moved(link, axes, backward=True)
@@ -282,7 +284,7 @@ class _Stages:
         mask = self._frame.array(data, side.axes)
         visible = is_visible(mask)
         offset = int(visible[..., 0, :].sum(-1).min()) - 1
-        triangle = np.tri(*mask.shape[-2:], offset, dtype=bool)
+        triangle = np.tri(mask.shape[-2], mask.shape[-1], offset, dtype=bool)
         if offset < 0 or triangle.all() or (visible != triangle).any():
             return None
         return offset, mask[~visible]

@@ -66,7 +66,7 @@ class Constants:
 
     def _evaluate(self, temp: Temp, depth: int) -> np.ndarray | None:
         if sources := self._sources.get(temp):
-            first, *others = (source and self.of(source, depth) for source in sources)
+            first, *others = (self.of(source, depth) if source else None for source in sources)
             return first if all(_are_equal(first, other) for other in others) else None
         step = self._producers.get(temp)
         if step is not None and step.op is CONSTANT:

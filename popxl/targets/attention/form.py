@@ -117,7 +117,7 @@ class Dropout:
             (tile.indices(axis).astype(np.uint64) * np.uint64(stride))
             for axis, stride in enumerate(self.strides)
         )
-        return dropped(x, random_bits_at(tile.side(self.seed), places), self.p)
+        return dropped(x, random_bits_at(tile.side(self.seed), jnp.asarray(places)), self.p)
 
 
 Stage = Scale | Combine | Select | Causal | Round | Tanh | Dropout

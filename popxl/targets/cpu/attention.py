@@ -200,7 +200,7 @@ def _highest_hidden_score(
         return jnp.float32(np.nan)
     squares = [_reduced(lax.add, jnp.square(x), 0, [x.ndim - 1]) for x in (query, key)]
     largest = math.prod(jnp.sqrt(_reduced(lax.max, x, 0)) for x in squares)
-    bounds = largest * np.float32([-1.01, 1.01])
+    bounds = largest * jnp.array([-1.01, 1.01], np.float32)
     for stage in form.on_scores:
         if stage is causal:
             ends = causal.hidden(bounds)
@@ -234,7 +234,7 @@ def _along_strip(
         column, state = carry
         return (column < count) & ((column * tiling.sizes[_KEYS] <= last_key) | could_count(state))
 
-    return lax.while_loop(is_due, lambda c: (c[0] + 1, visit(*c)), (np.int32(0), state))[1]
+    return lax.while_loop(is_due, lambda c: (c[0] + 1, visit(*c)), (jnp.int32(0), state))[1]
 
 
 def _is_near(hidden: Array, maxima: Array) -> Array:
@@ -266,7 +266,7 @@ def _blockwise_attention(form: Form, *operands: Array) -> tuple[Array, ...]:
     (heads, rows, _), depth = tiling.sizes[-3:], value.shape[-1]
     query, key, value = map(_flat, (query, key, value))
 
-    def strip(number: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
+    def strip(number: Array, results: tuple[Array, ...]) -> tuple[Array, ...]:
         first = tiling.tile(number, 0, sides)
         queries = first.rows(query, _QUERIES).mT
 

@@ -14,6 +14,7 @@ from jax import Array, lax
 from popxl.ops._shared.precision import widened
 from popxl.ops.attention import _attention, _product
 from popxl.ssa.ir import AnyOp
+from popxl.targets.cpu.narrow_types import as_bits
 
 # For a few queries a block is little work, so it is longer, to make up for the loop.
 _BLOCK, _LONG_BLOCK, _FEW_QUERIES = 128, 256, 16
@@ -35,6 +36,8 @@ def _by_blocks(
 ) -> Array:
     keys, rows = key.shape[-2], widened(query)
     needed = jnp.where(mask, lax.iota(np.int32, keys) + 1, 0).max()
+    # XLA would widen a whole cache of bfloat16 to slice it, so its bits are sliced instead.
+    key, value = as_bits(key), as_bits(value)
 
     def visit(number: Array, state: _State) -> _State:
         # The last block may overlap the one before, and then leaves out what they share.
@@ -45,12 +48,16 @@ def _by_blocks(
             return lax.dynamic_slice_in_dim(x, start, block, axis, allow_negative_indices=False)
 
         earlier, total, mixed = state
-        scores = _product(rows, part(key, -2), contracted=-1) * scale
+        scores = _product(rows, part(key, -2).view(query.dtype), contracted=-1) * scale
         scores = jnp.where(part(mask, -1) & is_new, scores, -math.inf)
         highest = jnp.maximum(earlier, scores.max(-1, keepdims=True))
         powers, decay = jnp.exp(scores - highest), jnp.exp(earlier - highest)
         total = total * decay + powers.sum(-1, keepdims=True)
-        return highest, total, mixed * decay + _product(powers, part(value, -2), contracted=-2)
+        return (
+            highest,
+            total,
+            mixed * decay + _product(powers, part(value, -2).view(query.dtype), contracted=-2),
+        )
 
     # The maximum starts finite, so that a block which a query cannot see adds zeros.
     lowest = jnp.full((*rows.shape[:-1], 1), jnp.finfo(rows.dtype).min, rows.dtype)

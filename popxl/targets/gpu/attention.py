@@ -122,8 +122,11 @@ def _attend(form: Form, sides: Sequence[Array], query: Array, key: Array, value:
         # A row that is replaced wholly has equal scores, and so it must after a bias is added.
         is_kept = (sides[masks[0].side] == masks[0].keeps).any(-1, keepdims=True)
         query = jnp.where(is_kept, query, 0)
+    query, key, value = (heads.merged(x).swapaxes(1, 2) for x in (query, key, value))
     result = jax.nn.dot_product_attention(
-        *(heads.merged(x).swapaxes(1, 2) for x in (query, key, value)),
+        query,
+        key,
+        value,
         bias,
         scale=_scale(form.on_scores),
         is_causal=implicit is not None,
