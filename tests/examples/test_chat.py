@@ -291,6 +291,7 @@ def test_the_script_answers_without_torch(plain, tmp_path):
     assert done.stdout.decode() == expected_answers(plain, ["A"])[0][1] + "\n", done.stderr
 
 
+@pytest.mark.long
 @pytest.mark.skipif(os.environ.get("POPXL_TEST_CHAT") != "1", reason="downloads 270 MB")
 @pytest.mark.parametrize("replicas", [1, 3])
 def test_the_real_model_gives_the_tokens_of_transformers(replicas):
