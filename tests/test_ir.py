@@ -28,6 +28,7 @@ def test_identity():
         _ = ir == None  # noqa: E711
 
 
+@pytest.mark.long
 def test_a_graph_keeps_its_ir_alive_and_nothing_else_does():
     with popxl.Ir().main_graph as main, popxl.in_sequence():
         gc.collect()

@@ -63,6 +63,7 @@ def edges():
     }
 
 
+@pytest.mark.long
 def test_each_layer_imports_only_those_before_it(edges):
     def is_upwards(file, name):
         package, part, *_ = *name.split("."), "__init__"

@@ -98,6 +98,7 @@ def test_the_unreplicated_run_is_gradient_descent_with_momentum():
         assert_allclose(actual, expected, atol=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize(
     "split",

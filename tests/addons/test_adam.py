@@ -52,6 +52,7 @@ def test_first_step_is_exact_although_the_moment_is_stored_as_float16(weight_dec
     np.testing.assert_allclose(v, 0.001 * np.float64(grad) ** 2, rtol=2e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("as_tensors", "clip_to"), [(True, 2), pytest.param(False, 1000, marks=pytest.mark.long)]
 )
@@ -85,6 +86,7 @@ def test_float16_weights_are_rounded_once_and_bias_correction_can_be_left_out():
     np.testing.assert_allclose(run(build, weight, grad), expected, rtol=2**-11, atol=2**-24)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("stochastic", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_steps_too_small_for_float16_survive_only_stochastic_rounding(stochastic):
     def build(var, g):
@@ -98,6 +100,7 @@ def test_steps_too_small_for_float16_survive_only_stochastic_rounding(stochastic
     assert 1 - first.mean(dtype=float) == pytest.approx(1e-4 * stochastic, rel=0.05)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("shards", [2, pytest.param(1, marks=pytest.mark.long)])
 def test_moments_of_a_shard_are_shards(shards):
     grad = np.float32(normal(*SHAPE, seed=1))

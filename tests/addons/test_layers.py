@@ -74,6 +74,7 @@ ROWS = {
 QUICK = ("Linear", "LayerNorm")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", [np.float16, pytest.param(np.float32, marks=pytest.mark.long)])
 @pytest.mark.parametrize(
     "row", [pytest.param(row, marks=() if row in QUICK else pytest.mark.long) for row in ROWS]
@@ -146,6 +147,7 @@ def test_distributed_norm_gives_each_member_weights_of_its_own(stride):
     assert_rounds_to(np.concatenate(y[members], 1), expected, np.float32)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("dtype", "dim"), [(np.float16, -1), pytest.param(np.float32, 0, marks=pytest.mark.long)]
 )
@@ -177,6 +179,7 @@ def in_float8(array, metric, is_gradient=False):
     return (as_torch(array) * factor).to(target).double() / factor
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("metric", "dtype", "size"),
     [

@@ -95,6 +95,7 @@ ROWS = [
 ]
 
 
+@pytest.mark.long
 def test_values_and_gradients():
     check(ROWS, [np.float16])
 

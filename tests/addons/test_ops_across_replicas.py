@@ -152,6 +152,7 @@ def all_rows(groups):
     return [*collective_rows(groups), *(loss_row(groups, *how) for how in losses), norm_row(groups)]
 
 
+@pytest.mark.long
 def test_values_and_gradients():
     check(all_rows(GROUPINGS["strided"]), [np.float16], REPLICAS, "mixed")
 

@@ -2,6 +2,8 @@ import inspect
 import subprocess
 import sys
 
+import pytest
+
 import popxl_addons as addons
 
 IMPORT = """
@@ -21,6 +23,7 @@ for name in "rts dot_tree named_replica_grouping array_munging remote transforms
 """
 
 
+@pytest.mark.long
 def test_importing_starts_nothing_and_needs_no_optional_package():
     done = subprocess.run(
         [sys.executable, "-c", IMPORT], capture_output=True, text=True, timeout=90

@@ -43,6 +43,7 @@ def test_amax_scale_is_the_largest_that_fits(dtype):
         ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("dtype", "size"),
     [

@@ -48,6 +48,7 @@ def test_buffers_that_cannot_be_made_and_shards_taken_as_they_are():
         assert (buffer.tensor_shape, buffer.meta_shape) == ((4,), (4,))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("io", [False, True])
 def test_sharded_variables_are_loaded_gathered_reduced_and_stored(io):
     ir = popxl.Ir(4)

@@ -95,6 +95,7 @@ def test_a_recomputed_gradient_serves_a_caller_and_infos_can_be_remapped():
     np.testing.assert_allclose(run(build, XS[0]), derivatives(XS[0]), 1e-5)
 
 
+@pytest.mark.long
 def test_a_serialised_graph_follows_its_handles_seeds_and_references():
     def step(x, seed, total: popxl.TensorByRef, scale):
         total += x

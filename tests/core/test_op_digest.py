@@ -80,6 +80,7 @@ def test_an_edited_op_is_compiled_again(tmp_path, monkeypatch):
         assert len(list(tmp_path.iterdir())) == files
 
 
+@pytest.mark.long
 def test_the_keys_are_equal_in_another_process():
     keys = "[key_of(op_from(source, 2)) for source in SOURCES.values()]"
     script = f"from tests.core.test_op_digest import *; print({keys})"

@@ -45,6 +45,7 @@ def ones_but(value, dtype=np.float32):
     return array
 
 
+@pytest.mark.long
 def test_the_first_op_is_named_with_its_line_and_scope():
     def build(x):
         with popxl.name_scope("block"), popxl.name_scope("norm"):
@@ -82,6 +83,7 @@ def test_float8_overflows_to_nan():
     assert "made a NaN" in fault(build, ones_but(1000))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", [long(np.float32), np.float16])
 def test_a_mask_is_no_fault_in_either_direction(dtype):
     mask = np.triu(np.full((64, 64), -INF, dtype), 1)
@@ -102,12 +104,14 @@ def test_a_mask_is_no_fault_in_either_direction(dtype):
     assert np.isfinite(dx).all()
 
 
+@pytest.mark.long
 def test_a_mask_hides_no_overflow_beside_it_and_may_not_cover_a_whole_row():
     mask = np.float16([-INF, 6e4])
     assert fault(lambda x: x + popxl.constant(mask), np.float16([1, 6e4])).startswith("`add`")
     assert fault(lambda x: ops.softmax(x, 0), mask[:1]).startswith("`softmax`")
 
 
+@pytest.mark.long
 def test_an_infinity_that_an_op_spells_out_is_no_fault_and_nor_is_a_nan_from_the_host():
     @popxl.custom_op
     def scaled_and_masked(x):
@@ -165,6 +169,7 @@ def test_the_trail_leads_through_loops_and_calls_to_the_replica_that_failed_firs
     assert loops[1].startswith(f"  in iteration 2 of `repeat` at {lines['outer']}")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("placement", FOLDED_AND_LONG)
 def test_a_loop_on_a_condition_is_checked_until_each_replica_leaves_it(placement):
     ir, stream, _ = counting_down(checked(4))
@@ -203,6 +208,7 @@ def test_a_collective_answers_for_the_operands_of_its_group(collective, placemen
             session.run({stream: np.float16([[1, 4e4], [1, 4e4]])})
 
 
+@pytest.mark.long
 def test_a_gradient_is_checked_if_it_is_used_and_has_the_line_of_its_op():
     def power(x, exponent):
         with popxl.name_scope("power"):

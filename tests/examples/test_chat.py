@@ -108,6 +108,7 @@ BIASED = {"attention_bias": True, "mlp_bias": True, "num_hidden_layers": 2}
 LINEAR = {"rope_type": "linear", "rope_theta": 100.0, "factor": 3.0}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("replicas", "placement", "changes"),
     [
@@ -193,6 +194,7 @@ def test_a_character_is_shown_only_once_it_is_whole(plain):
     assert [*filter(None, chat.Conversation(template, generator, 99).answer("?"))] == [*"a€b"]
 
 
+@pytest.mark.long
 def test_top_p_draws_from_the_nucleus_in_proportion():
     probabilities, draws = np.array([0.15, 0.4, 0.06, 0.3, 0.09]), 3000
     nuclei = {0.8: [1, 1, 0, 1, 0], 1: [1] * 5, 1e-9: [0, 1, 0, 0, 0]}

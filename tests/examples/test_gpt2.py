@@ -76,6 +76,7 @@ def edited(folder, copy, file="config.json", **changes):
     return copy
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("replicas", "placement", "model"), [(2, "spread", "one_layer"), (4, "folded", "two_layers")]
 )
@@ -89,6 +90,7 @@ def test_tokens_equal_those_of_transformers(replicas, placement, model, request,
     assert decoded_tokens(folder, PROMPT, count, replicas) == expected
 
 
+@pytest.mark.long
 def test_one_replica_decodes_up_to_the_end_of_the_text(one_layer, tmp_path):
     whole = expected_tokens(one_layer, "A", 8)
     end = next(token for token in whole if token != whole[0])
@@ -99,6 +101,7 @@ def test_one_replica_decodes_up_to_the_end_of_the_text(one_layer, tmp_path):
     assert decoded_tokens(folder, "A", 8) == expected
 
 
+@pytest.mark.long
 def test_the_continuation_is_printed(one_layer, capsys):
     gpt2.main(["--model", str(one_layer), "--prompt", PROMPT, "--tokens", "1"])
     printed = capsys.readouterr().out
@@ -139,6 +142,7 @@ def test_a_saved_tokenizer_does_not_truncate(one_layer, tmp_path):
     assert len(gpt2.Pretrained.load(folder).tokenizer.encode("abcdef")) == 6
 
 
+@pytest.mark.long
 def test_a_script_shows_an_error_without_a_traceback(tmp_path):
     command = [sys.executable, EXAMPLES / "gpt2.py", "--prompt", "A", "--model", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -174,6 +178,7 @@ def trained_in_torch(command):
     return model, optimizer, losses
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("data", "tensor", "accumulation"), [(2, 2, 2), (1, 1, 1)])
 def test_training_follows_pytorch(command, tmp_path, capsys, data, tensor, accumulation):
     command += [f"--data-parallel={data}", f"--tensor-parallel={tensor}"]
@@ -192,6 +197,7 @@ def test_training_follows_pytorch(command, tmp_path, capsys, data, tensor, accum
         np.testing.assert_allclose(checkpoint[f"{name}.m"], moment, atol=1e-5)
 
 
+@pytest.mark.long
 def test_an_interrupted_run_resumes_to_the_same_losses(command, capsys, monkeypatch, tmp_path):
     draw_batch = finetune.draw_batch
 

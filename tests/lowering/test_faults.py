@@ -110,6 +110,7 @@ def test_the_first_fault_of_a_run_is_the_one_raised():
         session.run({offsets: np.int32(2)})
 
 
+@pytest.mark.long
 def test_a_constant_offset_out_of_range_is_raised_only_where_it_would_run():
     def session_that_repeats(count):
         ir = popxl.Ir()
@@ -126,6 +127,7 @@ def test_a_constant_offset_out_of_range_is_raised_only_where_it_would_run():
         session.run()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize(
     ("collective", "assignment", "expected"),

@@ -80,6 +80,7 @@ def training(reduced_gradient, dtype=np.float32):
     return ir, w
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "reduced_gradient",
     [

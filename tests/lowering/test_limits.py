@@ -46,6 +46,7 @@ def nested(site, depth, x):
     return site(graph, x)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("site", "placement"), [(in_a_call, "spread"), (in_a_branch, "folded")])
 def test_graphs_nest_up_to_the_limit(site, placement):
     data = np.array([1, 2], np.int32)
@@ -53,6 +54,7 @@ def test_graphs_nest_up_to_the_limit(site, placement):
     assert_array_equal(result, [4, 4])
 
 
+@pytest.mark.long
 def test_loops_nested_up_to_the_limit_compile():
     ir = popxl.Ir()
     with ir.main_graph:
@@ -154,6 +156,7 @@ def test_ten_times_the_chain_takes_about_ten_times_the_work(build):
     assert calls_to_lower(chain(build, 500)) < 11 * calls_to_lower(chain(build, 50))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("build", [chain_of_views, chain_of_writers])
 def test_a_very_long_chain_hits_no_recursion_limit(build):
     assert len(lowered(chain(build, 20_000)).function.steps[-1].functions[0].steps) >= 20_000

@@ -24,6 +24,7 @@ def floats(*data):
     return popxl.constant(np.array(data, np.float32))
 
 
+@pytest.mark.long
 def test_every_writer_returns_a_new_handle_to_its_targets_storage():
     def load_over(t):
         buffer = popxl.remote_buffer(t.shape, t.dtype)
@@ -81,6 +82,7 @@ def test_views_see_a_later_write_and_copies_do_not():
     assert set(copies) == {0}
 
 
+@pytest.mark.long
 def test_a_write_reaches_the_root_through_views_of_views():
     def build(x):
         ops.add_(ops.slice_(x.transpose_().flatten_(), 0, 2), popxl.constant(10))

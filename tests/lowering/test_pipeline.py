@@ -87,6 +87,7 @@ def test_a_rewrite_that_loses_its_footing_warns_once(owner, name, rewrite, monke
     fallback.switched_off.remove(rewrite)
 
 
+@pytest.mark.long
 def test_popxl_does_not_depend_on_the_names_of_jax_primitives():
     script = """
 import jax.lax
@@ -100,6 +101,7 @@ print(run(lambda x: x @ x.T + 1, np.ones((1, 3), np.float32)))
     assert (result.stdout, result.stderr) == ("[[4.]]\n", "")
 
 
+@pytest.mark.long
 def test_an_option_that_is_set_after_the_session_is_made_has_no_effect():
     ir = popxl.Ir()
     with ir.main_graph:

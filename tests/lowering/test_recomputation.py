@@ -49,6 +49,7 @@ def test_the_first_run_may_be_of_another_graph_that_does_the_same():
     assert barriers(ir) == 3
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "placement", [PLACEMENTS[1], pytest.param(PLACEMENTS[2], marks=pytest.mark.long)]
 )

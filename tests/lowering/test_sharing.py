@@ -91,6 +91,7 @@ def test_a_float16_mean_does_not_overflow_because_its_sum_joined_the_product(by_
         assert_array_equal(session.run()[stream], np.full((8, 160, 160), 128 * 16 * 16))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("placement", ["folded", "mixed"])
 def test_groupings_that_no_one_split_suits_still_give_their_members(placement):
     ir, values = popxl.Ir(12), np.arange(12, dtype=np.int32) ** 2

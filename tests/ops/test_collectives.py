@@ -91,6 +91,7 @@ def sharded_slice(data):
     return data, replica_sharded_slice, lambda xs, i: piece(xs[i], len(xs), i)
 
 
+@pytest.mark.long
 @each_placement
 @pytest.mark.parametrize("grouping", GROUPINGS)
 def test_every_collective_over_every_kind_of_grouping(placement, grouping):
@@ -119,6 +120,7 @@ def test_every_collective_over_every_kind_of_grouping(placement, grouping):
     check(placement, grouping, cases)
 
 
+@pytest.mark.long
 @each_placement
 def test_reductions_keep_every_dtype(placement):
     cases = [all_reduce(numbers(2) > 0, op) for op in ("add", "mul", "min", "max", "square_add")]

@@ -105,6 +105,7 @@ def test_site_info():
         site.set_parent_input_modified(x)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_only_the_branch_that_runs_writes_what_it_takes_by_reference(placement):
     def bump(by_value, t: popxl.TensorByRef):

@@ -55,6 +55,7 @@ def test_keywords_are_static_and_results_keep_their_structure():
     assert (leaky.__name__, leaky.__doc__) == ("leaky", "A leaky ReLU.")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("dtype", "index"), [(np.float32, np.int32), (np.float64, np.int64)])
 def test_jax_is_in_64_bit_mode_only_if_an_operand_is(dtype, index):
     def fn(x):
@@ -71,6 +72,7 @@ def test_jax_is_in_64_bit_mode_only_if_an_operand_is(dtype, index):
         np.testing.assert_allclose(result, value, rtol=4 * np.finfo(dtype).eps)
 
 
+@pytest.mark.long
 def test_an_op_can_be_a_graph_function_and_keeps_its_defaults():
     seed = jax.random.key(1)
     op = popxl.custom_op(lambda x, key=seed: x * jax.random.normal(key, x.shape))
@@ -218,6 +220,7 @@ print(run(op, np.float32([[4, 2], [2, 10]])).tolist())
 """
 
 
+@pytest.mark.long
 def test_a_lapack_op_runs_from_the_cache_in_a_new_process(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("POPXL_CACHE_DIR", str(tmp_path))
     exec(CHOLESKY, {})

@@ -60,6 +60,7 @@ def test_gradients_of_all_the_pieces_of_a_split():
     assert gradients(function, np.ones(4, np.float32)) == [[2, 0, 0, 3]]
 
 
+@pytest.mark.long
 def test_integers_are_differentiated_like_floats():
     def function(a, b):
         terms = [
@@ -154,6 +155,7 @@ def test_a_float8_scale_out_of_range_fails_the_run(build):
         run(build, np.zeros(2, popxl.float8_143.as_numpy()), np.int32(32))
 
 
+@pytest.mark.long
 def test_products_summed_over_folded_replicas():
     generator = np.random.default_rng(0)
     shapes = [(3,), (2, 3), (2, 1, 2, 3), (3,), (3, 4), (2, 3, 4)]

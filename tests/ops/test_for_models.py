@@ -15,6 +15,7 @@ from tests.values.helpers import gradients, gradients_of
 SEED = np.uint32([1, 2])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_replicas_know_their_index_and_write_their_own_positions(placement):
     def build(cache, new):
@@ -27,6 +28,7 @@ def test_replicas_know_their_index_and_write_their_own_positions(placement):
     assert_array_equal(run(build, *arrays, replicas=4, placement=placement), expected)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", [np.float32, BFLOAT16])
 def test_a_cache_is_written_row_by_row_without_a_copy(dtype):
     def step(x, positions, cache: popxl.TensorByRef):

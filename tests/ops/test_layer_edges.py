@@ -53,6 +53,7 @@ def test_update_longer_than_its_axis_keeps_the_last_elements():
     np.testing.assert_array_equal(actual, [4, 2, 3])
 
 
+@pytest.mark.long
 def test_each_folded_replica_uses_its_own_indices():
     t, values, indices = sample((2, 4, 3)), sample((2, 3, 3)), sample((2, 3, 3), np.int32, -1, 4)
     starts = np.array([3, 0], np.int32)
@@ -132,6 +133,7 @@ def test_reductions_map_to_their_popart_names():
     assert names == {"mean": "Mean", "sum": "Sum", "none": "NoReduction"}
 
 
+@pytest.mark.long
 def test_the_loss_with_its_gradient_takes_labels_of_any_shape():
     probs = np.random.default_rng(0).dirichlet(np.ones(4), 6).astype(np.float32)
     labels, scales = np.int32([[0, 3, 1], [2, 2, 0]]), np.float32([[1, 2, 3], [4, 5, 6]])

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import popxl
 from popxl import ops
@@ -45,6 +46,7 @@ LAYOUTS = [
 ]
 
 
+@pytest.mark.long
 def test_layouts(capfd):
     def build(*tensors):
         for t, (_, options, _) in zip(tensors, LAYOUTS, strict=True):

@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import pytest
 
 import popxl
 from popxl import ops
@@ -14,6 +15,7 @@ COUNT = 100_000
 BOUND = 5 / COUNT**0.5
 
 
+@pytest.mark.long
 def test_distributions():
     def build(seed):
         return (
@@ -33,6 +35,7 @@ def test_distributions():
     np.testing.assert_allclose(np.mean(dropped == 0), 0.2, atol=BOUND / 2)
 
 
+@pytest.mark.long
 def test_nearby_and_split_seeds_give_unrelated_streams():
     def build(seed):
         seeds = [seed, seed + 1, seed + np.uint32([0, 1]), seed + np.uint32([1, 0])]

@@ -28,6 +28,7 @@ def count_down(turns, body, *arguments, by_ref=()):
     return ops.repeat_while(graph, ops.greater(turns, 0), turns, *arguments)[2:]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("start", "steps"), [(27, 111), (1, 0)])
 def test_the_loop_ends_on_its_condition_and_may_never_run(start, steps):
     def collatz(go_on, n, steps):
@@ -71,6 +72,7 @@ def test_a_replica_that_has_finished_keeps_its_values(placement):
     assert_array_equal(total, TURNS[:, None] * first_half)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_a_replica_that_has_finished_has_no_effects(placement, capfd):
     seen = []
@@ -105,6 +107,7 @@ def test_a_replica_that_has_finished_has_no_effects(placement, capfd):
     assert capfd.readouterr().err.count("turn") == TURNS.sum()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_groups_may_stop_apart_but_not_their_members(placement):
     ir = popxl.Ir(4)
@@ -137,6 +140,7 @@ def test_a_fault_ends_a_loop_that_would_go_on_for_ever(replicas, placement):
         session.run({source: data})
 
 
+@pytest.mark.long
 def test_the_floating_point_checks_name_the_iteration_and_spare_a_finished_replica():
     ir = popxl.Ir(2)
     ir._pb_ir.getSessionOptions().enableFloatingPointChecks = True
@@ -153,6 +157,7 @@ def test_the_floating_point_checks_name_the_iteration_and_spare_a_finished_repli
             session.run({counts: [1, 9], values: [1.0, 36.0]})
 
 
+@pytest.mark.long
 def test_weights_stay_shared_while_replicas_agree():
     def descend(go_on, w: popxl.TensorByRef, x):
         gradient = collectives.replicated_all_reduce(x.T @ (x @ w - 1))

@@ -8,6 +8,7 @@ from tests.programs import run
 DATA = np.arange(1, 25, dtype=np.float32).reshape(2, 3, 4)
 
 
+@pytest.mark.long
 def test_basic_keys_mean_what_they_do_in_numpy():
     s = np.s_
     keys = [0, -1, np.int64(1), (), s[::-1], s[1, -1, 2], s[:, 5:], s[:, 2:0:-1, ::3], s[..., -1]]

@@ -46,6 +46,7 @@ def test_a_branch_that_a_replica_does_not_take_moves_none_of_its_cursors(placeme
     assert outputs[ys].tolist() == [[1, -2, -3, 4], [-5, 0, 0, -8]]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_every_kind_of_tensor_survives_a_remote_buffer_in_a_branch(placement):
     def round_trip(*ts):

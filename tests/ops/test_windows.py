@@ -85,6 +85,7 @@ def test_scale_out_of_range_fails_the_run(op):
         run(build)
 
 
+@pytest.mark.long
 def test_values_match_pytorch():
     torch = pytest.importorskip("torch")
     x, w = sample((2, 4, 9, 8)), sample((4, 2, 3, 2))

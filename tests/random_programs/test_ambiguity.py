@@ -5,6 +5,7 @@ import itertools
 import random
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -112,6 +113,7 @@ class Program:
         return False
 
 
+@pytest.mark.long
 @examples(400)
 @given(seed=st.integers(0, 2**32))
 def test_the_check_agrees_with_brute_force(seed):

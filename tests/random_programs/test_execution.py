@@ -85,6 +85,7 @@ def test_a_session_agrees_with_the_interpreter(placement, size, seed):
     check(program, outcomes, counts[seed % len(counts)])
 
 
+@pytest.mark.long
 @examples(6)
 @given(seed=st.integers(0, 2**32))
 def test_sums_that_are_moved_up_keep_their_values(seed):
@@ -96,6 +97,7 @@ def test_sums_that_are_moved_up_keep_their_values(seed):
     check(program, outcomes, counts[seed % len(counts)])
 
 
+@pytest.mark.long
 def test_the_programs_execute_every_feature():
     seen, faults, runs = set(), set(), 0
     for seed in range(120):

@@ -81,6 +81,7 @@ def program(
     return ir
 
 
+@pytest.mark.long
 def test_every_kind_of_change_misses(folder):
     changes = [
         {},
@@ -141,6 +142,7 @@ def test_the_order_of_flags_and_those_for_dumps_do_not_count(attempt, monkeypatc
         assert attempt() == (hit, [])
 
 
+@pytest.mark.long
 def test_a_damaged_file_is_not_unpickled_and_is_replaced(attempt, folder):
     attempt()
     (file,) = folder.iterdir()
@@ -269,6 +271,7 @@ jax.jit(lambda: 0)()
     assert HIT in log and out.startswith(TRAINED) and "trace" in out and "compile" in out
 
 
+@pytest.mark.long
 def test_a_writer_that_runs_out_of_room_or_is_killed_leaves_no_entry(attempt, folder):
     script = """
 import resource, signal, popxl

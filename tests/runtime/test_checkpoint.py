@@ -129,6 +129,7 @@ def test_every_mismatch_is_listed_and_nothing_changes(path):
     assert not read()["fits"].any()
 
 
+@pytest.mark.long
 def test_no_damage_loads_wrong_values(path):
     arrays = {"a": np.array([1, 2], "f"), "b": np.array([3, 4], "f")}
     session, read = holding(arrays)
@@ -225,6 +226,7 @@ def test_a_save_after_a_fault_warns_and_spares_the_host_copies(path, capfd):
     assert session.get_tensor_data(model.count) == 0
 
 
+@pytest.mark.long
 def test_a_save_that_runs_out_of_room_or_is_killed_leaves_the_last_one_whole(path):
     script = """
 import resource, signal, sys, numpy as np, popxl, pytest

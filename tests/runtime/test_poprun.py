@@ -142,6 +142,7 @@ def test_ignored_options_leave_the_command_whole(options, capsys):
     assert options.split()[0] in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_a_missing_command_is_named():
     status, _, stderr = launch("./no such command")
     assert status == 127 and "cannot run './no such command'" in stderr

@@ -29,6 +29,7 @@ def no_collector():
     gc.enable()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("end", ["exit", "drop"])
 def test_device_memory_is_freed_at_once(no_collector, end):
     ir, before = popxl.Ir(2), large_device_arrays()
@@ -46,6 +47,7 @@ def test_device_memory_is_freed_at_once(no_collector, end):
     assert large_device_arrays() == before
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("placement", ["folded", "spread"])
 def test_nothing_keeps_a_dropped_program_alive(placement):
     def use():
@@ -65,6 +67,7 @@ def test_nothing_keeps_a_dropped_program_alive(placement):
     assert alive() is None
 
 
+@pytest.mark.long
 def test_many_runs_allocate_nothing_that_lasts():
     model = summer()
     with popxl.Session(model.ir) as session:
@@ -130,6 +133,7 @@ def test_an_irregular_grouping_needs_no_copy_for_each_member():
     assert session.report().temporary_bytes < 8 * data.nbytes
 
 
+@pytest.mark.long
 def test_threads_compile_and_run_at_once(tmp_path, monkeypatch):
     monkeypatch.setenv("POPXL_CACHE_DIR", str(tmp_path))
     shared = summer()

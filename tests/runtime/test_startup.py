@@ -26,6 +26,7 @@ def output_of(script, *arguments, status=0, **variables):
     return finish(start_python(PRELUDE + script, *arguments, **variables), status)
 
 
+@pytest.mark.long
 @without_gpu_plugins
 def test_starting_logs_nothing_and_leaves_no_trace_and_a_forked_child_is_refused():
     script = """

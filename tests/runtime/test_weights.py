@@ -21,6 +21,7 @@ def holders(kind, grouping, replica):
     return members[np.arange(7) // -(-7 // grouping.const_rg.group_size)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize("mode", ["one_per_group", "all_replicas"])
 def test_every_kind_and_grouping_round_trips(tmp_path, placement, mode):
@@ -67,6 +68,7 @@ def test_every_kind_and_grouping_round_trips(tmp_path, placement, mode):
             assert len(np.unique(session.get_tensor_data(next(iter(cases))), axis=0)) == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("replicas", "placement", "shape"),
     [(1, None, ()), (2, "spread", (0, 3)), (2, "folded", (2, 3))],

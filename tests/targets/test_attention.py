@@ -98,6 +98,7 @@ def test_each_way_of_writing_it_is_found_and_leaves_no_scores(way):
     assert any(isinstance(stage, Causal) for stage in form.on_scores) == has_causal_mask
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "way",
     [way if way == "groups as rows" else pytest.param(way, marks=long) for way in WAYS],
@@ -152,6 +153,7 @@ def test_dropout_draws_the_mask_that_it_would_have_drawn(fused, monkeypatch, sha
     assert_close(results, as_written(monkeypatch, training(dropping), *arrays))
 
 
+@pytest.mark.long
 def test_hidden_scores_count_wherever_they_would_have(fused, monkeypatch):
     """Each transfer of one program is another reason why a hidden tile cannot be skipped."""
     cases = [[*normal(*[SHAPE] * 3), left_padding(0)] for _ in range(8)]

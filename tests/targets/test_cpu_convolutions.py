@@ -172,6 +172,7 @@ def layer(x, w, bias, skip):
 LAYER_SHAPES = (2, 4, 5, 6), (3, 4, 2, 2), (3,), (2, 3, 5, 6)
 
 
+@pytest.mark.long
 def test_ops_after_a_convolution_keep_their_values():
     arrays = [whole_numbers(*shape) for shape in LAYER_SHAPES]
     assert_unchanged(layer, *arrays)

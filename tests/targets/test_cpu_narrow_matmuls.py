@@ -27,6 +27,7 @@ def exact(x, w, dtype=None):
     return (product.astype(np.int64) if x.dtype == np.int8 else product).astype(dtype or x.dtype)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("dtype", "counts"),
     [

@@ -182,6 +182,7 @@ def test_a_saved_input_is_the_parents_own_tensor():
     assert run(build, np.float32(1)) == pytest.approx(np.cos(2))
 
 
+@pytest.mark.long
 def test_a_second_autodiff_provides_for_the_appended_outputs():
     def reference(x, w, b):
         mean, scale = x.mean(1), (x.var(1) + 1e-5) ** -0.5

@@ -66,6 +66,7 @@ def test_gradients_move_between_carries(count, required):
     )
 
 
+@pytest.mark.long
 def test_loop_that_carries_a_counter_and_a_flag():
     def body(x, i, flag, table):
         x = ops.where(flag, x * ops.gather(table, i), x * x)
@@ -84,6 +85,7 @@ def test_loop_that_carries_a_counter_and_a_flag():
     check_gradients(fn, reference, *samples(2))
 
 
+@pytest.mark.long
 def test_loops_calls_and_branches_nest():
     def step(x, w):
         large = ops.greater(ops.sum(x), popxl.constant(2.2, x.dtype))

@@ -121,6 +121,7 @@ def test_arithmetic_is_done_as_it_is_written(dtype):
     assert_all_equal(run(build, x, y), expected)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_no_extremum_of_many_elements_loses_a_nan(dtype):
     x = normal(4, 3, 64, 70, dtype=dtype)
@@ -147,6 +148,7 @@ def test_a_sum_after_a_product_is_right_on_folded_replicas():
     assert_allclose(sums, np.square(six_axes).sum(3), 1e-6)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_a_sum_over_replicas_is_not_split_over_a_difference_or_taken_before_a_scaling(placement):
     shared = np.random.default_rng(0).uniform(1, 2, (16, 16)).astype(np.float32)

@@ -34,6 +34,7 @@ def ones(shape, like):
     return popxl.constant(np.ones(shape), like.dtype)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", [np.float32, *(long(d) for d in (np.float16, BFLOAT16))])
 def test_no_op_loses_nan(dtype):
     def scattered(x, reduction, **start):
@@ -63,6 +64,7 @@ def test_no_op_loses_nan(dtype):
     assert_all(run_named(functions, x), np.nan)
 
 
+@pytest.mark.long
 @halves
 def test_sums_of_half_precision_are_taken_in_float32(dtype):
     def image(x):
@@ -90,6 +92,7 @@ def test_sums_of_half_precision_are_taken_in_float32(dtype):
     assert_all(run_named(functions, np.ones(MANY, dtype), np.zeros(MANY, np.int32)), MANY)
 
 
+@pytest.mark.long
 @halves
 def test_gradients_of_half_precision_are_summed_in_float32(dtype):
     def zeros(*shape):
@@ -162,6 +165,7 @@ def test_cumsum_along_a_long_axis():
     assert_array_equal(gradient, weights[:, ::-1].cumsum(1)[:, ::-1])
 
 
+@pytest.mark.long
 def test_random_uniform_stays_below_high():
     ranges = [(0, 1), (-1, 0), (1000, 1008), (-0.3, 0.1)]
     cases = [(*r, d) for r in ranges for d in (popxl.float32, popxl.float16, popxl.bfloat16)]
@@ -174,6 +178,7 @@ def test_random_uniform_stays_below_high():
         assert (low + high) / 2 <= float(drawn.max()) < high
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("replicas", [1, long(2)])
 def test_bfloat16_products_with_many_batch_axes_run(replicas):
     generator, leading = np.random.default_rng(0), (replicas,) * (replicas > 1)

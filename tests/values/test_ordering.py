@@ -42,6 +42,7 @@ def ranks(rows):
     return np.stack([np.unique(exact(row), return_inverse=True)[1] for row in rows])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("dtype", "length"),
     [

@@ -55,6 +55,7 @@ def assert_independent(tosses):
     assert abs(correlations).max() < 2 * NOISE
 
 
+@pytest.mark.long
 @halves
 def test_every_update_has_the_exact_mean(dtype):
     spacing, one = float(ml_dtypes.finfo(dtype).eps), np.float32(1)
@@ -75,6 +76,7 @@ def test_every_update_has_the_exact_mean(dtype):
         assert abs(result.mean() - 1 - step) < NOISE * spacing
 
 
+@pytest.mark.long
 @halves
 def test_the_mean_is_exact_over_the_whole_range(dtype):
     info = ml_dtypes.finfo(dtype)
@@ -131,6 +133,7 @@ def test_other_ops_round_to_nearest():
     assert_array_equal(results_of(build), 1)
 
 
+@pytest.mark.long
 def test_bits_differ_between_ops_iterations_branches_and_runs_and_a_session_repeats_them():
     ir = new_ir()
     ir.num_host_transfers = 10
@@ -159,6 +162,7 @@ def test_bits_differ_between_ops_iterations_branches_and_runs_and_a_session_repe
         assert_array_equal([fresh.run()[stream] for _ in runs], runs)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("placement", [p if p == "mixed" else long(p) for p in PLACEMENTS])
 def test_replicas_stay_equal_whatever_branches_they_take(placement):
     takes = np.array([True, False, False, False])
