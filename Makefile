@@ -17,7 +17,7 @@ test: $(VENV)/dev.installed
 	$(PYTEST) -n 2 -m "not long"
 
 test-long: $(VENV)/dev.installed
-	$(PYTEST) -n 2 -m long
+	$(PYTEST) -n 2 -m long $(TESTS)
 
 test-cuda: $(VENV)/cuda.compiler
 	JAX_PLATFORMS=cpu PYTHONPATH=$(VENV)/cuda-compiler $(PYTEST) -n 2 tests/targets/test_gpu_cuda.py

@@ -7,6 +7,7 @@ The graphs of the table's cases and of their gradients are evaluated node by nod
 import functools
 import itertools
 import sys
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from popxl import ops
 from popxl._build.emit import emit
 from popxl.core.gradient import STOP, by_hand
 from popxl.core.op import Op
+from popxl.lowering.replicas import widening
 from popxl.lowering.replicas.linearity import LINEAR, SUMMED, linear_in, linear_operands
 from popxl.ops._shared.rules import same_as_input
 from tests.ops.table import Case, Gradient, Row, sample
@@ -149,7 +151,13 @@ def test_the_first_cases_reach_every_declared_op_and_it_is_linear():
     declared = {op for op in defined if op in LINEAR or op in SUMMED}
     reached = set().union(*(check(row, row.cases[:1], linearity_claims) for row in ROWS))
     assert declared
-    assert declared - reached == set()
+    assert declared - reached == {widening.convert}  # No public op makes it, so it is tried below.
+
+
+def test_the_conversion_that_the_passes_insert_is_linear():
+    node = SimpleNamespace(op=widening.convert, attrs={"dtype": popxl.float32})
+    ((_, actual, expected),) = linearity_claims(node, [noise((64,), np.float16)])
+    np.testing.assert_allclose(actual, expected, atol=0.01)
 
 
 def test_matmul_is_linear_and_its_shortcuts_give_the_sum():

@@ -24,7 +24,8 @@ with ir.main_graph:
     stream, x = load(np.int32(0))
     total = store(popxl.ops.collectives.replicated_all_reduce(x))
 with popxl.Session(ir) as session:
-    print("total", session.run({stream: np.int32(10**rank)})[total], os.getpid(), flush=True)
+    found = session.run({stream: np.int32(10**rank)})[total]
+    print(f"total {found} {os.getpid()}", flush=True)
     while sys.argv[1] == "forever":
         session.run({stream: np.int32(0)})
 time.sleep(rank / 2)  # Instance 0 is done first, and the others must not notice.

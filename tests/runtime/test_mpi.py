@@ -34,7 +34,8 @@ if world.rank == 0:
     time.sleep(0.5)
     file.write_text("filled")
 world.Barrier()
-print(file.read_text(), world.allreduce(world.rank + 1))
+# One string, since `mpirun` may put another rank's output between the arguments of `print`.
+print(f"{file.read_text()} {world.allreduce(world.rank + 1)}")
 """
 
 
