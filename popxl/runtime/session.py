@@ -21,6 +21,7 @@ from popxl.ir import Ir
 from popxl.lowering.entry import leading_axes, tracing_settings
 from popxl.lowering.pipeline import lower_roots
 from popxl.runtime.attachment import Attachment, not_attached
+from popxl.runtime.compile.compiler import Executable
 from popxl.runtime.debug.debugger import Debugger
 from popxl.runtime.debug.profile import Profile
 from popxl.runtime.devices.info import DeviceInfo, device_for
@@ -371,6 +372,11 @@ class Session:
     def _set_device(self, device: DeviceInfo) -> None:
         """Use `device` from the next entry on."""
         self.__attachment.set_device(device)
+
+    @property
+    def __executable(self) -> Executable:
+        """The main graph's executable, for scripts that measure what it allocates."""
+        return self.__entry_points[None].executable
 
     @property
     def _pb_session(self) -> StandIn:
