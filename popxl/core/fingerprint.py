@@ -47,10 +47,11 @@ def fingerprint(
                 for name, item in node.attrs.items()
             }
             # The scope is part of the name that the executable gives the op in a profile.
-            add(node.op, node.mode.value, node.origin.scope, attrs)
-            add(numbered(node.inputs), numbered(node.outputs))
+            values = numbered(node.inputs), numbered(node.outputs)
+            add(node.op, node.mode.value, node.origin.scope, attrs, values)
             ops[node.op] = None
-            ops.update(dict.fromkeys(ops_in(node.attrs)))
+            if attrs:
+                ops.update(dict.fromkeys(ops_in(attrs)))
             if node.callees:
                 add(numbered(node.callees), sorted(node.by_ref))
     add([op_digest(op) for op in ops], numbered(interface))

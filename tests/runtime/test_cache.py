@@ -52,6 +52,16 @@ def test_other_variable_values_hit(attempt, folder):
     assert attempt() == (True, [])
 
 
+def test_a_hit_reports_the_memory_that_compiling_found():
+    ir = popxl.Ir()
+    with ir.main_graph:
+        x = load(np.ones((128, 128), "f"))[1]
+        store(x @ x @ x)
+    compiled, loaded = (popxl.Session(ir).report() for _ in range(2))
+    assert loaded.cache_hit and not compiled.cache_hit
+    assert loaded.temporary_bytes == compiled.temporary_bytes >= 128 * 128 * 4
+
+
 def program(
     constant=1.0,
     op=ops.add,

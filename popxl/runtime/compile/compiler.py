@@ -4,6 +4,7 @@ import pickle
 import time
 import uuid
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 from jax.experimental import serialize_executable
@@ -26,20 +27,21 @@ _LONG_SECONDS = 1
 _log = Logger("session")
 
 
+class WorkingBytes(NamedTuple):
+    """What a run allocates on each device."""
+
+    temporaries: int
+    outputs: int
+
+
 @dataclass(frozen=True)
 class Executable:
     """A compiled program, and how it was come by."""
 
     compiled: jax.stages.Compiled
+    working_bytes: WorkingBytes
     cache_hit: bool
     seconds: float
-
-    def working_bytes(self) -> tuple[int, int]:
-        """Return what a run allocates on each device: for temporaries, and for outputs."""
-        memory = self.compiled.memory_analysis()
-        if memory is None:
-            return 0, 0
-        return memory.temp_size_in_bytes, memory.output_size_in_bytes - memory.alias_size_in_bytes
 
 
 def obtain_executable(program: Program, entry: Entry) -> Executable:
@@ -48,27 +50,26 @@ def obtain_executable(program: Program, entry: Entry) -> Executable:
     cache = None
     if options.enableEngineCaching:
         cache = CacheEntry(options.cachePath, cache_key(program, entry))
-    compiled = _load(cache, entry) if cache else None
-    cache_hit = compiled is not None
-    if cache_hit and dumps_are_wanted():
+    executable = _load(cache, entry) if cache else None
+    if executable and dumps_are_wanted():
         optimise(entry.lowered, entry.target)
-    if compiled is None:
+    if executable is None:
         _log.info("Starting compilation")
-        compiled = _compile(entry, will_be_saved=cache is not None)
+        executable = _compile(entry, will_be_saved=cache is not None)
         if cache:
-            _save(cache, compiled)
+            _save(cache, executable)
     if time.perf_counter() - start > _LONG_SECONDS:
         return_free_memory()
-    return Executable(compiled, cache_hit, time.perf_counter() - start)
+    return replace(executable, seconds=time.perf_counter() - start)
 
 
-def _compile(entry: Entry, will_be_saved: bool) -> jax.stages.Compiled:
+def _compile(entry: Entry, will_be_saved: bool) -> Executable:
     name = "popxl"
     if will_be_saved and jax.config.values["jax_compilation_cache_dir"]:
         # What JAX loads from its own cache does not survive being serialized again. A name that
         # was never used makes it compile.
         name = f"popxl_{uuid.uuid4().hex}"
-    return compile_as(name, entry).compiled
+    return compile_as(name, entry)
 
 
 def compile_as(name: str, entry: Entry) -> Executable:
@@ -87,7 +88,7 @@ def compile_as(name: str, entry: Entry) -> Executable:
                 "A vendor's kernel failed, so the program is compiled without any and may run "
                 f"slower. {VENDOR_KERNELS}=0 skips the attempt. {type(error).__name__}: {error}"
             )
-    return Executable(compiled, False, time.perf_counter() - start)
+    return Executable(compiled, _working_bytes(compiled), False, time.perf_counter() - start)
 
 
 def _by_xla(name: str, entry: Entry) -> jax.stages.Compiled:
@@ -96,28 +97,38 @@ def _by_xla(name: str, entry: Entry) -> jax.stages.Compiled:
         return lower_unpinned(traced).compile(entry.target.xla_options(traced.jaxpr.jaxpr))
 
 
-def _load(cache: CacheEntry, entry: Entry) -> jax.stages.Compiled | None:
-    found = cache.read()
+def _working_bytes(compiled: jax.stages.Compiled) -> WorkingBytes:
+    """XLA serializes its whole buffer assignment to answer this, so the answer is cached too."""
+    memory = compiled.memory_analysis()
+    if memory is None:
+        return WorkingBytes(0, 0)
+    outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return WorkingBytes(memory.temp_size_in_bytes, outputs)
+
+
+def _load(cache: CacheEntry, entry: Entry) -> Executable | None:
+    start, found = time.perf_counter(), cache.read()
     if found is None:
         return None
     path, payload = found
     devices = list(entry.mesh.devices.flat)
     try:
         with tracing_settings(entry.target):
-            serialized, in_tree, out_tree = pickle.loads(payload)
+            serialized, working_bytes = pickle.loads(payload)
             compiled = serialize_executable.deserialize_and_load(
-                serialized, in_tree, out_tree, backend=devices[0].client, execution_devices=devices
+                *serialized, backend=devices[0].client, execution_devices=devices
             )
     except Exception as error:
         cache.warn(f"Could not load the executable in {path}, so it is compiled again: {error}")
         return None
     _log.info(f"Loading serialized PopART executable from {path}")
-    return compiled
+    return Executable(compiled, working_bytes, True, time.perf_counter() - start)
 
 
-def _save(cache: CacheEntry, compiled: jax.stages.Compiled) -> None:
+def _save(cache: CacheEntry, executable: Executable) -> None:
     try:
-        payload = pickle.dumps(serialize_executable.serialize(compiled))
+        serialized = serialize_executable.serialize(executable.compiled)
+        payload = pickle.dumps((serialized, executable.working_bytes))
     except Exception as error:
         cache.warn(
             "This program is not cached, because its executable cannot be serialized. That is "
