@@ -114,9 +114,9 @@ def _load(cache: CacheEntry, entry: Entry) -> Executable | None:
     devices = list(entry.mesh.devices.flat)
     try:
         with tracing_settings(entry.target):
-            serialized, working_bytes = pickle.loads(payload)
+            (code, inputs, outputs), working_bytes = pickle.loads(payload)
             compiled = serialize_executable.deserialize_and_load(
-                *serialized, backend=devices[0].client, execution_devices=devices
+                code, inputs, outputs, backend=devices[0].client, execution_devices=devices
             )
     except Exception as error:
         cache.warn(f"Could not load the executable in {path}, so it is compiled again: {error}")
