@@ -52,7 +52,7 @@ class EntryPoint:
         self.writes = frozenset(state.home for state in lowered.written)
 
         cpus = len(mesh.local_devices) if mesh.devices.flat[0].platform == "cpu" else 0
-        self.host_bytes = cpus * sum(self.executable.working_bytes)
+        self.host_bytes = cpus * sum(self.executable.working_bytes())
         is_large = self.host_bytes >= _SMALLEST_CHECKED_BYTES
         self.may_fail_early = is_large or bool(lowered.certain_fault)
         # A workspace serves the calling thread, and several devices run in other threads.

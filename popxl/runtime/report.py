@@ -67,7 +67,7 @@ def report_on(entry: Entry, executable: Executable) -> Report:
         flops=devices * count_flops(as_written.trace("popxl").jaxpr),
         variable_bytes=sizes[False],
         remote_buffer_bytes=sizes[True],
-        temporary_bytes=devices * executable.working_bytes.temporaries,
+        temporary_bytes=devices * executable.temporary_bytes,
     )
 
 

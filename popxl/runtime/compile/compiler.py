@@ -4,7 +4,6 @@ import pickle
 import time
 import uuid
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import jax
 from jax.experimental import serialize_executable
@@ -27,21 +26,19 @@ _LONG_SECONDS = 1
 _log = Logger("session")
 
 
-class WorkingBytes(NamedTuple):
-    """What a run allocates on each device."""
-
-    temporaries: int
-    outputs: int
-
-
 @dataclass(frozen=True)
 class Executable:
     """A compiled program, and how it was come by."""
 
     compiled: jax.stages.Compiled
-    working_bytes: WorkingBytes
     cache_hit: bool
     seconds: float
+    temporary_bytes: int
+    output_bytes: int
+
+    def working_bytes(self) -> tuple[int, int]:
+        """Return what a run allocates on each device: for temporaries, and for outputs."""
+        return self.temporary_bytes, self.output_bytes
 
 
 def obtain_executable(program: Program, entry: Entry) -> Executable:
@@ -88,7 +85,7 @@ def compile_as(name: str, entry: Entry) -> Executable:
                 "A vendor's kernel failed, so the program is compiled without any and may run "
                 f"slower. {VENDOR_KERNELS}=0 skips the attempt. {type(error).__name__}: {error}"
             )
-    return Executable(compiled, _working_bytes(compiled), False, time.perf_counter() - start)
+    return Executable(compiled, False, time.perf_counter() - start, *_working_bytes(compiled))
 
 
 def _by_xla(name: str, entry: Entry) -> jax.stages.Compiled:
@@ -97,13 +94,12 @@ def _by_xla(name: str, entry: Entry) -> jax.stages.Compiled:
         return lower_unpinned(traced).compile(entry.target.xla_options(traced.jaxpr.jaxpr))
 
 
-def _working_bytes(compiled: jax.stages.Compiled) -> WorkingBytes:
+def _working_bytes(compiled: jax.stages.Compiled) -> tuple[int, int]:
     """XLA serializes its whole buffer assignment to answer this, so the answer is cached too."""
     memory = compiled.memory_analysis()
     if memory is None:
-        return WorkingBytes(0, 0)
-    outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return WorkingBytes(memory.temp_size_in_bytes, outputs)
+        return 0, 0
+    return memory.temp_size_in_bytes, memory.output_size_in_bytes - memory.alias_size_in_bytes
 
 
 def _load(cache: CacheEntry, entry: Entry) -> Executable | None:
@@ -122,13 +118,13 @@ def _load(cache: CacheEntry, entry: Entry) -> Executable | None:
         cache.warn(f"Could not load the executable in {path}, so it is compiled again: {error}")
         return None
     _log.info(f"Loading serialized PopART executable from {path}")
-    return Executable(compiled, working_bytes, True, time.perf_counter() - start)
+    return Executable(compiled, True, time.perf_counter() - start, *working_bytes)
 
 
 def _save(cache: CacheEntry, executable: Executable) -> None:
     try:
         serialized = serialize_executable.serialize(executable.compiled)
-        payload = pickle.dumps((serialized, executable.working_bytes))
+        payload = pickle.dumps((serialized, executable.working_bytes()))
     except Exception as error:
         cache.warn(
             "This program is not cached, because its executable cannot be serialized. That is "
