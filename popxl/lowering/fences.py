@@ -14,6 +14,7 @@ is a constant, a broadcast divisor, or the result of a product, a quotient or a 
 are hidden.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -95,12 +96,11 @@ class Fences(NamedTuple):
         """
         assert self.zero is not None
         shape = jnp.broadcast_shapes(jnp.shape(dividend), jnp.shape(divisor))
-        bits = lax.broadcast(lax.convert_element_type(self.zero, np.uint32), shape)
-        for axis in range(len(shape)):
-            bits = lax.bitwise_or(bits, lax.broadcasted_iota(np.uint32, shape, axis))
-        always = lax.ne(lax.bitwise_or(bits, np.uint32(1)), np.uint32(0))
+        indices = [lax.broadcasted_iota(np.float32, shape, axis) for axis in range(len(shape))]
+        unknown = lax.le(self.zero, functools.reduce(lax.add, indices or [np.float32(0)]))
+        bit = lax.convert_element_type(unknown, np.float32)
         divisor = jnp.broadcast_to(divisor, shape)
-        return lax.select(always, divisor, jnp.ones_like(divisor))
+        return lax.select(lax.is_finite(bit), divisor, bit.astype(divisor.dtype))
 
 
 def _is_inexact(x: Any) -> bool:

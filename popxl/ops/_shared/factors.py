@@ -38,15 +38,18 @@ def split_factors(t: Tensor, /, **factors: Any) -> tuple[list[Tensor], dict[str,
     return list(tensors.values()), attrs
 
 
-def read_factors(dtype: np.dtype, operands: Sequence[Array], *factors: Factor) -> list[Array]:
-    """Undo `split_factors`: return each factor, in the same order, as an array of `dtype`."""
+def read_factors(dtype: np.dtype, operands: Sequence[Array], *factors: Factor) -> list[Any]:
+    """Undo `split_factors`: return each factor, in the same order, as an array of `dtype`.
+
+    A number becomes a NumPy array, so that a term such as `1 - f` is not computed in every run.
+    """
     remaining = iter(operands)
 
-    def read(factor: Factor) -> Array:
+    def read(factor: Factor) -> Array | np.ndarray:
         if isinstance(factor, str):
             array = next(remaining).astype(dtype)
             return array.reshape(()) if array.size == 1 else array
-        return jnp.asarray(scalar(factor, dtype))
+        return scalar(factor, dtype)
 
     return [read(factor) for factor in factors]
 
