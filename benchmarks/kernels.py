@@ -1,5 +1,7 @@
 """Single ops on narrow types, and the ops that pick a token from a vocabulary."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
 
@@ -18,9 +20,9 @@ def whole_numbers(shape, dtype):
 
 def time_on_variables(function, *arrays, seconds=1.0):
     """Time `function` of variables. The first element of its result is what gets compared."""
-    ir = popxl.Ir()
+    ir, variable = popxl.Ir(), functools.partial(popxl.variable, downcast=False)
     with ir.main_graph, popxl.in_sequence():
-        result = function(*(a() if callable(a) else popxl.variable(a) for a in arrays))
+        result = function(*(a() if callable(a) else variable(a) for a in arrays))
         stream = popxl.d2h_stream(result.shape, result.dtype)
         ops.host_store(stream, result)
     with popxl.Session(ir, "cpu") as session:

@@ -219,25 +219,21 @@ def _check_cumsum(t: Value, dim: Value, *, axis: int) -> None:
 def _running_sums(x: Array, axis: int) -> Array:
     """Sum within short blocks, and add to each block the running sum of those before it.
 
-    XLA does the same, but not with whole rows shifted against each other, which a CPU vectorises.
+    XLA does the same, but with one sum for each element, which a CPU does not vectorise.
     """
     length, size = x.shape[axis], 8
     if length <= 256 or not x.size:
         return lax.cumsum(x, axis % x.ndim)
     x = jnp.moveaxis(x, axis, -1)
     # The barriers keep other work from being fused into the sums, which would make them scalar.
-    padded = lax.optimization_barrier(jnp.pad(x.reshape(-1, length), [(0, 0), (size, 0)]))
-    place = lax.iota(jnp.int32, length) & (size - 1)
-    terms = [
-        jnp.where(place >= size - shift, padded[:, shift : shift + length], 0)
-        for shift in range(1, size + 1)
-    ]
-    # The first block is the padding, so the running sums of these come one block late.
-    blocks = padded[:, : math.ceil(length / size) * size].reshape(len(padded), -1, size)
-    before = lax.optimization_barrier(_running_sums(blocks.sum(2, x.dtype), 1))
-    before = lax.optimization_barrier(jnp.repeat(before, size, 1))
-    sums = functools.reduce(jnp.add, terms) + before[:, :length]
-    return jnp.moveaxis(sums.reshape(x.shape), -1, axis)
+    rows, whole = lax.optimization_barrier(x.reshape(-1, length)), length - length % size
+    blocks, place = rows[:, :whole].reshape(len(rows), -1, size), lax.iota(jnp.int32, size)
+    totals = jnp.pad(blocks.sum(2, x.dtype), [(0, 0), (1, 0)])
+    before = lax.optimization_barrier(_running_sums(totals, 1))
+    terms = [jnp.where(place >= i, blocks[:, :, i, None], 0) for i in range(size)]
+    sums = lax.optimization_barrier(functools.reduce(jnp.add, terms) + before[:, :-1, None])
+    rest = lax.optimization_barrier(lax.cumsum(rows[:, whole:], 1) + before[:, -1:])
+    return jnp.moveaxis(jnp.hstack([sums.reshape(-1, whole), rest]).reshape(x.shape), -1, axis)
 
 
 def _cumsum_grad(grad: Array, t: Array, dim: Any, *, axis: int) -> Array:

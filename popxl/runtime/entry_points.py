@@ -14,7 +14,7 @@ from popxl.lowering.functionalise.faults import first_fault
 from popxl.lowering.functionalise.scope import Cursor, Register
 from popxl.lowering.pipeline import Lowered
 from popxl.runtime.compile.compiler import Executable, obtain_executable
-from popxl.runtime.devices.downloads import with_pinned_outputs
+from popxl.runtime.devices.downloads import output_reader, with_pinned_outputs
 from popxl.runtime.devices.workspace import workspace_for
 from popxl.runtime.distributed.processes import for_local_replicas
 from popxl.runtime.streams import HostStreams
@@ -30,6 +30,7 @@ class EntryPoint:
 
     Attributes:
         call: `(written, read, inputs) -> (written, results)`, for this process's replicas.
+        read_output: Makes the user's array of one of those results.
         writes: The state that a run may change.
         host_bytes: What a run allocates in the host's memory.
         may_fail_early: Whether a failure could be foreseen before the state is touched.
@@ -49,6 +50,7 @@ class EntryPoint:
         # JAX takes 64-bit host arrays only in 64-bit mode, which is slow to enter.
         is_wide = any(stream.dtype._native.itemsize >= 8 for stream in lowered.inputs)
         self.call = _in_64_bit_mode(call) if is_wide else call
+        self.read_output = output_reader(entry)
         self.writes = frozenset(state.home for state in lowered.written)
 
         cpus = len(mesh.local_devices) if mesh.devices.flat[0].platform == "cpu" else 0

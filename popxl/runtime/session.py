@@ -168,7 +168,7 @@ class Session:
             if self.__runner.condition is not SOUND:
                 self.__attachment.require_state("run")
             arrays = self.__runner.run(
-                point, point.streams.arguments(inputs, downcast_inputs), np.array
+                point, point.streams.arguments(inputs, downcast_inputs), point.read_output
             )
         return point.streams.results(arrays)
 

@@ -1,5 +1,6 @@
 """The arrays that a run takes and gives back."""
 
+import gc
 import types
 
 import jax.numpy as jnp
@@ -193,3 +194,33 @@ def test_streams_may_be_empty(placement, others):
             variable += x
     with popxl.Session(ir, placement=placement) as session:
         assert [session.run(inputs)[output].shape for _ in range(2)] == [empty.shape] * 2
+
+
+@pytest.mark.parametrize("placement", ["folded", "spread"])
+@pytest.mark.parametrize("dtype", [popxl.float32, popxl.bfloat16, popxl.float64])
+def test_large_outputs_are_the_users_own_to_write_and_to_keep(dtype, placement):
+    data = (np.arange(2**19) % 100).astype(dtype.as_numpy())
+    ir = popxl.Ir(2)
+    with ir.main_graph, popxl.in_sequence():
+        loaded = ops.host_load(stream := popxl.h2d_stream(data.shape, dtype))
+        read, written = (popxl.variable(data, dtype, downcast=False) for _ in range(2))
+        ops.var_updates.copy_var_update_(written, loaded)
+        constant = popxl.constant(data, dtype, downcast=False)
+        for t in (loaded, loaded, read, written, constant):
+            store(t)
+    expected = np.stack([data, data])
+    given = aligned(expected)
+
+    with popxl.Session(ir, placement=placement) as session:
+        first = session.run({stream: given}, downcast_inputs=False)
+        for mark, output in enumerate(first.values()):
+            assert_same_bits(output, expected)
+            output[...] = mark
+        assert_same_bits(session.get_tensor_data(written), data)
+        second = session.run({stream: given}, downcast_inputs=False)
+    del session
+    gc.collect()
+
+    for output in (given, *second.values()):
+        assert_same_bits(output, expected)
+    assert [np.unique(output).item() for output in first.values()] == [0, 1, 2, 3, 4]

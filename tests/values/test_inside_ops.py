@@ -152,8 +152,9 @@ def test_sparse_accumulate_does_not_widen_the_table():
 
 
 @pytest.mark.long
-def test_cumsum_along_a_long_axis():
-    x = np.random.default_rng(0).integers(-9, 9, (2, 5003, 3)).astype(np.float32)
+@pytest.mark.parametrize("length", [4096, 5003])
+def test_cumsum_along_a_long_axis(length):
+    x = np.random.default_rng(0).integers(-9, 9, (2, length, 3)).astype(np.float32)
     weights = x[::-1].copy()
     x[0, 4001, 1], x[1, 77, 2] = np.nan, np.inf
 

@@ -1,21 +1,27 @@
-"""Copying large arrays from a GPU through pinned memory, which it writes at the link's speed."""
+"""Getting large arrays to the host.
+
+A GPU copies them through pinned memory, which it writes at the link's speed. On a CPU, a run's large
+outputs are handed to the user where they lie.
+"""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from popxl.lowering.entry import Entry
 from popxl.lowering.target import HOST_MEMORY
 
 # For a smaller array, the extra step would cost more than it saves.
-_SMALLEST_PINNED_BYTES = 1 << 20
+_LARGE_BYTES = 1 << 20
 
 
 def pinned(array: Array) -> Array:
     """Return a copy of `array` in pinned memory, or itself if it is small or there is no room."""
-    if array.nbytes < _SMALLEST_PINNED_BYTES:
+    if array.nbytes < _LARGE_BYTES:
         return array
     try:
         with jax.enable_x64(True):
@@ -27,9 +33,8 @@ def pinned(array: Array) -> Array:
 
 def with_pinned_outputs(compiled: Callable[..., Any], entry: Entry) -> Callable[..., Any]:
     """Return `compiled`, as a function whose large outputs are already on the host."""
-    types = map(entry.stream_type, entry.lowered.outputs)
-    has_large = any(each.size * each.dtype.itemsize >= _SMALLEST_PINNED_BYTES for each in types)
-    if not (has_large and entry.target.pins_downloads and entry.lowered.placement.instances == 1):
+    is_pinned = entry.target.pins_downloads and entry.lowered.placement.instances == 1
+    if not (is_pinned and _has_large_outputs(entry)):
         return compiled
 
     def call(*arguments: Any) -> tuple[Any, list[Array]]:
@@ -37,3 +42,24 @@ def with_pinned_outputs(compiled: Callable[..., Any], entry: Entry) -> Callable[
         return written, list(map(pinned, results))
 
     return call
+
+
+def output_reader(entry: Entry) -> Callable[[Any], np.ndarray]:
+    """Return what makes a writable array, which shares nothing, of each result of a run."""
+    is_on_one_cpu = entry.mesh.size == 1 and entry.mesh.devices.flat[0].platform == "cpu"
+    return _taken_over if is_on_one_cpu and _has_large_outputs(entry) else np.array
+
+
+def _has_large_outputs(entry: Entry) -> bool:
+    types = map(entry.stream_type, entry.lowered.outputs)
+    return any(each.size * each.dtype.itemsize >= _LARGE_BYTES for each in types)
+
+
+def _taken_over(result: Array) -> np.ndarray:
+    """XLA gives each result memory of its own, and no later run reads it, so it may be written."""
+    view = np.asarray(result)
+    if view.nbytes < _LARGE_BYTES:
+        return view.copy()
+    raw = view.view(np.uint8)  # NumPy's array interface has no names for the types of ml_dtypes.
+    writable = raw.__array_interface__ | {"data": (raw.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=writable, owner=raw)).view(view.dtype)

@@ -67,6 +67,12 @@ def transposed(x: Operand, permutation: Iterable[int], as_image: bool = False) -
     return Transposed(lax.transpose(plain(x), order), plain(x), order, as_image)
 
 
+def stored(x: Array) -> Array:
+    """Return `x`, which XLA must compute once and hold in memory with its axes in this order."""
+    # A barrier alone lets XLA keep the layout from before a transpose, and copy it afterwards.
+    return lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+
 def channels_to(axis: int, x: Array) -> Operand:
     """Move the last axis of an image to `axis`, in a way that later ops see through."""
     return transposed(x, (*range(axis), x.ndim - 1, *range(axis, x.ndim - 1)), as_image=True)
@@ -122,9 +128,19 @@ def reshaped_images(equation: Equation, x: Operand) -> Operand | None:
     return channels_to(axis, x.source.reshape(*sizes[:axis], *spatial, channels))
 
 
+def stored_results(equation: Equation, x: Operand) -> Operand | None:
+    """The rule for `sin` and `cos`, which XLA takes to be cheap though they have no vector code.
+
+    It would compute a rotary table again in each layer, and for each head.
+    """
+    return stored(equation.bind(x)) if plain(x).size > 1 else None
+
+
 RULES: dict[str, tuple[PrimitiveRule, ...]] = {
     "transpose": (transposes,),
     "squeeze": (squeezed_transposes,),
     "reshape": (reshaped_images,),
+    "sin": (stored_results,),
+    "cos": (stored_results,),
 }
 RULES.update((name, (elementwise_on_images,)) for name in _ELEMENTWISE.split())

@@ -25,7 +25,7 @@ from jax import Array, lax
 
 from popxl.lowering.equations import Equation, Operand, plain
 from popxl.targets.cpu import narrow_matmuls
-from popxl.targets.cpu.layouts import Product, Transposed
+from popxl.targets.cpu.layouts import Product, Transposed, stored
 from popxl.targets.cpu.narrow_types import Decoded, narrowest
 
 _FEW = 16
@@ -164,8 +164,8 @@ class _Form(NamedTuple):
 
 def _streamed(rows: Array, matrix: Array, is_transposed: bool) -> Array:
     """Return `rows @ matrix.mT`. XLA's library repacks its right operand, so that is the rows."""
-    # The barriers keep XLA from merging the transposes into the product again.
-    return lax.optimization_barrier(matrix @ lax.optimization_barrier(rows.mT)).mT
+    # Storing both keeps XLA from merging the transposes into the product again.
+    return stored(matrix @ stored(rows.mT)).mT
 
 
 def _with_few_rows(lhs: _Named, rhs: _Named, options: dict[str, Any]) -> Array | None:

@@ -24,6 +24,8 @@ def xla_options(jaxpr: core.Jaxpr) -> dict[str, Any]:
         "xla_allow_excess_precision": False,
         # The default schedule starts all that it can at once, such as every remote load.
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+        # The default leaves half of AVX-512 unused. A CPU with shorter vectors uses those.
+        "xla_cpu_prefer_vector_width": 512,
     }
 
 
