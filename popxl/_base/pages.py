@@ -9,7 +9,7 @@ import mmap
 
 import numpy as np
 
-LARGE_BYTES = 1 << 18
+LARGE_BYTES = 1 << 17
 _HEAD_BYTES = 1 << 12
 
 
@@ -17,17 +17,28 @@ def copy_of(array: np.ndarray) -> np.ndarray:
     """Return a C-ordered copy of `array`, which has pages of its own if it is large."""
     if array.nbytes < LARGE_BYTES:
         return np.array(array, order="C")
-    pages = mmap.mmap(-1, array.nbytes, access=mmap.ACCESS_COPY)
-    with contextlib.suppress(AttributeError, OSError):  # Only Linux has these, and may refuse.
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    copy = np.ndarray(array.shape, array.dtype, pages)
-    if not _is_all_zero_bits(array):
+    copy = np.ndarray(
+        array.shape, array.dtype, mmap.mmap(-1, array.nbytes, access=mmap.ACCESS_COPY)
+    )
+    if not is_large_and_zero(array):
+        prepare_to_fill(copy)
         copy[...] = array
     return copy
 
 
-def _is_all_zero_bits(array: np.ndarray) -> bool:
-    if not array.flags.c_contiguous:
+def prepare_to_fill(array: np.ndarray) -> None:
+    """Ask for huge pages for a result of `copy_of`, all of which is about to be written.
+
+    Neighbouring arrays can share a huge page, so one that stays empty must not ask for them.
+    """
+    if isinstance(array.base, mmap.mmap) and not isinstance(array, np.memmap):
+        with contextlib.suppress(AttributeError, OSError):  # Only Linux has them, and may refuse.
+            array.base.madvise(mmap.MADV_HUGEPAGE)
+
+
+def is_large_and_zero(array: np.ndarray) -> bool:
+    """Whether `array` is large and contiguous, and has no bit set."""
+    if not (array.flags.c_contiguous and array.nbytes >= LARGE_BYTES):
         return False
     bits = array.reshape(-1).view(np.uint8)
     return not (bits[:_HEAD_BYTES].max() or bits.max())

@@ -91,14 +91,14 @@ class Fences(NamedTuple):
     def _divisor(self, dividend: Any, divisor: Any) -> Array:
         """Return `divisor`, picked by a condition that seems to differ along every axis.
 
-        XLA would find the broadcast along any other axis. LLVM sees that the condition always
-        holds, so it costs nothing.
+        XLA would find the broadcast along any other axis. LLVM sees that a converted bit is always
+        finite, so the choice costs nothing.
         """
         assert self.zero is not None
         shape = jnp.broadcast_shapes(jnp.shape(dividend), jnp.shape(divisor))
         indices = [lax.broadcasted_iota(np.float32, shape, axis) for axis in range(len(shape))]
-        unknown = lax.le(self.zero, functools.reduce(lax.add, indices or [np.float32(0)]))
-        bit = lax.convert_element_type(unknown, np.float32)
+        position = functools.reduce(lax.add, indices) if indices else np.float32(0)
+        bit = lax.convert_element_type(lax.le(self.zero, position), np.float32)
         divisor = jnp.broadcast_to(divisor, shape)
         return lax.select(lax.is_finite(bit), divisor, bit.astype(divisor.dtype))
 

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from popxl._base.heap import return_free_memory
 from popxl._base.jax_internals import direct_call
 from popxl.core.ir import Program
 from popxl.lowering.entry import Entry
@@ -23,6 +24,9 @@ from popxl.targets import target_for
 # A run first checks that its memory can be allocated. Below this size, the check would cost more
 # than a percent of the run.
 _SMALLEST_CHECKED_BYTES = 1 << 25
+# Compiling and loading leave freed memory, which large arrays cannot reuse. Giving it back is worth
+# its time after long work, or before large variables.
+_LONG_SECONDS, _LARGE_VARIABLE_BYTES = 1, 1 << 26
 
 
 class EntryPoint:
@@ -89,6 +93,10 @@ class EntryPoints:
             name: EntryPoint(program, Entry(lowered, mesh, target))
             for name, lowered in roots.items()
         }
+        seconds = sum(point.executable.seconds for point in self)
+        variable_bytes = sum(weight.host.nbytes for weight in program.weights.values())
+        if seconds > _LONG_SECONDS or variable_bytes >= _LARGE_VARIABLE_BYTES:
+            return_free_memory()
         for point in self:
             point.streams.others = [other.streams for other in self if other is not point]
 

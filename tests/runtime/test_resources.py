@@ -1,11 +1,13 @@
 """Sessions leak nothing, and share a process with threads."""
 
 import gc
+import mmap
 import os
 import sys
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,8 +15,9 @@ import pytest
 
 import popxl
 from popxl import ops
+from popxl._base import heap
 from tests.programs import load, store
-from tests.runtime.models import KINDS, device_arrays, growing, summer
+from tests.runtime.models import KINDS, assert_same_bits, device_arrays, growing, summer
 
 
 def large_device_arrays():
@@ -155,3 +158,36 @@ def test_threads_compile_and_run_at_once(tmp_path, monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, models)) == [50] * 4
     assert common.get_tensor_data(shared.count) == 200
+
+
+@pytest.mark.skipif(not heap.is_glibc(), reason="concerns glibc's allocator")
+@pytest.mark.parametrize("placement", ["folded", "spread"])
+def test_a_variable_of_zeros_takes_memory_only_where_it_is_written(placement):
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    ir, shape = popxl.Ir(2), (4099, 8191)
+    with ir.main_graph, popxl.in_sequence():
+        cache = popxl.variable(np.zeros(shape, "f"))
+        row = popxl.variable(np.ones((1, shape[1]), "f"))
+        ops.dynamic_update_(cache, popxl.variable([2000]), row, [0], [1], True)
+    session, before = popxl.Session(ir, placement=placement), resident_bytes()
+    with session:
+        session.run()
+        assert resident_bytes() - before < cache.nelms  # A quarter of its size.
+    sums = session.get_tensor_data(cache).sum(1)
+    assert sums[2000] == sums.sum() == shape[1]
+
+
+def test_a_large_variable_that_is_zero_but_for_one_bit_keeps_it():
+    data = np.zeros((2, 100_003), "f")
+    data[0, -1], data[1, 50_000] = 1e-45, -0.0
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        variables = [popxl.variable(row) for row in data]
+        streams = list(map(store, variables))
+        for variable in variables:
+            variable += 1
+    with popxl.Session(ir) as session:
+        outputs = session.run()
+    assert_same_bits(np.stack([outputs[stream] for stream in streams]), data)

@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose
 
 import popxl
 from popxl import ops
-from tests.lowering.helpers import scratch_bytes
+from popxl.runtime.compile.compiler import obtain_executable
+from tests.lowering.helpers import entry, scratch_bytes
 from tests.ops.table import BFLOAT16
 from tests.programs import load, run, store
 from tests.values.helpers import long
@@ -58,3 +59,19 @@ def test_several_rows_times_a_transposed_matrix(replicas):
     arrays = (x, w) if replicas > 1 else (x[0], w[0])
     actual = run(lambda x, w: x @ w.T, *arrays, replicas=replicas, placement="folded")
     assert_allclose(actual, (x.astype(float) @ w.mT[:, None]).reshape(actual.shape), atol=1e-4)
+
+
+def test_a_rotary_table_is_computed_once_for_all_its_readers():
+    angles, x = (generator.normal(size=s).astype("f") for s in ((48, 1, 32), (48, 9, 32)))
+
+    def build(angles, x):
+        table = ops.cos(angles)
+        return x * table, x[:, :3] * table
+
+    ir = popxl.Ir()
+    with ir.main_graph:
+        for t in build(load(angles)[1], load(x)[1]):
+            store(t)
+    text = obtain_executable(ir._program, entry(ir)).compiled.as_text()
+    assert text.count(" cosine(") == 1
+    assert_allclose(run(build, angles, x)[0], x * np.cos(angles), atol=1e-6)

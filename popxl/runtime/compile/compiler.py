@@ -16,12 +16,8 @@ from popxl.lowering.entry import Entry, tracing_settings
 from popxl.lowering.pipeline import optimise
 from popxl.runtime.compile.cache import CacheEntry
 from popxl.runtime.compile.cache_key import cache_key
-from popxl.runtime.devices.workspace import return_free_memory
 from popxl.runtime.stopwatch import shown_if_slow
 from popxl.targets import VENDOR_KERNELS
-
-# Compiling or loading for this long leaves much freed memory, which large arrays cannot reuse.
-_LONG_SECONDS = 1
 
 _log = Logger("session")
 
@@ -55,8 +51,6 @@ def obtain_executable(program: Program, entry: Entry) -> Executable:
         executable = _compile(entry, will_be_saved=cache is not None)
         if cache:
             _save(cache, executable)
-    if time.perf_counter() - start > _LONG_SECONDS:
-        return_free_memory()
     return replace(executable, seconds=time.perf_counter() - start)
 
 

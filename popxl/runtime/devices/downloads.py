@@ -1,7 +1,7 @@
 """Getting large arrays to the host.
 
-A GPU copies them through pinned memory, which it writes at the link's speed. On a CPU, a run's large
-outputs are handed to the user where they lie.
+A GPU copies them through pinned memory, which it writes at the link's speed. On a CPU, a run's
+large outputs are handed to the user where they lie.
 """
 
 from collections.abc import Callable

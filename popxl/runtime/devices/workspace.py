@@ -6,10 +6,10 @@ The settings that stop this are process-wide and cannot be undone. But glibc kee
 lies below a block in use, and serves later requests from it. So this module makes such a gap.
 """
 
-import ctypes
 import functools
 import mmap
-import platform
+
+from popxl._base import heap
 
 _SMALLEST_BYTES = 1 << 20
 # Small enough that glibc takes it from the heap, and does not map it on its own.
@@ -19,26 +19,9 @@ _MOST_HEADER_BYTES = 32
 _SLACK_BYTES = 8 << 20
 
 
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None)
-    libc.malloc.argtypes, libc.malloc.restype = [ctypes.c_size_t], ctypes.c_void_p
-    libc.free.argtypes, libc.free.restype = [ctypes.c_void_p], None
-    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-    return libc
-
-
-def return_free_memory() -> None:
-    """Give the system the free memory that glibc would otherwise keep for this process."""
-    if platform.libc_ver()[0] == "glibc":
-        _libc().malloc_trim(0)
-
-
 def workspace_for(size: int) -> "Workspace | None":
     """Return a workspace for runs that allocate `size` bytes, if one could help."""
-    return (
-        Workspace(size) if size >= _SMALLEST_BYTES and platform.libc_ver()[0] == "glibc" else None
-    )
+    return Workspace(size) if size >= _SMALLEST_BYTES and heap.is_glibc() else None
 
 
 class Workspace:
@@ -51,10 +34,9 @@ class Workspace:
         import resource  # Imported here, because only Unix has this module.
 
         self._usage = functools.partial(resource.getrusage, resource.RUSAGE_SELF)
-        self._size, self._libc = size, _libc()
-        self._block_above: int | None = (
-            None  # The block in use that keeps the gap from being freed.
-        )
+        self._size, self._libc = size, heap.libc()
+        # The block in use that keeps the gap from being freed.
+        self._block_above: int | None = None
         self._faults_before = self._faulting_runs = 0
         self._patience = 1
 
@@ -87,7 +69,7 @@ class Workspace:
 
 def _make_gap(size: int) -> int | None:
     """Allocate blocks until `size` bytes lie side by side. Free all but the last, and return it."""
-    libc, blocks, start = _libc(), list[int](), 0
+    libc, blocks, start = heap.libc(), list[int](), 0
     try:
         # Older gaps are filled first. Other allocators, and other threads' heaps, may never do.
         for _ in range(4 * size // _BLOCK_BYTES):

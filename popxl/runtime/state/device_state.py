@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Sharding, make_single_device_sharding
 
-from popxl.core.ir import Buffer, Slot, Weight
+from popxl._base import heap, pages
+from popxl.core.ir import Buffer, Slot, Value, Weight
 from popxl.lowering.entry import Entry
 from popxl.lowering.functionalise.scope import Register
 from popxl.lowering.pipeline import Home, Lowered, State
@@ -160,6 +161,10 @@ class DeviceState:
             else:
                 block = content(first)[None] if has_axis else content(first)
             blocks.append(_copy_to(device, memory, block.view(typed.dtype), may_alias))
+            is_copied_variable = isinstance(state.home, Value) and not may_alias
+            if is_copied_variable and device.platform == "cpu" and pages.is_large_and_zero(block):
+                # A key/value cache, say, then takes memory only as it fills.
+                heap.return_zeros(blocks[-1].unsafe_buffer_pointer(), block.nbytes)
         sharding = typed.sharding.with_memory_kind(memory)
         shape = entry.joined(blocks[0].shape)
         return jax.make_array_from_single_device_arrays(shape, sharding, blocks)

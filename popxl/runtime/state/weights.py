@@ -172,6 +172,8 @@ class Weights:
     def overwrite(self, fills: Mapping[Weight, Fill]) -> None:
         """Overwrite some host copies."""
         self._note_host_change()
+        for weight in fills:
+            pages.prepare_to_fill(weight.host)
         with _reporting_partial_writes("Repeat the call") as reached:
             for weight, fill in fills.items():
                 reached.append(weight.value.name)

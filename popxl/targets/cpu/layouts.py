@@ -26,6 +26,8 @@ _ELEMENTWISE = (
     "abs add add_any and convert_element_type div eq erf erfc exp ge gt integer_pow le log "
     "logistic lt max min mul ne neg not or pow rsqrt select_n sign sqrt square sub tanh"
 )
+# A barrier would slow down a loop over fewer elements.
+_SMALLEST_STORED = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,7 +135,7 @@ def stored_results(equation: Equation, x: Operand) -> Operand | None:
 
     It would compute a rotary table again in each layer, and for each head.
     """
-    return stored(equation.bind(x)) if plain(x).size > 1 else None
+    return stored(equation.bind(x)) if plain(x).size >= _SMALLEST_STORED else None
 
 
 RULES: dict[str, tuple[PrimitiveRule, ...]] = {
