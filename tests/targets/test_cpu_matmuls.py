@@ -118,3 +118,21 @@ def test_leading_axes_are_contracted_as_one(lhs, rhs):
     rewritten = with_cpu_rules(product, *arrays)
     np.testing.assert_array_equal(rewritten(*arrays)[0], product(*arrays), strict=True)
     assert [numbers for numbers, _ in contractions(rewritten, arrays)] == [(((0,), (0,)), ((), ()))]
+
+
+@pytest.mark.parametrize("rhs", ["ank", "nak", "akn", "asnk", "knsa"])
+@pytest.mark.parametrize("lhs", ["amk", "samk"])
+def test_contracted_axes_that_lie_apart_are_not_transposed_together(lhs, rhs):
+    sizes = {"a": 3, "s": 2, "m": 20, "n": 24, "k": 200}
+    batch = "s" * ("s" in lhs and "s" in rhs)
+    numbers = tuple(tuple(tuple(map(x.index, axes)) for x in (lhs, rhs)) for axes in ("ak", batch))
+    generator = np.random.default_rng(0)
+    arrays = [generator.integers(-4, 5, [*map(sizes.get, x)]).astype("f") for x in (lhs, rhs)]
+    rewritten = with_cpu_rules(
+        functools.partial(lax.dot_general, dimension_numbers=numbers), *arrays
+    )
+
+    kept = batch + "".join(axis for axis in lhs + rhs if axis not in "ak" + batch)
+    expected = np.einsum(f"{lhs},{rhs}->{kept}", *arrays)
+    np.testing.assert_array_equal(rewritten(*arrays)[0], expected, strict=True)
+    assert [len(contracted[0]) for (contracted, _), _ in contractions(rewritten, arrays)] == [1]

@@ -9,7 +9,8 @@ transposed and broadcast to suit the matrix instead:
     x @ stack       becomes   broadcast(x) @ stack
 
 XLA also transposes to contract several axes, as a gradient that is summed over the fold does. So
-those axes are first merged into one.
+those axes are first merged into one. Where they lie apart, as when tensor replicas add up their
+products, the outer one is summed afterwards.
 
 A large product of narrow types is brought into that form here, and goes to `narrow_matmuls.py`.
 """
@@ -77,6 +78,8 @@ def _product(
     product = _of_narrow_types(narrowest(lhs), narrowest(rhs), contracted, batch, dtype)
     if product is None:
         product = _with_few_rows(*_named(lhs, rhs, contracted, batch), options)
+    if product is None and dtype in (np.float32, np.float64):
+        product = _summed_over_a_stack(*_named(lhs, rhs, contracted, batch), options)
     if product is not None:
         return product
     left, right, leading = plain(lhs), plain(rhs), tuple(range(len(contracted[0])))
@@ -189,6 +192,26 @@ def _with_few_rows(lhs: _Named, rhs: _Named, options: dict[str, Any]) -> Array |
         return lax.dot_general(rows, matrix, standard, **options)
 
     return form.multiplied(multiply)
+
+
+def _summed_over_a_stack(lhs: _Named, rhs: _Named, options: dict[str, Any]) -> Array | None:
+    """Multiply each pair in two stacks and add the products, if those are less to write."""
+    summed = [axis for axis in lhs.axes if axis < 0]
+    if len(summed) != 2:
+        return None
+    outer, inner = summed
+    to_transpose = [x for x in (lhs, rhs) if x.axes.index(inner) != x.axes.index(outer) + 1]
+    batch = [axis for axis in lhs.axes if axis >= 0 and axis in rhs.axes]
+    stack, m, n = [outer, *batch], lhs.beyond(rhs), rhs.beyond(lhs)
+    if math.prod(lhs.sizes(stack + m) + rhs.sizes(n)) >= sum(x.array.size for x in to_transpose):
+        return None
+    contracted, paired = (
+        tuple([x.axes.index(axis) for axis in axes] for x in (lhs, rhs))
+        for axes in ([inner], stack)
+    )
+    products = lax.dot_general(lhs.array, rhs.array, (contracted, paired), **options)
+    total = _Named(products.sum(0), batch + m + n)
+    return total.arranged(sorted(total.axes))
 
 
 def _of_narrow_types(
