@@ -2,15 +2,15 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from popxl._build.emit import emit, emit_all
-from popxl.core.gradient import STOP, by_vjp
+from popxl.core.gradient import STOP, by_hand, by_vjp
 from popxl.core.ir import Value
-from popxl.core.op import Spec, define_op
+from popxl.core.op import Shape, Spec, define_op
 from popxl.core.options import Option
 from popxl.errors import PopartError, PoplibsError
 from popxl.ops._shared.numbers import as_int, as_number
@@ -47,28 +47,74 @@ def _check_group_norm(t: Value, weight: Value, bias: Value, *, groups: int, **at
             )
 
 
+class _Groups(NamedTuple):
+    """The groups of channels of each sample, for a tensor of some shape."""
+
+    shape: Shape
+    groups: int
+    strided: bool
+
+    def mean(self, x: Array) -> Array:
+        # Only the channels' means are reshaped, so an image can stay in a convolution's layout.
+        by_channel = x.mean(range(2, x.ndim)).reshape(self._by_group())
+        return by_channel.mean(1 if self.strided else 2, keepdims=True)
+
+    def spread(self, statistic: Array) -> Array:
+        by_channel = jnp.broadcast_to(statistic, self._by_group())
+        return by_channel.reshape(*self.shape[:2], *[1] * (len(self.shape) - 2))
+
+    def _by_group(self) -> Shape:
+        batch, members = self.shape[0], self.shape[1] // self.groups
+        return (batch, members, self.groups) if self.strided else (batch, self.groups, members)
+
+
+class _Channels(NamedTuple):
+    """The channels of a whole batch, for a tensor of some rank."""
+
+    rank: int
+
+    def mean(self, x: Array) -> Array:
+        return x.mean((0, *range(2, self.rank)))
+
+    def spread(self, statistic: Array) -> Array:
+        return statistic.reshape(-1, *[1] * (self.rank - 2))
+
+
+def _standardised(x: Array, over: _Groups | _Channels, eps: float) -> tuple[Array, ...]:
+    """Return `(x - mean) * inverse_std`, and then the mean, the variance and `inverse_std`."""
+    mean = over.mean(x)
+    centred = x - over.spread(mean)
+    variance = over.mean(jnp.square(centred))
+    inverse_std = lax.rsqrt(variance + eps)
+    return centred * over.spread(inverse_std), mean, variance, inverse_std
+
+
+def _standardised_grad(grad: Array, x: Array, over: _Groups | _Channels, eps: float) -> Array:
+    """Return the gradient of `x`, in fewer passes over it than `jax.vjp` would take."""
+    standard, _, _, inverse_std = _standardised(x, over, eps)
+    offset, slope = (over.spread(over.mean(terms)) for terms in (grad, grad * standard))
+    return (grad - offset - standard * slope) * over.spread(inverse_std)
+
+
+def _group_norm_grad(
+    grad: Array, t: Array, weight: Array, *unused: Array, groups: int, eps: float, strided: bool
+) -> Array:
+    x = widened(t)
+    scaled = grad.astype(x.dtype) * _per_channel(weight, x)
+    return _standardised_grad(scaled, x, _Groups(x.shape, groups, strided), eps)
+
+
 @define_op(
-    infer=_normalised_and_statistics, check=_check_group_norm, grad=by_vjp(0, 1, results=(1, 2))
+    infer=_normalised_and_statistics,
+    check=_check_group_norm,
+    grad=(by_hand(_group_norm_grad, 0, 1, results=(1, 2)), *[by_vjp(0, 1, results=(1, 2))] * 2),
 )
 def _group_norm(
     t: Array, weight: Array, bias: Array, *, groups: int, eps: float, strided: bool
 ) -> tuple[Array, Array, Array]:
-    batch, channels, *spatial = t.shape
-    members = channels // groups
-    grouped = (batch, members, groups) if strided else (batch, groups, members)
-
-    # Only the channels' means are reshaped, so an image can stay in a convolution's layout.
-    def group_mean(x: Array) -> Array:
-        return x.mean(range(2, x.ndim)).reshape(grouped).mean(1 if strided else 2, keepdims=True)
-
-    def for_channels(statistic: Array) -> Array:
-        return jnp.broadcast_to(statistic, grouped).reshape(batch, channels, *[1] * len(spatial))
-
     x = widened(t)
-    mean = group_mean(x)
-    centred = x - for_channels(mean)
-    inverse_std = lax.rsqrt(group_mean(jnp.square(centred)) + eps)
-    y = centred * for_channels(inverse_std) * _per_channel(weight, x) + _per_channel(bias, x)
+    standard, mean, _, inverse_std = _standardised(x, _Groups(x.shape, groups, strided), eps)
+    y = standard * _per_channel(weight, x) + _per_channel(bias, x)
     return y.astype(t.dtype), mean.ravel().astype(t.dtype), inverse_std.ravel().astype(t.dtype)
 
 
@@ -171,10 +217,19 @@ def _infer_batch_norm_training(
     return [result, Spec(mean.shape, mean.dtype), Spec(var.shape, var.dtype)]
 
 
+def _batch_norm_grad(
+    grad: Array, t: Array, scale: Array, *unused: Array, epsilon: float, momentum: float
+) -> Array:
+    # With the scale outside, the two sums are those of the other gradients, and are made once.
+    x = widened(t)
+    unscaled = _standardised_grad(grad.astype(x.dtype), x, _Channels(x.ndim), epsilon)
+    return unscaled * _per_channel(scale, x)
+
+
 @define_op(
     infer=_infer_batch_norm_training,
     check=require_floats,
-    grad=(by_vjp(0, 1), by_vjp(0), by_vjp(), STOP),
+    grad=(by_hand(_batch_norm_grad, 0, 1), by_vjp(0), by_vjp(), STOP),
 )
 def _batch_norm_training(
     t: Array, scale: Array, bias: Array, mean: Array, var: Array, *, epsilon: float, momentum: float
@@ -183,13 +238,10 @@ def _batch_norm_training(
         observed = lax.stop_gradient(observed)
         return (momentum * widened(running) + (1 - momentum) * observed).astype(running.dtype)
 
-    x, axes = widened(t), (0, *range(2, t.ndim))
-    batch_mean = x.mean(axes)
-    centred = x - _per_channel(batch_mean, x)
-    batch_var = jnp.square(centred).mean(axes)
-    normalised = centred * _per_channel(lax.rsqrt(batch_var + epsilon), x)
-    y = normalised * _per_channel(scale, x) + _per_channel(bias, x)
-    count = math.prod(t.shape[axis] for axis in axes)
+    x = widened(t)
+    standard, batch_mean, batch_var, _ = _standardised(x, _Channels(x.ndim), epsilon)
+    y = standard * _per_channel(scale, x) + _per_channel(bias, x)
+    count = t.shape[0] * math.prod(t.shape[2:])
     return y.astype(t.dtype), moved(mean, batch_mean), moved(var, batch_var * (count / (count - 1)))
 
 

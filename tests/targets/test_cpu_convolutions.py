@@ -11,7 +11,7 @@ from jax import lax
 import popxl
 from popxl import ops
 from popxl.ops.norm import _group_norm
-from popxl.targets.cpu import convolutions
+from popxl.targets.cpu import convolutions, large_kernels
 from tests.lowering.helpers import with_cpu_rules
 from tests.ops.rows.windows import conv
 from tests.programs import run
@@ -97,6 +97,28 @@ def test_a_large_kernel_on_few_pixels(layout, stride):
     function = convolution((stride, 1), UNEVEN, dimension_numbers=("NCHW", layout, "NCHW"))
     kernel = [{"O": 200, "I": 224, "H": 3, "W": 2}[axis] for axis in layout]
     assert_unchanged(with_gradients(function), whole_numbers(2, 224, 7, 6), whole_numbers(*kernel))
+
+
+@pytest.mark.parametrize("form", [name for name in FORMS if "group" not in name])
+def test_each_form_by_the_methods_for_large_kernels(form, monkeypatch):
+    monkeypatch.setattr(large_kernels, "_LARGE_KERNEL", 0)
+    monkeypatch.setattr(large_kernels, "_MOST_KERNELS", 1000)
+    test_values_and_gradients_are_unchanged(form)
+
+
+@pytest.mark.long
+def test_a_large_kernel_spreads_a_nan_no_further_than_its_window():
+    x, w = whole_numbers(2, 200, 6, 6), whole_numbers(200, 200, 3, 3)
+    grad = whole_numbers(2, 200, 3, 3)
+    x[0, 0, 0, 0] = grad[0, 1, 0, 0] = np.nan
+
+    def both(x, w, grad):
+        y, pull_back = jax.vjp(convolution((2, 2), [(1, 1), (1, 1)]), x, w)
+        return y, pull_back(grad)[0]
+
+    y, dx = jax.jit(with_cpu_rules(both, x, w, grad))(x, w, grad)
+    assert np.isnan(y[0, :, 0, 0]).all() and np.isnan(y).sum() == 200
+    assert np.isnan(dx[0, :, :2, :2]).all() and np.isnan(dx).sum() == 4 * 200
 
 
 @pytest.mark.long

@@ -16,6 +16,7 @@ from popxl.targets.cpu import (
     narrow_types,
     offsets,
     options,
+    pooling,
     reductions,
 )
 
@@ -47,6 +48,7 @@ CPU = Target(
         narrow_types.RULES,
         layouts.RULES,
         {"conv_general_dilated": (convolutions.convolutions,), "dot_general": (matmuls.matmuls,)},
+        {"reduce_window_max": (pooling.max_pools,)},
         reductions.RULES,
     ),
     is_fenced=True,

@@ -5,16 +5,14 @@ does not even transpose into that layout. So each convolution is transposed here
 the way that suits its proportions. The gradient of a kernel is a convolution whose own kernel is
 larger than its result, and is called a *correlation*.
 
-|                         | Forward, and input gradient | Correlation                    |
-|-------------------------|-----------------------------|--------------------------------|
-| wide groups             | XLA's own, group by group   | XLA's own, group by group      |
-| few channels, pointwise | a matmul over patches       | a matmul over patches          |
-| few pixels              | a matmul over patches       | as for wide groups             |
-| depthwise               | a sum of shifted products   | one pass that sums all of them |
+|                          | Forward, and input gradient | Correlation                    |
+|--------------------------|-----------------------------|--------------------------------|
+| wide groups              | XLA's own, group by group   | XLA's own, group by group      |
+| few channels, pointwise  | a matmul over patches       | a matmul over patches          |
+| large kernel, few pixels | see `large_kernels.py`      | see `large_kernels.py`         |
+| depthwise                | a sum of shifted products   | one pass that sums all of them |
 
-A wide correlation is also a matmul over patches before jax 0.11, or if it has many channels. Where
-there is a choice, a large kernel keeps its output channels outermost, as PopXL stores it. A
-transpose that exchanges them with the input channels misses the cache.
+A wide correlation is also a matmul over patches before jax 0.11, or if it has many channels.
 
 Below, each of `G` groups has `C` input channels and `O` output channels.
 """
@@ -23,7 +21,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +28,9 @@ import numpy as np
 from jax import Array, lax
 
 from popxl.lowering.equations import Equation, Operand, plain
+from popxl.targets.cpu import large_kernels
 from popxl.targets.cpu.layouts import transposed
+from popxl.targets.cpu.windows import Axis, padded
 
 # The largest `C * O` for which shifted products beat a matmul for each group.
 _NARROW_TO_SLIDE, _NARROW_TO_CORRELATE = 16, 2
@@ -46,46 +45,8 @@ _XLA_CORRELATES_FAST = jax.__version_info__ >= (0, 11)
 _MAX_SLICES, _MAX_UNROLLED_GROUPS = 128, 4
 # Patches are made for as many samples as stay in the cache, and not at all for a huge sample.
 _CACHED_ELEMENTS, _MAX_PATCH_ELEMENTS = 1 << 20, 1 << 23
-_LARGE_KERNEL = 1 << 18
 
 _Slices = Sequence[list[slice]]
-
-
-class _Axis(NamedTuple):
-    """One spatial axis. Result `p` and kernel entry `k` meet at `p * stride + k * dilation`."""
-
-    stride: int
-    padding: tuple[int, int]
-    input_dilation: int
-    dilation: int
-    input_length: int
-    kernel_length: int
-
-    @property
-    def travel(self) -> int:
-        """How far the kernel can move over the input, without the padding."""
-        last_input = (self.input_length - 1) * self.input_dilation
-        return last_input - (self.kernel_length - 1) * self.dilation
-
-    @property
-    def result_length(self) -> int:
-        """How many steps the kernel takes."""
-        return (self.travel + sum(self.padding)) // self.stride + 1
-
-    def for_each_kernel_entry(self) -> list[slice]:
-        """What each entry of the kernel meets in the padded input."""
-        return _slices(self.kernel_length, self.dilation, self.result_length, self.stride)
-
-    def for_each_result(self) -> list[slice]:
-        """What the kernel meets in the padded input for each result."""
-        return _slices(self.result_length, self.stride, self.kernel_length, self.dilation)
-
-    def commuted(self) -> "_Axis":
-        """The axis that gives the same results in reverse, when input and kernel change roles."""
-        before = self.padding[0]
-        padding = (self.result_length - 1) * self.stride - before, self.travel + before
-        lengths = self.kernel_length, self.input_length
-        return _Axis(self.stride, padding, self.dilation, self.input_dilation, *lengths)
 
 
 def convolutions(equation: Equation, images: Operand, kernels: Operand) -> Operand | None:
@@ -98,7 +59,7 @@ def convolutions(equation: Equation, images: Operand, kernels: Operand) -> Opera
     geometry = [
         params[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
     ]
-    axes = [*map(_Axis, *geometry, lengths, sizes)]
+    axes = [*map(Axis, *geometry, lengths, sizes)]
     results = [axis.result_length for axis in axes]
     dtype = params["preferred_element_type"] or lhs.dtype
     if not jnp.issubdtype(dtype, jnp.floating) or min(lhs.size, rhs.size, *results) < 1:
@@ -114,21 +75,29 @@ def convolutions(equation: Equation, images: Operand, kernels: Operand) -> Opera
         # A correlation sums over what were the samples, which are its features here.
         x = _groups_last(arranged(images, feature, *spatial, batch), feature_groups)
         w = arranged(kernels, inputs, *entries, outputs)
-        y = _correlate(x, w, axes, groups, outputs_first=result_axes[1] < result_axes[0])
+        y = None
+        if groups == 1 and result_axes[1] < result_axes[0]:
+            y = large_kernels.correlate(x, w, axes)
+        if y is None:
+            y = _correlate(x, w, axes, groups)
         order = [*result_axes[2:], result_axes[0], result_axes[1]]
         return transposed(y.astype(dtype), np.argsort(order))
     x = _groups_last(arranged(images, batch, *spatial, feature), batch_groups)
-    w = arranged(kernels, *entries, inputs, outputs)
-    if groups == 1 and _has_few_pixels(x, w, axes):
-        y = _slide_over_few_pixels(x, w, axes, outputs_first=outputs < inputs)
-    else:
-        y = _slide(x, w, axes, groups)
+    y = None
+    if groups == 1 and outputs < inputs:
+        y = large_kernels.slide(x, arranged(kernels, outputs, *entries, inputs), axes)
+    elif groups == 1:
+        # An input gradient is given the kernel flipped, and XLA cancels the two flips.
+        flipped = arranged(jnp.flip(rhs, entries), inputs, *entries, outputs)
+        y = large_kernels.spread(x, flipped, axes)
+    if y is None:
+        y = _slide(x, arranged(kernels, *entries, inputs, outputs), axes, groups)
     order = [result_axes[0], *result_axes[2:], result_axes[1]]
     is_image = tuple(result_axes) == tuple(range(y.ndim))
     return transposed(y.astype(dtype), np.argsort(order), is_image)
 
 
-def _slide(x: Array, w: Array, axes: Sequence[_Axis], groups: int) -> Array:
+def _slide(x: Array, w: Array, axes: Sequence[Axis], groups: int) -> Array:
     """Turn `(N, spatial..., G * C)` and `(kernel..., C, G * O)` into `(N, result..., G * O)`."""
     channels, outputs = w.shape[-2], w.shape[-1] // groups
     slices = [axis.for_each_kernel_entry() for axis in axes]
@@ -140,12 +109,12 @@ def _slide(x: Array, w: Array, axes: Sequence[_Axis], groups: int) -> Array:
     return _by_group(functools.partial(_slide_one_group, axes=axes), x, w, groups)
 
 
-def _slide_one_group(x: Array, w: Array, axes: Sequence[_Axis]) -> Array:
+def _slide_one_group(x: Array, w: Array, axes: Sequence[Axis]) -> Array:
     slices = [axis.for_each_kernel_entry() for axis in axes]
     matrix = w.reshape(-1, w.shape[-1])
 
     def multiply(samples: Array) -> Array:
-        return _patches(_padded(samples, axes), slices, first_spatial=1, channels=-1) @ matrix
+        return _patches(padded(samples, axes), slices, first_spatial=1, channels=-1) @ matrix
 
     if len(matrix) == x.shape[-1]:
         return multiply(x)
@@ -155,29 +124,7 @@ def _slide_one_group(x: Array, w: Array, axes: Sequence[_Axis]) -> Array:
     return lax.collapse(lax.map(multiply, _in_chunks(x, patch_size)), 0, 2)
 
 
-def _has_few_pixels(x: Array, w: Array, axes: Sequence[_Axis]) -> bool:
-    """Whether the kernel is large, and the patches of the whole batch are not much larger."""
-    pixels = len(x) * math.prod(axis.result_length for axis in axes)
-    slices = [axis.for_each_kernel_entry() for axis in axes]
-    is_large = w.size >= _LARGE_KERNEL and pixels <= 4 * w.shape[-1]
-    has_gaps = any(axis.input_dilation > 1 for axis in axes)
-    return is_large and not has_gaps and _can_make_patches(slices, w.size // w.shape[-1] * pixels)
-
-
-def _slide_over_few_pixels(x: Array, w: Array, axes: Sequence[_Axis], outputs_first: bool) -> Array:
-    slices = [axis.for_each_kernel_entry() for axis in axes]
-    patches = _patches(_padded(x, axes), slices, first_spatial=1, channels=-1)
-    rows = lax.collapse(patches, 0, patches.ndim - 1)
-    if outputs_first:
-        matrix = lax.optimization_barrier(lax.collapse(jnp.moveaxis(w, -1, 0), 1)).T
-    else:
-        matrix = w.reshape(-1, w.shape[-1])
-    return (rows @ matrix).reshape(*patches.shape[:-1], -1)
-
-
-def _correlate(
-    x: Array, w: Array, axes: Sequence[_Axis], groups: int, outputs_first: bool = False
-) -> Array:
+def _correlate(x: Array, w: Array, axes: Sequence[Axis], groups: int) -> Array:
     """Turn `(N, spatial..., G * C)` and `(N, kernel..., G * O)` into `(result..., C, G * O)`."""
     channels, outputs = x.shape[-1] // groups, w.shape[-1] // groups
     results = [axis.result_length for axis in axes]
@@ -185,9 +132,7 @@ def _correlate(
     # The gaps in a dilated kernel are skipped, but those in a dilated input are multiplied.
     input_gaps = math.prod(axis.input_dilation for axis in axes)
     kernel_gaps = math.prod(axis.dilation for axis in axes)
-    is_large = math.prod(results) * channels * outputs >= _LARGE_KERNEL
-    is_as_cheap = w.size <= x.size and kernel_gaps == math.prod(a.stride for a in axes) == 1
-    if input_gaps > kernel_gaps or (outputs_first and is_large and is_as_cheap):
+    if input_gaps > kernel_gaps:
         y = jnp.flip(_correlate(w, x, [axis.commuted() for axis in axes], groups), range(len(axes)))
         y = y.reshape(-1, outputs, groups, channels).swapaxes(1, 3)
     elif _is_narrow(groups, channels, outputs, slices, _NARROW_TO_CORRELATE):
@@ -200,7 +145,7 @@ def _correlate(
     return y.reshape(*results, channels, -1)
 
 
-def _correlate_one_group(x: Array, w: Array, axes: Sequence[_Axis]) -> Array:
+def _correlate_one_group(x: Array, w: Array, axes: Sequence[Axis]) -> Array:
     slices = [axis.for_each_result() for axis in axes]
     rows, outputs = math.prod(map(len, slices)) * x.shape[-1], w.shape[-1]
     patch_size = rows * math.prod(w.shape[1:-1])
@@ -210,14 +155,17 @@ def _correlate_one_group(x: Array, w: Array, axes: Sequence[_Axis]) -> Array:
         y = _xla_convolution(x.swapaxes(0, -1), jnp.moveaxis(w, 0, -2), axes)
         return jnp.moveaxis(y, 0, -2)
 
-    def add_samples(total: Array, samples: Sequence[Array]) -> tuple[Array, None]:
+    def multiply(x: Array, w: Array) -> Array:
         # Transposed before it is padded, or XLA would transpose it again for each slice.
-        planes = _padded(jnp.moveaxis(samples[0], -1, 0), axes, first_spatial=2)
+        planes = padded(jnp.moveaxis(x, -1, 0), axes, first_spatial=2)
         patches = _patches(planes, slices, first_spatial=2, channels=0)
-        return total + patches.reshape(rows, -1) @ samples[1].reshape(-1, outputs), None
+        return patches.reshape(rows, -1) @ w.reshape(-1, outputs)
 
     chunks = [_in_chunks(x, patch_size), _in_chunks(w, patch_size)]
-    return lax.scan(add_samples, jnp.zeros((rows, outputs), x.dtype), chunks)[0]
+    if len(chunks[0]) == 1:
+        return multiply(*lax.optimization_barrier((x, w)))
+    zeros = jnp.zeros((rows, outputs), x.dtype)
+    return lax.scan(lambda total, pair: (total + multiply(*pair), None), zeros, chunks)[0]
 
 
 def _suits_xla(x: Array, patch_length: int = 0) -> bool:
@@ -225,10 +173,10 @@ def _suits_xla(x: Array, patch_length: int = 0) -> bool:
     return is_wide and x.ndim <= 4 and x.dtype == jnp.float32
 
 
-def _xla_convolution(x: Array, w: Array, axes: Sequence[_Axis]) -> Array:
+def _xla_convolution(x: Array, w: Array, axes: Sequence[Axis]) -> Array:
     # Before jax 0.12, XLA gives wrong values for a negative padding, unless the input has gaps.
     if any(min(a.padding) < 0 for a in axes) and all(a.input_dilation == 1 for a in axes):
-        x, axes = _padded(x, axes), [axis._replace(padding=(0, 0)) for axis in axes]
+        x, axes = padded(x, axes), [axis._replace(padding=(0, 0)) for axis in axes]
     last = x.ndim - 1
     images, kernels = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
     return lax.conv_general_dilated(
@@ -261,28 +209,16 @@ def _by_group(function: Callable[..., Array], x: Array, w: Array, groups: int) -
     return _groups_last(lax.collapse(lax.map(lambda pair: function(*pair), stacks), 0, 2), groups)
 
 
-def _slices(count: int, distance: int, length: int, step: int) -> list[slice]:
-    starts = range(0, count * distance, distance)
-    return [slice(start, start + (length - 1) * step + 1, step) for start in starts]
-
-
-def _padded(x: Array, axes: Sequence[_Axis], first_spatial: int = 1) -> Array:
-    widths = [(0, 0, 0)] * x.ndim
-    for i, axis in enumerate(axes, first_spatial):
-        widths[i] = (*axis.padding, axis.input_dilation - 1)
-    return lax.pad(x, np.zeros((), x.dtype), widths)
-
-
 def _is_narrow(groups: int, channels: int, outputs: int, slices: _Slices, limit: int) -> bool:
     shifts = channels * math.prod(map(len, slices))
     return groups > 1 and channels * outputs <= limit and shifts <= _MAX_SLICES
 
 
 def _shifts(
-    x: Array, axes: Sequence[_Axis], slices: _Slices, channels: int, outputs: int
+    x: Array, axes: Sequence[Axis], slices: _Slices, channels: int, outputs: int
 ) -> Iterator[Array]:
     """Yield `x` for each position and each input channel, lined up with the `G * O` outputs."""
-    sources = [_padded(jnp.repeat(x[..., c::channels], outputs, -1), axes) for c in range(channels)]
+    sources = [padded(jnp.repeat(x[..., c::channels], outputs, -1), axes) for c in range(channels)]
     # XLA would otherwise compute the padding, and all that leads to it, once for each position.
     sources = lax.optimization_barrier(sources)
     for position in itertools.product(*slices):

@@ -206,8 +206,7 @@ def _summed_over_a_stack(lhs: _Named, rhs: _Named, options: dict[str, Any]) -> A
     if math.prod(lhs.sizes(stack + m) + rhs.sizes(n)) >= sum(x.array.size for x in to_transpose):
         return None
     contracted, paired = (
-        tuple([x.axes.index(axis) for axis in axes] for x in (lhs, rhs))
-        for axes in ([inner], stack)
+        ([*map(lhs.axes.index, axes)], [*map(rhs.axes.index, axes)]) for axes in ([inner], stack)
     )
     products = lax.dot_general(lhs.array, rhs.array, (contracted, paired), **options)
     total = _Named(products.sum(0), batch + m + n)

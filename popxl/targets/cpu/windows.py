@@ -1,0 +1,79 @@
+"""Where a convolution's kernel, or a pooling window, meets an image `(N, spatial..., channels)`."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+class Axis(NamedTuple):
+    """One spatial axis. Result `p` and kernel entry `k` meet at `p * stride + k * dilation`."""
+
+    stride: int
+    padding: tuple[int, int]
+    input_dilation: int
+    dilation: int
+    input_length: int
+    kernel_length: int
+
+    @property
+    def travel(self) -> int:
+        """How far the kernel can move over the input, without the padding."""
+        last_input = (self.input_length - 1) * self.input_dilation
+        return last_input - (self.kernel_length - 1) * self.dilation
+
+    @property
+    def result_length(self) -> int:
+        """How many steps the kernel takes."""
+        return (self.travel + sum(self.padding)) // self.stride + 1
+
+    def for_each_kernel_entry(self) -> list[slice]:
+        """What each entry of the kernel meets in the padded input."""
+        return _slices(self.kernel_length, self.dilation, self.result_length, self.stride)
+
+    def for_each_result(self) -> list[slice]:
+        """What the kernel meets in the padded input for each result."""
+        return _slices(self.result_length, self.stride, self.kernel_length, self.dilation)
+
+    def commuted(self) -> "Axis":
+        """The axis that gives the same results in reverse, when input and kernel change roles."""
+        before = self.padding[0]
+        padding = (self.result_length - 1) * self.stride - before, self.travel + before
+        lengths = self.kernel_length, self.input_length
+        return Axis(self.stride, padding, self.dilation, self.input_dilation, *lengths)
+
+
+def _slices(count: int, distance: int, length: int, step: int) -> list[slice]:
+    starts = range(0, count * distance, distance)
+    return [slice(start, start + (length - 1) * step + 1, step) for start in starts]
+
+
+def padded(x: Array, axes: Sequence[Axis], first_spatial: int = 1) -> Array:
+    """Return `x` with the zeros of its padding and its dilation."""
+    widths = [(0, 0, 0)] * x.ndim
+    for i, axis in enumerate(axes, first_spatial):
+        widths[i] = (*axis.padding, axis.input_dilation - 1)
+    return lax.pad(x, np.zeros((), x.dtype), widths)
+
+
+def pixels_met(x: Array, axes: Sequence[Axis], slices: Sequence[list[slice]]) -> Array:
+    """Return `(N, place..., slice)`: the number of the pixel that is met, or -1 for padding.
+
+    XLA pads with scalar code, but gathers whole pixels with vectors. So only numbers are padded.
+    """
+    numbers = lax.iota(np.int32, math.prod(x.shape[:-1])).reshape(x.shape[:-1])
+    numbers = padded(numbers + 1, axes) - 1
+    shifts = [numbers[:, *position] for position in itertools.product(*slices)]
+    return lax.optimization_barrier(jnp.stack(shifts, -1))
+
+
+def gathered(x: Array, numbers: Array, padding: float = 0) -> Array:
+    """Return the pixels of `x` that have these numbers, and `padding` for those below 0."""
+    # XLA would otherwise compute a pixel again each time that it is gathered.
+    pixels = lax.optimization_barrier(x).reshape(-1, x.shape[-1])
+    found = pixels.at[numbers].get(mode="clip", wrap_negative_indices=False)
+    return jnp.where(numbers[..., None] < 0, padding, found)
