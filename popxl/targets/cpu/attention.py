@@ -30,7 +30,9 @@ from popxl.ssa.rewrite import NoMatch
 from popxl.targets.attention.form import Causal, Form, Kernel, Stage
 
 _HEADS, _QUERIES, _KEYS = -3, -2, -1
-_BLOCK = 256  # The most queries, and keys, in a tile.
+# The most queries, and keys, in a tile. XLA shares each op between its threads, and for a smaller
+# tile that can cost more than it gains.
+_BLOCK = 512
 _TILE = _BLOCK**2  # The most scores in a tile.
 # The `exp` of anything lower is subnormal in float32, which XLA flushes to 0.
 _UNDERFLOW = -87.4
