@@ -28,7 +28,7 @@ def return_free_memory() -> None:
         libc().malloc_trim(0)
 
 
-def return_zeros(address: int, size: int) -> None:
+def release_zero_pages(address: int, size: int) -> None:
     """Give back the whole pages of a block of zeros. They read as zeros until they are written."""
     skipped = -address % mmap.PAGESIZE
     length = (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE

@@ -91,8 +91,8 @@ class Fences(NamedTuple):
     def _divisor(self, dividend: Any, divisor: Any) -> Array:
         """Return `divisor`, picked by a condition that seems to differ along every axis.
 
-        XLA would find the broadcast along any other axis. LLVM sees that a converted bit is always
-        finite, so the choice costs nothing.
+        XLA would find the broadcast along any other axis. The condition is that a value of 0 or 1
+        is finite. LLVM sees that it always holds, so it costs nothing.
         """
         assert self.zero is not None
         shape = jnp.broadcast_shapes(jnp.shape(dividend), jnp.shape(divisor))

@@ -1,9 +1,11 @@
 """Normalisation. Except for `rms_norm`, the channels and so the parameters are on axis 1."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -59,7 +61,7 @@ class _Groups(NamedTuple):
         by_channel = x.mean(range(2, x.ndim)).reshape(self._by_group())
         return by_channel.mean(1 if self.strided else 2, keepdims=True)
 
-    def spread(self, statistic: Array) -> Array:
+    def broadcast(self, statistic: Array) -> Array:
         by_channel = jnp.broadcast_to(statistic, self._by_group())
         return by_channel.reshape(*self.shape[:2], *[1] * (len(self.shape) - 2))
 
@@ -73,27 +75,31 @@ class _Channels(NamedTuple):
 
     rank: int
 
-    def mean(self, x: Array) -> Array:
-        return x.mean((0, *range(2, self.rank)))
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return 0, *range(2, self.rank)
 
-    def spread(self, statistic: Array) -> Array:
+    def mean(self, x: Array) -> Array:
+        return x.mean(self.axes)
+
+    def broadcast(self, statistic: Array) -> Array:
         return statistic.reshape(-1, *[1] * (self.rank - 2))
 
 
 def _standardised(x: Array, over: _Groups | _Channels, eps: float) -> tuple[Array, ...]:
     """Return `(x - mean) * inverse_std`, and then the mean, the variance and `inverse_std`."""
     mean = over.mean(x)
-    centred = x - over.spread(mean)
+    centred = x - over.broadcast(mean)
     variance = over.mean(jnp.square(centred))
     inverse_std = lax.rsqrt(variance + eps)
-    return centred * over.spread(inverse_std), mean, variance, inverse_std
+    return centred * over.broadcast(inverse_std), mean, variance, inverse_std
 
 
 def _standardised_grad(grad: Array, x: Array, over: _Groups | _Channels, eps: float) -> Array:
     """Return the gradient of `x`, in fewer passes over it than `jax.vjp` would take."""
     standard, _, _, inverse_std = _standardised(x, over, eps)
-    offset, slope = (over.spread(over.mean(terms)) for terms in (grad, grad * standard))
-    return (grad - offset - standard * slope) * over.spread(inverse_std)
+    offset, slope = (over.broadcast(over.mean(terms)) for terms in (grad, grad * standard))
+    return (grad - offset - standard * slope) * over.broadcast(inverse_std)
 
 
 def _group_norm_grad(
@@ -217,19 +223,28 @@ def _infer_batch_norm_training(
     return [result, Spec(mean.shape, mean.dtype), Spec(var.shape, var.dtype)]
 
 
-def _batch_norm_grad(
-    grad: Array, t: Array, scale: Array, *unused: Array, epsilon: float, momentum: float
-) -> Array:
-    # With the scale outside, the two sums are those of the other gradients, and are made once.
-    x = widened(t)
-    unscaled = _standardised_grad(grad.astype(x.dtype), x, _Channels(x.ndim), epsilon)
-    return unscaled * _per_channel(scale, x)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _scaled_by_batch(x: Array, scale: Array, eps: float) -> Array:
+    """Standardise and scale. A rule by hand would not do for an op with three results."""
+    return _standardised(x, _Channels(x.ndim), eps)[0] * scale
+
+
+def _scaled_by_batch_grad(eps: float, saved: tuple[Array, Array], grad: Array) -> tuple[Array, ...]:
+    # The scale is applied last, so the two sums are those of the other gradients and are made once.
+    (x, scale), over = saved, _Channels(grad.ndim)
+    terms = grad * _standardised(x, over, eps)[0]
+    return _standardised_grad(grad, x, over, eps) * scale, over.broadcast(terms.sum(over.axes))
+
+
+_scaled_by_batch.defvjp(
+    lambda x, scale, eps: (_scaled_by_batch(x, scale, eps), (x, scale)), _scaled_by_batch_grad
+)
 
 
 @define_op(
     infer=_infer_batch_norm_training,
     check=require_floats,
-    grad=(by_hand(_batch_norm_grad, 0, 1), by_vjp(0), by_vjp(), STOP),
+    grad=(by_vjp(0, 1), by_vjp(0), by_vjp(), STOP),
 )
 def _batch_norm_training(
     t: Array, scale: Array, bias: Array, mean: Array, var: Array, *, epsilon: float, momentum: float
@@ -239,8 +254,8 @@ def _batch_norm_training(
         return (momentum * widened(running) + (1 - momentum) * observed).astype(running.dtype)
 
     x = widened(t)
-    standard, batch_mean, batch_var, _ = _standardised(x, _Channels(x.ndim), epsilon)
-    y = standard * _per_channel(scale, x) + _per_channel(bias, x)
+    _, batch_mean, batch_var, _ = _standardised(x, _Channels(x.ndim), epsilon)
+    y = _scaled_by_batch(x, _per_channel(scale, x), epsilon) + _per_channel(bias, x)
     count = t.shape[0] * math.prod(t.shape[2:])
     return y.astype(t.dtype), moved(mean, batch_mean), moved(var, batch_var * (count / (count - 1)))
 

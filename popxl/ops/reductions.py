@@ -228,6 +228,7 @@ def _running_sums(x: Array, axis: int) -> Array:
     # The barriers keep other work from being fused into the sums, which would make them scalar.
     rows, whole = lax.optimization_barrier(x.reshape(-1, length)), length - length % size
     blocks, place = rows[:, :whole].reshape(len(rows), -1, size), lax.iota(jnp.int32, size)
+    # With a 0 in front, each block gets the sum of those before it, and the rest gets that of all.
     totals = jnp.pad(blocks.sum(2, x.dtype), [(0, 0), (1, 0)])
     before = lax.optimization_barrier(_running_sums(totals, 1))
     terms = [jnp.where(place >= i, blocks[:, :, i, None], 0) for i in range(size)]

@@ -103,6 +103,15 @@ def test_batch_norm_and_cross_entropy_follow_pytorch_in_half_precision():
         assert_allclose(ours, theirs, atol=2e-3 * float(theirs.abs().max()))
 
 
+def test_the_gradient_of_batch_norm_does_not_need_the_statistics_that_a_step_overwrites():
+    ir = popxl.Ir()
+    with ir.main_graph:
+        specs = [popxl.TensorSpec(shape, popxl.float32) for shape in [(4, 3, 5), *[(3,)] * 4]]
+        graph = ir.create_graph(lambda *ts: ops.batch_norm_training(*ts), *specs)
+        info = popxl.transforms.autodiff(graph, grads_required=graph.inputs[:3])
+    assert set(info.inputs[3:]) == set(graph.inputs[:2])
+
+
 def test_numbers_take_the_dtype_of_the_tensors_beside_them():
     with popxl.Ir().main_graph:
         mask, halves = popxl.constant([True, False]), popxl.constant([1, 2], popxl.float16)

@@ -93,7 +93,7 @@ class Attribution:
 
     def __init__(self, instructions: list[Instruction], numbering: Numbering) -> None:
         self._numbering = numbering
-        self._owners = {each: s for each in instructions if (s := numbering.source(each.path))}
+        self._owners = {each: s for each in instructions if (s := self._source(each))}
         for each in instructions:
             if each not in self._owners and (work := self._work(each)):
                 self._owners[each] = max(work, key=work.__getitem__)
@@ -105,6 +105,12 @@ class Attribution:
                 self._pass_on(operand, [each])
         for each in reversed(instructions):
             self._pass_on(each, each.callees)
+
+    def _source(self, instruction: Instruction) -> Source | None:
+        # XLA names a copy of a loop's result after the loop, though it is made for a reader.
+        if instruction.opcode in ("copy", "fusion") and instruction.path.endswith("/while"):
+            return None
+        return self._numbering.source(instruction.path)
 
     def _pass_on(self, giver: Instruction, takers: list[Instruction]) -> None:
         if giver in self._owners:
@@ -126,7 +132,7 @@ class Attribution:
         if instruction.opcode in ("fusion", "call", "while", "conditional"):
             for part in instruction.callees:
                 work += self._work(part)
-        elif instruction.opcode not in _FREE and (s := self._numbering.source(instruction.path)):
+        elif instruction.opcode not in _FREE and (s := self._source(instruction)):
             reads_all = instruction.opcode in ("dot", "convolution", "reduce", "reduce-window")
             touched = [instruction, *(instruction.operands if reads_all else ())]
             work[s] = max(1, *(each.elements for each in touched))

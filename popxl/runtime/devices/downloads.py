@@ -56,7 +56,10 @@ def _has_large_outputs(entry: Entry) -> bool:
 
 
 def _taken_over(result: Array) -> np.ndarray:
-    """XLA gives each result memory of its own, and no later run reads it, so it may be written."""
+    """Return a writable view of `result`, or a copy if it is small.
+
+    XLA gives each result memory of its own, and no later run reads it.
+    """
     view = np.asarray(result)
     if view.nbytes < _LARGE_BYTES:
         return view.copy()

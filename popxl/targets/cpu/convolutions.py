@@ -89,7 +89,7 @@ def convolutions(equation: Equation, images: Operand, kernels: Operand) -> Opera
     elif groups == 1:
         # An input gradient is given the kernel flipped, and XLA cancels the two flips.
         flipped = arranged(jnp.flip(rhs, entries), inputs, *entries, outputs)
-        y = large_kernels.spread(x, flipped, axes)
+        y = large_kernels.multiply_then_shift(x, flipped, axes)
     if y is None:
         y = _slide(x, arranged(kernels, *entries, inputs, outputs), axes, groups)
     order = [result_axes[0], *result_axes[2:], result_axes[1]]

@@ -20,8 +20,10 @@ from popxl.targets.cpu.layouts import stored
 from popxl.targets.cpu.windows import Axis, gathered, pixels_met
 
 _LARGE_KERNEL = 1 << 18
-# The limits of the patches: their size in kernels and in elements, and the pixels in one.
-_MOST_KERNELS, _MOST_ELEMENTS, _MOST_ENTRIES = 4, 1 << 23, 128
+# The patches may be this many times as large as the kernel, up to this many elements.
+_MOST_KERNELS, _MOST_ELEMENTS = 4, 1 << 23
+# Each position in the kernel is written out, so more would be slow to compile.
+_MOST_ENTRIES = 128
 
 
 def slide(x: Array, w: Array, axes: Sequence[Axis]) -> Array | None:
@@ -43,8 +45,8 @@ def correlate(x: Array, grad: Array, axes: Sequence[Axis]) -> Array | None:
     return jnp.moveaxis(lax.optimization_barrier(stored(rows.T) @ patches).reshape(shape), 0, -1)
 
 
-def spread(x: Array, w: Array, axes: Sequence[Axis]) -> Array | None:
-    """Convolve with a flipped kernel `(C, kernel..., O)`, by multiplying first and shifting after.
+def multiply_then_shift(x: Array, w: Array, axes: Sequence[Axis]) -> Array | None:
+    """Convolve with a flipped kernel `(C, kernel..., O)`, as for the gradient of an input.
 
     Unlike `slide`, this multiplies none of the zeros that a stride leaves in a gradient.
     """
@@ -53,6 +55,7 @@ def spread(x: Array, w: Array, axes: Sequence[Axis]) -> Array | None:
         return None
     products = (rows @ _matrix(w)).reshape(-1, w.shape[-1])
     pixels = pixels_met(x, axes, [axis.for_each_kernel_entry() for axis in axes])
+    # Each pixel has a row for each entry, in reverse order. The -1 of the padding stays negative.
     terms = [gathered(products, pixels[..., i] * entries + entries - 1 - i) for i in range(entries)]
     # XLA would otherwise compute the sum again in each of its readers.
     return lax.optimization_barrier(functools.reduce(jnp.add, terms))

@@ -9,7 +9,10 @@ from jax import lax
 from popxl.lowering.equations import Equation, Operand, plain
 from popxl.targets.cpu.windows import Axis, gathered, pixels_met
 
-_FEWEST_CHANNELS, _LARGEST_WINDOW, _LARGE = 16, 16, 4096
+# The channels must fill a vector, and a small image is not worth the barriers.
+_FEWEST_CHANNELS, _FEWEST_ELEMENTS = 16, 4096
+# Each position in the window is written out.
+_LARGEST_WINDOW = 16
 
 
 def max_pools(equation: Equation, operand: Operand) -> Operand | None:
@@ -20,15 +23,11 @@ def max_pools(equation: Equation, operand: Operand) -> Operand | None:
         params[k] for k in ("window_strides", "padding", "base_dilation", "window_dilation")
     ]
     *axes, channels = map(Axis, *geometry, x.shape, sizes)
-    is_wide = channels == Axis(1, (0, 0), 1, 1, x.shape[-1], 1) and x.shape[-1] >= _FEWEST_CHANNELS
-    is_empty = any(axis.result_length < 1 for axis in axes)
+    keeps_channels = channels == Axis(1, (0, 0), 1, 1, x.shape[-1], 1)
     is_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1
-    if (
-        is_empty
-        or not (is_float and is_wide)
-        or x.size < _LARGE
-        or math.prod(sizes) > _LARGEST_WINDOW
-    ):
+    is_large = x.shape[-1] >= _FEWEST_CHANNELS and x.size >= _FEWEST_ELEMENTS
+    fits = math.prod(sizes) <= _LARGEST_WINDOW and all(axis.result_length > 0 for axis in axes)
+    if not (keeps_channels and is_float and is_large and fits):
         return None
     numbers = pixels_met(x[None], axes, [axis.for_each_kernel_entry() for axis in axes])[0]
     shifts = [gathered(x, each, -math.inf) for each in jnp.unstack(numbers, axis=-1)]
