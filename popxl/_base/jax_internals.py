@@ -50,12 +50,22 @@ def direct_call(compiled: Any) -> Callable[..., Any]:
         return compiled
 
 
+def _without_tracebacks() -> contextlib.AbstractContextManager[object]:
+    """Leave Python's stack out of each instruction. It shows only popxl, and slows loading down."""
+    try:
+        from jax._src.config import traceback_in_locations_limit
+    except ImportError:
+        return contextlib.nullcontext()
+    return traceback_in_locations_limit(0)
+
+
 def lower_unpinned(traced: jax.stages.Traced) -> jax.stages.Lowered:
     """Return `traced.lower()`, without leaving the program and its executable in JAX's caches.
 
     With `keep_unused`, jax 0.12 stores a jaxpr in a weak cache under itself, so it is never freed.
     """
-    lowered = traced.lower()
+    with _without_tracebacks():
+        lowered = traced.lower()
     with contextlib.suppress(ImportError, AttributeError):
         from jax._src.interpreters.pxla import _dce_jaxpr
 
