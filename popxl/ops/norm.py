@@ -225,7 +225,11 @@ def _infer_batch_norm_training(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _scaled_by_batch(x: Array, scale: Array, eps: float) -> Array:
-    """Standardise and scale. A rule by hand would not do for an op with three results."""
+    """Standardise and scale `x`, with a gradient of our own.
+
+    `by_hand` would save every operand once the running statistics are given gradients too, and a
+    training step overwrites those statistics.
+    """
     return _standardised(x, _Channels(x.ndim), eps)[0] * scale
 
 

@@ -47,8 +47,11 @@ CPU = Target(
     primitive_rules=_joined(
         narrow_types.RULES,
         layouts.RULES,
-        {"conv_general_dilated": (convolutions.convolutions,), "dot_general": (matmuls.matmuls,)},
-        {"reduce_window_max": (pooling.max_pools,)},
+        {
+            "conv_general_dilated": (convolutions.convolutions,),
+            "dot_general": (matmuls.matmuls,),
+            "reduce_window_max": (pooling.max_pools,),
+        },
         reductions.RULES,
     ),
     is_fenced=True,

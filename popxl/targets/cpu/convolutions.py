@@ -76,7 +76,8 @@ def convolutions(equation: Equation, images: Operand, kernels: Operand) -> Opera
         x = _groups_last(arranged(images, feature, *spatial, batch), feature_groups)
         w = arranged(kernels, inputs, *entries, outputs)
         y = None
-        if groups == 1 and result_axes[1] < result_axes[0]:
+        has_outputs_first = result_axes[1] < result_axes[0]
+        if groups == 1 and has_outputs_first:
             y = large_kernels.correlate(x, w, axes)
         if y is None:
             y = _correlate(x, w, axes, groups)
@@ -84,7 +85,8 @@ def convolutions(equation: Equation, images: Operand, kernels: Operand) -> Opera
         return transposed(y.astype(dtype), np.argsort(order))
     x = _groups_last(arranged(images, batch, *spatial, feature), batch_groups)
     y = None
-    if groups == 1 and outputs < inputs:
+    has_outputs_first = outputs < inputs  # So it is in a forward pass, as PopXL stores kernels.
+    if groups == 1 and has_outputs_first:
         y = large_kernels.slide(x, arranged(kernels, outputs, *entries, inputs), axes)
     elif groups == 1:
         # An input gradient is given the kernel flipped, and XLA cancels the two flips.
