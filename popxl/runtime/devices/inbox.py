@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 _ALIGNMENT = 64
-# For larger inputs, keeping an inbox costs more memory than the time that it saves is worth.
-_LARGEST_BYTES = 1 << 22
+# While a larger input was copied, XLA's threads would fall asleep, and waking them is slow. JAX
+# reads such an input where it lies if it is aligned, and otherwise copies it on those threads.
+_LARGEST_BYTES = 1 << 17
 
 
 def inbox_for(typed: jax.ShapeDtypeStruct) -> tuple[np.ndarray, Any] | None:

@@ -8,6 +8,7 @@ lies below a block in use, and serves later requests from it. So this module mak
 
 import functools
 import mmap
+import time
 
 from popxl._base import heap
 
@@ -17,6 +18,8 @@ _BLOCK_BYTES = 120 << 10
 _MOST_HEADER_BYTES = 32
 # For the other requests that the gap will serve.
 _SLACK_BYTES = 8 << 20
+# Counting faults shows in a short run, so after one that had few it rests for this long.
+_REST_SECONDS = 0.1
 
 
 def workspace_for(size: int) -> "Workspace | None":
@@ -37,21 +40,26 @@ class Workspace:
         self._size, self._libc = size, heap.libc()
         # The block in use that keeps the gap from being freed.
         self._block_above: int | None = None
-        self._faults_before = self._faulting_runs = 0
-        self._patience = 1
+        self._faults_before: int | None = None
+        self._faulting_runs, self._patience, self._rests_until = 0, 1, 0.0
 
     def before_run(self) -> None:
-        """Start counting page faults."""
-        self._faults_before = self._usage().ru_minflt
+        """Start counting page faults, unless a recent run had few."""
+        is_resting = time.monotonic() < self._rests_until
+        self._faults_before = None if is_resting else self._usage().ru_minflt
 
     def after_run(self) -> None:
         """Make a gap if it is time to."""
-        if (self._usage().ru_minflt - self._faults_before) * mmap.PAGESIZE > self._size // 4:
-            self._faulting_runs += 1
-            if self._faulting_runs > self._patience:
-                self._free_gap()
-                self._block_above = _make_gap(self._size + self._size // 8 + _SLACK_BYTES)
-                self._faulting_runs, self._patience = 0, 2 * self._patience
+        if self._faults_before is None:
+            return
+        if (self._usage().ru_minflt - self._faults_before) * mmap.PAGESIZE <= self._size // 4:
+            self._rests_until = time.monotonic() + _REST_SECONDS
+            return
+        self._faulting_runs += 1
+        if self._faulting_runs > self._patience:
+            self._free_gap()
+            self._block_above = _make_gap(self._size + self._size // 8 + _SLACK_BYTES)
+            self._faulting_runs, self._patience = 0, 2 * self._patience
 
     def release(self) -> None:
         """Give the gap back to the system."""
