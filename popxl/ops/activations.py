@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from popxl._build.emit import emit, emit_inplace
-from popxl.core.gradient import by_vjp, from_output
+from popxl.core.gradient import by_hand, by_vjp, from_output
 from popxl.core.ir import Value
 from popxl.core.op import define_op
 from popxl.ops._shared.numbers import as_int
@@ -55,7 +55,15 @@ def relu_(t: Tensor) -> Tensor:
     return emit_inplace(_relu, t)
 
 
-@define_op(infer=same_as_input, check=require_floats, grad=by_vjp(0))
+def _gelu_gradient(grad: Array, t: Array) -> Array:
+    # The terms differ from the op's own, or XLA would store its tanh, which is slower than this.
+    x, scale = widened(t), math.sqrt(2 / math.pi)
+    cubic = 0.044715 * scale * x * x
+    tanh = jnp.tanh(x * (scale + cubic))
+    return widened(grad) * (0.5 * (1 + tanh + (1 - tanh * tanh) * x * (scale + 3 * cubic)))
+
+
+@define_op(infer=same_as_input, check=require_floats, grad=by_hand(_gelu_gradient, 0))
 def _gelu(t: Array) -> Array:
     x = widened(t)
     inner = math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)

@@ -120,6 +120,16 @@ def test_leading_axes_are_contracted_as_one(lhs, rhs):
     assert [numbers for numbers, _ in contractions(rewritten, arrays)] == [(((0,), (0,)), ((), ()))]
 
 
+@pytest.mark.parametrize(("columns", "contracted"), [(100, 0), (300, 1)])
+def test_the_small_operand_of_a_weights_gradient_is_transposed(columns, contracted):
+    generator = np.random.default_rng(0)
+    x, grad = (generator.integers(-4, 5, (70, n)).astype("f") for n in (90, columns))
+    rewritten = with_cpu_rules(functools.partial(jax.numpy.einsum, "km,kn"), x, grad)
+    np.testing.assert_array_equal(rewritten(x, grad)[0], x.T @ grad, strict=True)
+    ((numbers, _),) = contractions(rewritten, (x, grad))
+    assert numbers[0] == ((contracted,), (0,))
+
+
 @pytest.mark.parametrize("rhs", ["ank", "nak", "akn", "asnk", "knsa"])
 @pytest.mark.parametrize("lhs", ["amk", "samk"])
 def test_contracted_axes_that_lie_apart_are_not_transposed_together(lhs, rhs):

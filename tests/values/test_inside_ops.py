@@ -123,6 +123,21 @@ def test_gradients_of_half_precision_are_summed_in_float32(dtype):
     assert_all(run_named(backward, np.ones(1, dtype)), MANY)
 
 
+@pytest.mark.parametrize("length", [48, 64, 80, 500, 512, 528])
+def test_sums_along_short_rows(length):
+    x = np.random.default_rng(0).integers(-9, 10, (20, 3, length)).astype(np.float32)
+    x[1, 2, 3], x[4, 0, -1] = np.nan, np.inf
+    all_axes = [2], [0, 2], [1], [0, 1, 2]
+    found = run(lambda t: [ops.sum(t * t, axes) for axes in all_axes], x)
+    for sums, axes in zip(found, all_axes, strict=True):
+        assert_array_equal(sums, (x * x).sum(tuple(axes)))
+
+
+def test_the_gradient_of_gelu_far_from_zero():
+    x = np.resize(np.float32([-1e18, -6e4, -30, 0, 30, 6e4, 1e18]), MANY)
+    assert_array_equal(gradients(ops.gelu, x)[0], (np.sign(x) + 1) / 2)
+
+
 def test_the_terms_of_a_broadcast_gradient_may_exceed_float16():
     terms = np.float16([60000, -60000, 1])
     assert gradients(lambda x, y: x * y * 2, np.float16(1), terms)[0] == 2

@@ -10,7 +10,8 @@ transposed and broadcast to suit the matrix instead:
 
 XLA also transposes to contract several axes, as a gradient that is summed over the fold does. So
 those axes are first merged into one. Where they lie apart, as when tensor replicas add up their
-products, the outer one is summed afterwards.
+products, the outer one is summed afterwards. Such a gradient is `x.T @ g`, which XLA's library does
+not take, so a small `x` is transposed for it.
 
 A large product of narrow types is brought into that form here, and goes to `narrow_matmuls.py`.
 """
@@ -32,6 +33,8 @@ from popxl.targets.cpu.narrow_types import Decoded, narrowest
 _FEW = 16
 # Up to this many rows, repacking a matrix of this many elements is a large part of a product.
 _SEVERAL, _WORTH_STREAMING = 64, 1 << 16
+# Transposing an operand pays only if the other is this many times as large.
+_LOPSIDED = 3
 _HALVES = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
 # The fewest multiply-adds for which a product of narrow types is worth a kernel of its own.
 _LARGE = 1 << 15
@@ -86,7 +89,16 @@ def _product(
     if leading and not batch[0] and all(tuple(axes) == leading for axes in contracted):
         left, right = (lax.collapse(x, 0, len(leading)) for x in (left, right))
         contracted = (0,), (0,)
+        if _is_worth_transposing(left, right):
+            return lax.dot_general(stored(stored(left).T), right, (((1,), (0,)), batch), **options)
     return lax.dot_general(left, right, (contracted, batch), **options)
+
+
+def _is_worth_transposing(left: Array, right: Array) -> bool:
+    """Whether `left.T @ right` gains more from XLA's library, which needs `left.T` stored."""
+    if not (left.ndim == right.ndim == 2 and left.dtype == right.dtype == np.float32):
+        return False
+    return min(left.shape) > _SEVERAL and right.size >= _LOPSIDED * left.size
 
 
 def _named(lhs: Operand, rhs: Operand, contracted: Any, batch: Any) -> tuple[_Named, _Named]:

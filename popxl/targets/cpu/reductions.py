@@ -4,6 +4,7 @@
 |---|---|---|
 | over neighbouring axes | walks each result's terms with a stride | the axes are merged |
 | an extremum along rows | takes one element at a time, for the sake of NaN | lane by lane |
+| a sum along short rows | stores the terms, and then reads them again | lane by lane |
 | over a short first axis | is up to 100 times slower than adding its halves | by halves |
 """
 
@@ -25,6 +26,8 @@ from popxl.targets.cpu.layouts import is_image, remaining_order, transposed
 _SHORT = 64
 _LANES = 16
 _LARGE = 4096
+# XLA computes up to 32 terms in the kernel that adds them. A lane of these rows has no more.
+_SUMMED_BY_LANES = range(4 * _LANES, 32 * _LANES + 1, _LANES)
 _COMBINE = {"add": jnp.add, "mul": jnp.multiply, "min": jnp.minimum, "max": jnp.maximum}
 
 
@@ -45,10 +48,12 @@ def _kept_apart(x: Array) -> Array:
 def _sum(x: Array, axes: Sequence[int]) -> Array:
     if list(axes) == [0] and len(x) <= _SHORT and x.ndim > 1 and x.dtype == jnp.float32:
         return _by_halves(x, kind="add")
+    if x.shape[-1] in _SUMMED_BY_LANES and x.dtype == jnp.float32:
+        return _by_lanes(x, axes, lax.reduce_sum)
     return lax.reduce_sum(x, axes)
 
 
-def _extremum(x: Array, axes: Sequence[int], reduce: Callable[..., Array]) -> Array:
+def _by_lanes(x: Array, axes: Sequence[int], reduce: Callable[..., Array]) -> Array:
     last, length = x.ndim - 1, x.shape[-1]
     if last in axes and length >= 2 * _LANES and x.size >= _LARGE and x.dtype.kind not in "biu":
         whole = length - length % _LANES
@@ -87,8 +92,8 @@ def _rule_for(reduce: Callable[..., Array]) -> PrimitiveRule:
 
 RULES = {
     "reduce_sum": (_rule_for(_sum),),
-    "reduce_max": (_rule_for(functools.partial(_extremum, reduce=lax.reduce_max)),),
-    "reduce_min": (_rule_for(functools.partial(_extremum, reduce=lax.reduce_min)),),
+    "reduce_max": (_rule_for(functools.partial(_by_lanes, reduce=lax.reduce_max)),),
+    "reduce_min": (_rule_for(functools.partial(_by_lanes, reduce=lax.reduce_min)),),
 }
 
 
