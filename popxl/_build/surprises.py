@@ -17,6 +17,9 @@ from popxl.context import get_current_context
 from popxl.core.ir import Kind, Program, Value
 from popxl.errors import SurprisingValueWarning
 
+# Every float type holds numbers between these magnitudes, or is not warned about.
+_SMALL, _LARGE = 1e-7, 6e4
+
 
 @dataclass
 class _History:
@@ -52,6 +55,9 @@ def _warn(program: Program, topic: str, message: str) -> None:
 
 def warn_unless_held(data: Any, dtype: dtypes.dtype, name: str = "The operand") -> None:
     """Warn if converting host `data` to `dtype` does more than round it to a nearby float."""
+    is_ordinary = type(data) in (int, float) and (data == 0 or _SMALL <= abs(data) <= _LARGE)
+    if is_ordinary and dtype.is_floating_point:
+        return  # Most calls end here, and NumPy would take as long as adding the op.
     given = as_array(data)
     if dtype._is_float8 or not np.can_cast(given.dtype, np.float64):
         return

@@ -15,9 +15,11 @@ are hidden.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -32,6 +34,21 @@ _HIDDEN = frozenset(
 _HIDDEN_INTEGERS = frozenset({"abs", "integer_pow", "mul", "square"})
 # A larger constant is hidden by a barrier, which takes no pass over it.
 _SMALL_CONSTANT = 64
+# The name that `fenced_as_a_whole` leaves in a jaxpr.
+WHOLE = "fenced_as_a_whole"
+
+
+def fenced_as_a_whole(formula: Callable[..., Array]) -> Callable[..., Array]:
+    """Mark a formula whose result alone is hidden, since fences slow compiling and loading down.
+
+    No product or quotient in it may feed a sum, and every grouping of it must be as accurate.
+    """
+
+    def call(*operands: Any) -> Array:
+        return formula(*operands)
+
+    call.__name__ = WHOLE
+    return jax.jit(call)
 
 
 class Fences(NamedTuple):
@@ -52,16 +69,20 @@ class Fences(NamedTuple):
         """Return `primitive(*operands)`, fenced as a primitive of that name needs."""
         if self.zero is None:
             return primitive(*operands)
+        if name == "div" and (reciprocal := _exact_reciprocal(operands[1])) is not None:
+            return self.apply("mul", lax.mul, [operands[0], reciprocal])
         if name == "div" and _is_inexact(operands[1]):
             operands = operands[0], self._divisor(*operands)
         elif name in ("add", "sub"):
-            operands = [x if isinstance(x, Tracer) else self._hidden(x) for x in operands]
+            operands = [x if isinstance(x, Tracer) else self.hidden(x) for x in operands]
         result = primitive(*operands)
+        if name == "mul" and (kept := _other_than_one(result.dtype, *operands)) is not None:
+            return kept
         if name in _HIDDEN_INTEGERS and jnp.result_type(result).kind == "i":
             return lax.add(result, lax.convert_element_type(self.zero, jnp.result_type(result)))
         # A product with a converted mask would become a `select`, where infinity times 0 is 0.
         is_mask = name == "convert_element_type" and jnp.result_type(operands[0]) == np.bool_
-        return self._hidden(result) if is_mask or name in _HIDDEN else result
+        return self.hidden(result) if is_mask or name in _HIDDEN else result
 
     def constant(self, data: np.ndarray) -> Array:
         """Return a constant that XLA neither combines with others nor evaluates ops on."""
@@ -79,7 +100,8 @@ class Fences(NamedTuple):
             return arrays
         return [lax.optimization_barrier(x) if _is_inexact(x) else x for x in arrays]
 
-    def _hidden(self, x: Any) -> Any:
+    def hidden(self, x: Any) -> Any:
+        """Return `x + z`, if `x` is of a type that needs it."""
         if self.zero is None or not _is_inexact(x):
             return x
         dtype = jnp.result_type(x)
@@ -101,6 +123,29 @@ class Fences(NamedTuple):
         bit = lax.convert_element_type(lax.le(self.zero, position), np.float32)
         divisor = jnp.broadcast_to(divisor, shape)
         return lax.select(lax.is_finite(bit), divisor, bit.astype(divisor.dtype))
+
+
+def _float_literal(x: Any) -> float | None:
+    """Return the value of `x` if it is a real number written in an op's formula."""
+    if isinstance(x, Tracer) or np.ndim(x) or not jnp.issubdtype(jnp.result_type(x), jnp.floating):
+        return None
+    return float(x)
+
+
+def _exact_reciprocal(divisor: Any) -> np.ndarray | None:
+    """Return `1 / divisor` for a power of two, as the count in a mean often is."""
+    value, dtype = _float_literal(divisor), jnp.result_type(divisor)
+    if value is None or math.frexp(value)[0] != 0.5:
+        return None
+    return np.array(1 / value, dtype) if 1 <= value <= 1 / float(jnp.finfo(dtype).tiny) else None
+
+
+def _other_than_one(dtype: np.dtype, *factors: Any) -> Array | None:
+    """Return what is multiplied by the number 1. XLA would drop the product, but not its fence."""
+    for one, other in factors, factors[::-1]:
+        if _float_literal(one) == 1 and isinstance(other, Tracer) and other.dtype == dtype:
+            return other
+    return None
 
 
 def _is_inexact(x: Any) -> bool:

@@ -27,6 +27,38 @@ def test_a_division_by_a_broadcast_is_a_division_at_any_rank():
         assert_array_equal(ours[0], theirs)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_number_in_a_formula_divides_exactly(dtype):
+    x = (normal(50, 100) * 2000).astype(dtype)
+    numbers = [dtype(n) for n in (1, 2, -4, 0.5, 48, 2**14, 2**15)]
+
+    def quotients(x):
+        return tuple(x / n for n in numbers)
+
+    for ours, theirs in zip(run(popxl.custom_op(quotients), x), quotients(x), strict=True):
+        assert_array_equal(ours, theirs, strict=True)
+
+
+def test_a_product_with_one_may_change_the_type():
+    x = normal(50, 100).astype(np.float16)
+    widen = popxl.custom_op(lambda x: lax.mul(x, np.float16(1), out_dtype=np.float32))
+    assert_array_equal(run(widen, x), x.astype(np.float32), strict=True)
+
+
+@pytest.mark.parametrize("updater", [ops.var_updates.adam_updater, ops.var_updates.adamax_updater])
+def test_the_update_of_adam_has_one_value(updater):
+    def step(m, v, k, beta):
+        x = updater(m, v * v, time_step=k, beta1=beta, **betas)
+        return x, x + m, x / 41, x - ops.max(x)
+
+    betas = {"beta2": 0.999} if updater is ops.var_updates.adam_updater else {}
+    m, v = normal(200, 100), normal(200, 100, seed=1)
+    x, *found = run(step, m, v, np.float32(2), np.float32(0.9))
+    root = abs(v) / (1 - 0.999**3) ** 0.5 if betas else v * v
+    np.testing.assert_allclose(x, m / (1 - 0.9**3) / (root + 1e-7), rtol=2e-5)
+    assert_array_equal(found, [x + m, x / 41, x - x.max()])
+
+
 @pytest.mark.parametrize("rows", [1, 9])
 def test_the_transpose_of_a_product_has_the_bits_of_the_product(rows):
     product, transposed = run(lambda x, w: [y := x @ w, y.T], normal(rows, 512), normal(512, 64))

@@ -157,7 +157,7 @@ def _exp(x: Array) -> Array:
 def _staged(stages: Sequence[Stage], tile: _Tile, fences: Fences, x: Array) -> Array:
     """Apply `stages`. The fences give every reader of a score, in both passes, the same bits."""
     for stage in stages:
-        x = fences.apply("mul", stage, (x, tile))
+        x = fences.hidden(stage(x, tile))
     return x
 
 
