@@ -28,7 +28,7 @@ def attention(query, key, value, mask):
     [
         (1, np.float32, 1e-5, "folded"),
         long(20, BFLOAT16, 2e-2, "spread"),
-        long(20, np.float64, 1e-12, "folded"),
+        long(70, np.float64, 1e-12, "folded"),
         long(3, np.float16, 2e-3, "mixed"),
     ],
 )

@@ -16,17 +16,20 @@ from popxl.ops.attention import _attention, _product
 from popxl.ssa.ir import AnyOp
 from popxl.targets.cpu.narrow_types import as_bits
 
-# For a few queries a block is little work, so it is longer, to make up for the loop.
-_BLOCK, _LONG_BLOCK, _FEW_QUERIES = 128, 256, 16
+# For a few queries the cost is in reading keys, so a short block wastes least on empty ones. For
+# many, a longer one rescales the results less often.
+_SHORT_BLOCK, _BLOCK, _FEW_QUERIES = 64, 128, 64
+_FEWEST_KEYS = 2 * _BLOCK
 
 _State = tuple[Array, Array, Array]
 
 
 def _attend(*operands: Array, is_causal: bool, scale: float) -> Array:
     query, key, value, *masks = operands
-    block = _LONG_BLOCK if query.shape[-2] < _FEW_QUERIES else _BLOCK
+    block = _SHORT_BLOCK if query.shape[-2] <= _FEW_QUERIES else _BLOCK
     selects_keys = masks and masks[0].dtype == bool and masks[0].shape[-1:] == key.shape[-2:-1]
-    if selects_keys and not is_causal and key.shape[-2] >= 2 * block and query.size and value.size:
+    is_large = key.shape[-2] >= _FEWEST_KEYS and query.size and value.size
+    if selects_keys and is_large and not is_causal:
         return _by_blocks(query, key, value, masks[0], scale, block)
     return _attention.compute(*operands, is_causal=is_causal, scale=scale)
 
