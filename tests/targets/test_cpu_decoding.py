@@ -53,9 +53,10 @@ def test_a_long_cache_is_neither_copied_nor_scored_whole():
     assert scratch_bytes(ir) < cache.nelms
 
 
+@pytest.mark.parametrize("rows", [(3, 7), (1, 1)])
 @pytest.mark.parametrize("replicas", [1, 2])
-def test_several_rows_times_a_transposed_matrix(replicas):
-    x, w = (generator.normal(size=(replicas, *s)).astype("f") for s in ((3, 7, 200), (330, 200)))
+def test_few_rows_times_a_transposed_matrix(replicas, rows):
+    x, w = (generator.normal(size=(replicas, *s)).astype("f") for s in ((*rows, 260), (330, 260)))
     arrays = (x, w) if replicas > 1 else (x[0], w[0])
     actual = run(lambda x, w: x @ w.T, *arrays, replicas=replicas, placement="folded")
     assert_allclose(actual, (x.astype(float) @ w.mT[:, None]).reshape(actual.shape), atol=1e-4)
