@@ -34,6 +34,7 @@ _HEADS, _QUERIES, _KEYS = -3, -2, -1
 # tile that can cost more than it gains.
 _BLOCK = 512
 _TILE = _BLOCK**2  # The most scores in a tile.
+_VECTOR = 16  # The keys of a tile are a multiple of this.
 # The `exp` of anything lower is subnormal in float32, which XLA flushes to 0.
 _UNDERFLOW = -87.4
 
@@ -62,7 +63,7 @@ class _Tiling:
 def _even_part(size: int, most: int) -> int:
     """Return the length of the fewest equal parts that cover `size`, in whole vectors."""
     parts = -(-size // most)
-    return min(-(-size // (16 * parts)) * 16, size)
+    return min(-(-size // (_VECTOR * parts)) * _VECTOR, size)
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,18 @@ def _flat(x: Array) -> Array:
     return x.astype(np.float32).reshape(*x.shape[:-2], -1)
 
 
+def _cached(rows: Array) -> Array:
+    """Copy a tile's rows out before they are transposed, which is faster than doing both at once."""
+    return lax.optimization_barrier(rows)
+
+
+def _over_keys(reduce: Callable[..., Array], x: Array) -> Array:
+    """Reduce a tile in two short stages, so that XLA does not store `x` for the first."""
+    heads, _, queries = x.shape
+    groups = reduce(x.reshape(heads, -1, _VECTOR, queries), 2)
+    return reduce(lax.optimization_barrier(groups), 1, keepdims=True)
+
+
 def _exp(x: Array) -> Array:
     """Return `exp(x)` for `x <= 0`, in half the time of XLA's own and to within a rounding.
 
@@ -200,8 +213,9 @@ def _highest_hidden_score(
     """
     if (causal := _causal(form)) is None:
         return jnp.float32(np.nan)
-    squares = [_reduced(lax.add, jnp.square(x), 0, [x.ndim - 1]) for x in (query, key)]
-    largest = math.prod(jnp.sqrt(_reduced(lax.max, x, 0)) for x in squares)
+    squares = [_reduced(lax.add, jnp.square(x), 0, [x.ndim - 1]) for x in (query, key, value)]
+    longest_query, longest_key, longest_value = (jnp.sqrt(_reduced(lax.max, x, 0)) for x in squares)
+    largest = longest_query * longest_key
     bounds = largest * jnp.array([-1.01, 1.01], np.float32)
     for stage in form.on_scores:
         if stage is causal:
@@ -211,7 +225,7 @@ def _highest_hidden_score(
         else:
             ends = jnp.stack([stage(bounds, _Extremes(f, sides)) for f in (jnp.min, jnp.max)])
         bounds = jnp.stack([ends.min(), ends.max()])
-    return jnp.where(jnp.isfinite(largest + _reduced(lax.add, value, 0)), bounds[1], np.nan)
+    return jnp.where(jnp.isfinite(largest + longest_value), bounds[1], np.nan)
 
 
 def _causal(form: Form) -> Causal | None:
@@ -275,12 +289,12 @@ def _blockwise_attention(form: Form, *operands: Array) -> tuple[Array, ...]:
         def visit(column: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             tile, (earlier, sums, mixed) = tiling.tile(number, column, sides), state
             scores = _staged(form.on_scores, tile, fences, tile.rows(key, _KEYS) @ queries)
-            maxima = jnp.maximum(earlier, scores.max(1, keepdims=True))
+            maxima = jnp.maximum(earlier, _over_keys(jnp.max, scores))
             powers = tile.without_overlap(_exp(scores - maxima), _KEYS)
             weights = _staged(form.on_probabilities, tile, fences, powers)
             decay = jnp.exp(earlier - maxima)
-            sums = sums * decay + powers.sum(1, keepdims=True)
-            return maxima, sums, mixed * decay + tile.rows(value, _KEYS).mT @ weights
+            sums = sums * decay + _over_keys(jnp.sum, powers)
+            return maxima, sums, mixed * decay + _cached(tile.rows(value, _KEYS)).mT @ weights
 
         # The maxima start finite, so that a tile whose scores are all -inf adds zeros.
         lowest = jnp.full((heads, 1, rows), np.finfo(np.float32).min)
@@ -326,13 +340,14 @@ def _blockwise_attention_grad(
             tile, (dq_t, dk, dv) = tiling.tile(number, column, sides), state
             on_scores = functools.partial(_staged, form.on_scores, tile, fences)
             on_powers = functools.partial(_staged, form.on_probabilities, tile, fences)
-            scores, to_products = jax.vjp(on_scores, tile.rows(key, _KEYS) @ q_t)
+            keys = _cached(tile.rows(key, _KEYS))
+            scores, to_products = jax.vjp(on_scores, keys @ q_t)
             powers = tile.without_overlap(_exp(scores - maxima), _QUERIES, _KEYS)
             weights, to_powers = jax.vjp(on_powers, powers)
             (d_powers,) = to_powers(tile.rows(value, _KEYS) @ g_t)
             (d_products,) = to_products(powers * (d_powers - means))
             return (
-                dq_t + tile.rows(key, _KEYS).mT @ d_products,
+                dq_t + keys.mT @ d_products,
                 tile.plus_rows(dk, _KEYS, d_products @ q),
                 tile.plus_rows(dv, _KEYS, weights @ g),
             )
