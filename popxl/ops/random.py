@@ -20,7 +20,7 @@ from popxl.errors import PopartError
 from popxl.ops._shared.numbers import as_int, as_number, scalar
 from popxl.ops._shared.precision import widened
 from popxl.ops._shared.random_bits import is_seed, random_bits
-from popxl.ops._shared.ranking import highest, keys_of
+from popxl.ops._shared.ranking import highest
 from popxl.ops._shared.reduced_axes import reduced_shape, require_candidates
 from popxl.ops._shared.rules import broadcast_shapes, require_floats, resolve_axis
 from popxl.tensor import Tensor
@@ -129,7 +129,7 @@ def _random_categorical(seed_tensor: Array, logits: Array, *, axis: int) -> Arra
     fractions = _fractions(seed_tensor, Spec(x.shape, dtypes.dtype.as_dtype(x.dtype)))
     highest_logit = x.max(-1, keepdims=True)
     scores = jnp.where(x == highest_logit, 0, x - highest_logit) - jnp.log(-jnp.log(fractions))
-    return highest(keys_of(scores.reshape(-1, x.shape[-1])), 1).reshape(x.shape[:-1])
+    return highest(scores.reshape(-1, x.shape[-1]), 1).reshape(x.shape[:-1])
 
 
 def random_categorical(seed_tensor: Tensor, logits: Tensor, axis: int = -1) -> Tensor:

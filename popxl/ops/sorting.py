@@ -18,7 +18,7 @@ from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
 from popxl.ops._shared.numbers import as_int, as_number, scalar
-from popxl.ops._shared.ranking import at_positions, highest, key_of_rank, keys_of
+from popxl.ops._shared.ranking import at_positions, falling_keys_of, highest, key_of_rank, keys_of
 from popxl.ops._shared.reduced_axes import (
     Axes,
     emit_reduction,
@@ -57,7 +57,7 @@ def _as_rows(t: Array, axes: Shape) -> Array:
 
 @define_op(infer=_position, check=_check_selection, grad=STOP)
 def _argmax(t: Array, *, axes: Shape, keepdims: bool) -> Array:
-    return highest(keys_of(_as_rows(t, axes)), 1).reshape(reduced_shape(t.shape, axes, keepdims))
+    return highest(_as_rows(t, axes), 1).reshape(reduced_shape(t.shape, axes, keepdims))
 
 
 def argmax(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
@@ -67,7 +67,8 @@ def argmax(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
 
 @define_op(infer=_position, check=_check_selection, grad=STOP)
 def _argmin(t: Array, *, axes: Shape, keepdims: bool) -> Array:
-    return highest(~keys_of(_as_rows(t, axes)), 1).reshape(reduced_shape(t.shape, axes, keepdims))
+    positions = highest(_as_rows(t, axes), 1, falling_keys_of)
+    return positions.reshape(reduced_shape(t.shape, axes, keepdims))
 
 
 def argmin(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
@@ -130,7 +131,7 @@ def _check_topk(t: Value, *, axis: int, **attrs: Any) -> None:
 @define_op(infer=_top_types, check=_check_topk, grad=by_hand(_topk_grad, results=(1,)))
 def _topk(t: Array, *, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
     rows, others = _as_rows(t, (axis,)), reduced_shape(t.shape, (axis % t.ndim,), keepdims=False)
-    positions = highest(keys_of(rows) if largest else ~keys_of(rows), k)
+    positions = highest(rows, k, keys_of if largest else falling_keys_of)
 
     def along_axis(found: Array) -> Array:
         return jnp.moveaxis(found.reshape(*others, k), -1, axis)

@@ -4,6 +4,8 @@ Everything works on *keys*: unsigned integers in the order of the values. XLA's 
 floats goes by bit pattern, which splits the NaNs by sign and puts -0.0 below 0.0.
 """
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -25,22 +27,35 @@ def keys_of(x: Array) -> Array:
     return jnp.where(is_nan, ~unsigned.type(0), ordered)
 
 
-def highest(keys: Array, k: int) -> Array:
-    """Return the positions of each row's `k` highest keys, highest first and then earliest first.
+def falling_keys_of(x: Array) -> Array:
+    """Return keys in the opposite order."""
+    return ~keys_of(x)
 
-    They all lie in the `k` blocks with the highest maxima, so only those blocks are sorted.
+
+def highest(x: Array, k: int, key: Callable[[Array], Array] = keys_of) -> Array:
+    """Return the positions of each row's `k` highest keys, highest and then earliest first."""
+    positions = _among_the_highest(x, k, key)
+    if k == 1 or x.dtype.itemsize < 8:
+        return positions
+    return lax.sort_key_val(~key(at_positions(x, positions)), positions)[1]
+
+
+def _among_the_highest(x: Array, k: int, key: Callable[[Array], Array]) -> Array:
+    """They all lie in the `k` blocks with the highest maxima, so only those blocks are sorted.
+
+    The keys are computed anew for those blocks, or XLA would store them all.
     """
-    rows, length = keys.shape
+    rows, length = x.shape
     if not k or length < max(16 * k, 256):
-        return _by_sorting(keys, k)
-    size = 32 if length > 4096 * k else 8
+        return _by_sorting(key(x), k)
+    size = 32 if length > 4096 * k else 4 if k > 1 else 8
     covered = length - length % size
-    blocks = keys[:, :covered].reshape(rows, covered // size, size)
-    starts = jnp.sort(highest(blocks.max(2), k), stable=False) * size
+    maxima = key(x[:, :covered]).reshape(rows, covered // size, size).max(2)
+    starts = jnp.sort(_among_the_highest(maxima, k, keys_of), stable=False) * size
     members = (starts[..., None] + np.arange(size, dtype=np.int32)).reshape(rows, k * size)
     leftover = np.tile(np.arange(covered, length, dtype=np.int32), (rows, 1))
     candidates = jnp.concatenate([members, leftover], 1)
-    return at_positions(candidates, _by_sorting(at_positions(keys, candidates), k))
+    return at_positions(candidates, _by_sorting(key(at_positions(x, candidates)), k))
 
 
 def at_positions(rows: Array, positions: Array) -> Array:
@@ -49,13 +64,13 @@ def at_positions(rows: Array, positions: Array) -> Array:
 
 
 def _by_sorting(keys: Array, k: int) -> Array:
+    """Like `highest`, except that 64-bit keys come in order only among equals."""
     if k == 1:
         return lax.argmax(keys, 1, jnp.int32)[:, None]
     # On a CPU, XLA sorts one array of integers several times as fast as two arrays together.
     if keys.dtype.itemsize == 8:
         least = jnp.sort(keys, stable=False)[:, -k:][:, :1]
-        chosen = _by_sorting((keys > least).astype(jnp.uint8) + (keys >= least), k)
-        return lax.sort_key_val(~at_positions(keys, chosen), chosen)[1]
+        return _by_sorting((keys > least).astype(jnp.uint8) + (keys >= least), k)
     packed = (~keys).astype(jnp.uint64) << 32 | lax.broadcasted_iota(jnp.uint64, keys.shape, 1)
     return jnp.sort(packed, stable=False)[:, :k].astype(jnp.int32)
 

@@ -138,7 +138,7 @@ def _flat(x: Array) -> Array:
 
 
 def _cached(rows: Array) -> Array:
-    """Copy a tile's rows out before they are transposed, which is faster than doing both at once."""
+    """Copy a tile's rows out before they are transposed. Doing both at once is slower."""
     return lax.optimization_barrier(rows)
 
 
