@@ -19,7 +19,7 @@ from jax.extend import core
 
 from popxl._base import fallback
 from popxl.lowering.control_flow import RETRACED
-from popxl.lowering.fences import WHOLE, Fences
+from popxl.lowering.fences import Fences
 
 # Primitives that only wrap a jaxpr, and the parameter that holds it. Nothing differentiates the
 # result, so custom derivatives can go.
@@ -140,9 +140,6 @@ class Evaluator(NamedTuple):
 
     def _apply(self, equation: core.JaxprEqn, operands: Sequence[Any]) -> Sequence[Operand]:
         primitive = equation.primitive
-        if primitive.name == "jit" and equation.params["name"] == WHOLE:
-            bare = self._replace(fences=Fences(None))._body(equation.params["jaxpr"], operands)
-            return list(map(self.fences.hidden, bare))
         if primitive.name in WRAPPERS:
             return self._by_equation(equation.params[WRAPPERS[primitive.name]], operands)
         if primitive.name in RETRACED and self.fences.zero is not None:

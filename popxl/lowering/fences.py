@@ -12,6 +12,9 @@ is the rounded product whether it is contracted or not, and it is no slower than
 the copies of whole arrays that partitioning leaves. But each such pattern must see that an operand
 is a constant, a broadcast divisor, or the result of a product, a quotient or a function. So those
 are hidden.
+
+Fences slow compiling and loading down, so two exact rewrites of the numbers in an op's formula save
+some: a division by a power of two becomes a product, and a product with 1 is left out.
 """
 
 import functools
@@ -19,7 +22,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -34,21 +36,6 @@ _HIDDEN = frozenset(
 _HIDDEN_INTEGERS = frozenset({"abs", "integer_pow", "mul", "square"})
 # A larger constant is hidden by a barrier, which takes no pass over it.
 _SMALL_CONSTANT = 64
-# The name that `fenced_as_a_whole` leaves in a jaxpr.
-WHOLE = "fenced_as_a_whole"
-
-
-def fenced_as_a_whole(formula: Callable[..., Array]) -> Callable[..., Array]:
-    """Mark a formula whose result alone is hidden, since fences slow compiling and loading down.
-
-    No product or quotient in it may feed a sum, and every grouping of it must be as accurate.
-    """
-
-    def call(*operands: Any) -> Array:
-        return formula(*operands)
-
-    call.__name__ = WHOLE
-    return jax.jit(call)
 
 
 class Fences(NamedTuple):

@@ -45,18 +45,19 @@ def test_a_product_with_one_may_change_the_type():
     assert_array_equal(run(widen, x), x.astype(np.float32), strict=True)
 
 
-@pytest.mark.parametrize("updater", [ops.var_updates.adam_updater, ops.var_updates.adamax_updater])
-def test_the_update_of_adam_has_one_value(updater):
-    def step(m, v, k, beta):
-        x = updater(m, v * v, time_step=k, beta1=beta, **betas)
-        return x, x + m, x / 41, x - ops.max(x)
+def test_the_divisions_of_adam_are_divisions():
+    def updates(m, v, root, k, beta):
+        return (
+            ops.var_updates.adam_updater(m, v, time_step=k + 0, beta1=beta, beta2=0.75),
+            ops.var_updates.adamax_updater(m, v, time_step=k + 0, beta1=0.5),
+            ops.var_updates.adam_updater(root, root * root, epsilon=0),
+        )
 
-    betas = {"beta2": 0.999} if updater is ops.var_updates.adam_updater else {}
-    m, v = normal(200, 100), normal(200, 100, seed=1)
-    x, *found = run(step, m, v, np.float32(2), np.float32(0.9))
-    root = abs(v) / (1 - 0.999**3) ** 0.5 if betas else v * v
-    np.testing.assert_allclose(x, m / (1 - 0.9**3) / (root + 1e-7), rtol=2e-5)
-    assert_array_equal(found, [x + m, x / 41, x - x.max()])
+    m, v, root = normal(200, 100), abs(normal(200, 100, seed=1)), np.arange(1, 4000, dtype="f")
+    adam, adamax, ones = run(updates, m, v, root, np.float32(2), np.float32(0.5))
+    assert_array_equal(adam, m / (1 - 0.5**3) / (np.sqrt(v / (1 - 0.75**3)) + 1e-7))
+    assert_array_equal(adamax, m / (1 - 0.5**3) / (v + 1e-7))
+    assert_array_equal(ones, 1)
 
 
 @pytest.mark.parametrize("rows", [1, 9])

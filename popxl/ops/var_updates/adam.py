@@ -13,7 +13,6 @@ from popxl.core.ipu_tags import on_any_ipu
 from popxl.core.ir import Value
 from popxl.core.op import Op, define_op
 from popxl.errors import PopartError
-from popxl.lowering.fences import fenced_as_a_whole
 from popxl.ops._shared.factors import (
     OPERAND,
     Factor,
@@ -57,15 +56,12 @@ def _update(
     names = [name for name in _FACTORS if name in attrs]
     given = dict(zip(names, read_factors(dtype, others, *(attrs[n] for n in names)), strict=True))
     m, v = acc_first_order.astype(dtype), acc_second_order.astype(dtype)
-
-    @fenced_as_a_whole
-    def ratio(m: Array, v: Array, k: Array | None) -> Array:
-        if k is not None:
-            m = m / (1 - given["beta1"] ** k)
-            v = v if adamax else v / (1 - given["beta2"] ** k)
-        return m / ((v if adamax else jnp.sqrt(v)) + given["epsilon"])
-
-    x = ratio(m, v, given["time_step"] + 1 if "time_step" in given else None)
+    if "time_step" in given:
+        # XLA makes a kernel of each power, for every weight, so the two are taken as one.
+        betas = jnp.stack([given[name] for name in ("beta1", "beta2") if name in given])
+        corrections = 1 - betas ** (given["time_step"] + 1)
+        m, v = m / corrections[0], v if adamax else v / corrections[1]
+    x = m / ((v if adamax else jnp.sqrt(v)) + given["epsilon"])
     if "weight_decay" in given:
         x += given["weight_decay"] * given["weight"]
     x = x.astype(like.dtype)

@@ -93,7 +93,8 @@ def _product(
         left, right = (lax.collapse(x, 0, len(leading)) for x in (left, right))
         contracted = (0,), (0,)
         if _is_worth_transposing(left, right):
-            return lax.dot_general(stored(stored(left).T), right, (((1,), (0,)), batch), **options)
+            # Without the barrier, XLA would compute `left` again inside the transpose.
+            left, contracted = stored(lax.optimization_barrier(left).T), ((1,), (0,))
     return lax.dot_general(left, right, (contracted, batch), **options)
 
 
