@@ -100,6 +100,7 @@ def attention(
 
     Half precision is computed in float32. A query that may attend to no key gives zeros. On a CPU,
     the keys after the last one that a bool mask allows cost next to nothing, as in a long cache.
+    Keep the values of masked keys finite: a NaN among them may or may not reach the result.
 
     Args:
         query: Of shape `(..., heads, queries, head_size)`.

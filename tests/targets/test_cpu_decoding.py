@@ -1,5 +1,6 @@
 """The CPU's forms for a few tokens at a time: attention to a cache, and products with `w.T`."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -60,6 +61,13 @@ def test_few_rows_times_a_transposed_matrix(replicas, rows):
     arrays = (x, w) if replicas > 1 else (x[0], w[0])
     actual = run(lambda x, w: x @ w.T, *arrays, replicas=replicas, placement="folded")
     assert_allclose(actual, (x.astype(float) @ w.mT[:, None]).reshape(actual.shape), atol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_few_rows_times_a_transposed_matrix_may_give_another_type(rows):
+    x, w = (generator.integers(-1, 2, shape).astype("f") for shape in ((rows, 300), (300, 300)))
+    product = popxl.custom_op(lambda x, w: jnp.inner(x, w, preferred_element_type=jnp.float16))
+    np.testing.assert_array_equal(run(product, x, w), (x @ w.T).astype(np.float16), strict=True)
 
 
 def test_a_rotary_table_is_computed_once_for_all_its_readers():

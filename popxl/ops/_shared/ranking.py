@@ -41,9 +41,10 @@ def highest(x: Array, k: int, key: Callable[[Array], Array] = keys_of) -> Array:
 
 
 def _among_the_highest(x: Array, k: int, key: Callable[[Array], Array]) -> Array:
-    """They all lie in the `k` blocks with the highest maxima, so only those blocks are sorted.
+    """Return the positions of the `k` highest keys, in the order that `_by_sorting` gives.
 
-    The keys are computed anew for those blocks, or XLA would store them all.
+    They all lie in the `k` blocks with the highest maxima, so only those blocks are sorted. Their
+    keys are computed anew, or XLA would store those of the whole row.
     """
     rows, length = x.shape
     if not k or length < max(16 * k, 256):
@@ -64,7 +65,7 @@ def at_positions(rows: Array, positions: Array) -> Array:
 
 
 def _by_sorting(keys: Array, k: int) -> Array:
-    """Like `highest`, except that 64-bit keys come in order only among equals."""
+    """Return where the `k` highest keys are, in order. Of 64-bit keys, only equals are in order."""
     if k == 1:
         return lax.argmax(keys, 1, jnp.int32)[:, None]
     # On a CPU, XLA sorts one array of integers several times as fast as two arrays together.

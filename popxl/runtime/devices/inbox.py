@@ -9,6 +9,7 @@ import numpy as np
 _ALIGNMENT = 64
 # While a larger input was copied, XLA's threads would fall asleep, and waking them is slow. JAX
 # reads such an input where it lies if it is aligned, and otherwise copies it on those threads.
+# A run with such an input uses no inbox.
 _LARGEST_BYTES = 1 << 17
 
 

@@ -34,7 +34,8 @@ _HEADS, _QUERIES, _KEYS = -3, -2, -1
 # tile that can cost more than it gains.
 _BLOCK = 512
 _TILE = _BLOCK**2  # The most scores in a tile.
-_VECTOR = 16  # The keys of a tile are a multiple of this.
+# The keys of a tile are a multiple of this, since `_pays` asks for at least a whole block of them.
+_VECTOR = 16
 # The `exp` of anything lower is subnormal in float32, which XLA flushes to 0.
 _UNDERFLOW = -87.4
 
@@ -137,7 +138,7 @@ def _flat(x: Array) -> Array:
     return x.astype(np.float32).reshape(*x.shape[:-2], -1)
 
 
-def _cached(rows: Array) -> Array:
+def _copied_out(rows: Array) -> Array:
     """Copy a tile's rows out before they are transposed. Doing both at once is slower."""
     return lax.optimization_barrier(rows)
 
@@ -294,7 +295,7 @@ def _blockwise_attention(form: Form, *operands: Array) -> tuple[Array, ...]:
             weights = _staged(form.on_probabilities, tile, fences, powers)
             decay = jnp.exp(earlier - maxima)
             sums = sums * decay + _over_keys(jnp.sum, powers)
-            return maxima, sums, mixed * decay + _cached(tile.rows(value, _KEYS)).mT @ weights
+            return maxima, sums, mixed * decay + _copied_out(tile.rows(value, _KEYS)).mT @ weights
 
         # The maxima start finite, so that a tile whose scores are all -inf adds zeros.
         lowest = jnp.full((heads, 1, rows), np.finfo(np.float32).min)
@@ -340,7 +341,7 @@ def _blockwise_attention_grad(
             tile, (dq_t, dk, dv) = tiling.tile(number, column, sides), state
             on_scores = functools.partial(_staged, form.on_scores, tile, fences)
             on_powers = functools.partial(_staged, form.on_probabilities, tile, fences)
-            keys = _cached(tile.rows(key, _KEYS))
+            keys = _copied_out(tile.rows(key, _KEYS))
             scores, to_products = jax.vjp(on_scores, keys @ q_t)
             powers = tile.without_overlap(_exp(scores - maxima), _QUERIES, _KEYS)
             weights, to_powers = jax.vjp(on_powers, powers)
@@ -362,7 +363,7 @@ def _blockwise_attention_grad(
 
 def _pays(form: Form, depth: int) -> bool:
     """Whether storing the scores would cost more than computing them twice, as measured."""
-    return form.shape[_KEYS] >= max(512, depth * (4 if _causal(form) else 8))
+    return form.shape[_KEYS] >= max(_BLOCK, depth * (4 if _causal(form) else 8))
 
 
 def _prepare(form: Form, operands: Sequence[Spec], has_gradient: bool) -> list[Spec]:

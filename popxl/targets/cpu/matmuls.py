@@ -33,8 +33,8 @@ from popxl.targets.cpu.narrow_types import Decoded, narrowest
 _FEW = 16
 # Up to this many rows, repacking a matrix of this many elements is a large part of a product.
 _SEVERAL, _WORTH_STREAMING = 64, 1 << 16
-# XLA multiplies a smaller matrix by one row on a single thread. It does share out fused sums, which
-# are as fast if they are long.
+# With one row and a matrix of fewer elements than the first of these, XLA uses a single thread. It
+# does share out the fused sums of `narrow_matmuls.py`, which are as fast from the second depth on.
 _THREADED, _LONG_SUM = 1 << 19, 256
 # Transposing an operand pays only if the other is this many times as large.
 _LOPSIDED = 3
@@ -192,12 +192,13 @@ def _with_few_rows(lhs: _Named, rhs: _Named, options: dict[str, Any]) -> Array |
     is_in_place = form.matrix_axes == form.matrix.axes
     if not (is_in_place and len(form.k) == 1 and form.n):
         return None
-    is_large = form.depth * form.width >= _WORTH_STREAMING and form.matrix.array.dtype == np.float32
-    if is_large and form.is_transposed and 1 < form.height <= _SEVERAL:
-        return form.multiplied(_streamed)
-    is_middling = is_large and form.depth * form.width < _THREADED and form.depth >= _LONG_SUM
-    if is_middling and form.is_transposed and form.height == 1:
-        return form.multiplied(narrow_matmuls.product)
+    elements, wanted = form.depth * form.width, options["preferred_element_type"] or np.float32
+    is_float32 = lhs.array.dtype == rhs.array.dtype == wanted == np.float32
+    if is_float32 and form.is_transposed and elements >= _WORTH_STREAMING:
+        if 1 < form.height <= _SEVERAL:
+            return form.multiplied(_streamed)
+        if form.height == 1 and elements < _THREADED and form.depth >= _LONG_SUM:
+            return form.multiplied(narrow_matmuls.product)
     if not 0 < form.height <= _FEW:
         return None
     if form.height > 1 and set(form.matrix.axes[:-2]) <= set(form.rows.axes):

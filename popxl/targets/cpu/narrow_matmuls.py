@@ -10,7 +10,7 @@ product. In a loop it would keep such a copy of every weight. int8 it multiplies
 | many | XLA's library, which has bfloat16 and int8 but no float16 | the same |
 
 Both operands have the same leading axes, the *stack*. Sums are in float32 or int32. An operand of
-uint16 stands for the bfloat16 with those bits.
+uint16 stands for the bfloat16 with those bits. The fused sum also serves some float32 products.
 """
 
 import math
