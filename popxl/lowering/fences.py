@@ -1,10 +1,11 @@
 """Identities that XLA cannot see through, which keep it from changing what arithmetic gives.
 
-The main one is `x + z`, where `z` is -0.0 but the compiler does not know it. It stops two things.
+The main one is `x - z`, where `z` is 0.0 but the compiler does not know it. Adding -0.0 would not
+do: where XLA works out that `x` is 0.0, it drops `x` from a sum. The fence stops two things.
 
 **Contraction.** XLA copies cheap ops into every kernel that needs their result. There LLVM may or
 may not contract a product and a following sum into a fused multiply-add, which skips a rounding. So
-two readers of one tensor can see different bits, and `x == max(x)` finds nothing. But `a * b + z`
+two readers of one tensor can see different bits, and `x == max(x)` finds nothing. But `a * b - z`
 is the rounded product whether it is contracted or not, and it is no slower than `a * b`.
 
 **Regrouping.** The algebraic simplifier turns `(1 - p) + 1e-8` into `1 - p`, `a / b / c` into
@@ -42,7 +43,7 @@ class Fences(NamedTuple):
     """The hidden constant of one trace. It is a pytree, so a jitted function can be passed it.
 
     Attributes:
-        zero: A float32 -0.0, or None to trace arithmetic as it is.
+        zero: A float32 0.0, or None to trace arithmetic as it is.
     """
 
     zero: Array | None
@@ -50,7 +51,7 @@ class Fences(NamedTuple):
     @classmethod
     def make(cls) -> "Fences":
         """Make the constant. Do so outside all loops, since a barrier slows a small loop down."""
-        return cls(lax.optimization_barrier(np.float32(-0.0)))
+        return cls(lax.optimization_barrier(np.float32(0)))
 
     def apply(self, name: str, primitive: Callable[..., Any], operands: Sequence[Any]) -> Any:
         """Return `primitive(*operands)`, fenced as a primitive of that name needs."""
@@ -88,14 +89,14 @@ class Fences(NamedTuple):
         return [lax.optimization_barrier(x) if _is_inexact(x) else x for x in arrays]
 
     def hidden(self, x: Any) -> Any:
-        """Return `x + z`, if `x` is of a type that needs it."""
+        """Return `x - z`, if `x` is of a type that needs it."""
         if self.zero is None or not _is_inexact(x):
             return x
         dtype = jnp.result_type(x)
-        if dtype.itemsize == 1:  # The float8 types have no negative zero, and no arithmetic.
+        if dtype.itemsize == 1:  # The float8 types have no arithmetic.
             return x
         zero = lax.complex(self.zero, self.zero) if dtype.kind == "c" else self.zero
-        return lax.add(x, lax.convert_element_type(zero, dtype))
+        return lax.sub(x, lax.convert_element_type(zero, dtype))
 
     def _divisor(self, dividend: Any, divisor: Any) -> Array:
         """Return `divisor`, picked by a condition that seems to differ along every axis.

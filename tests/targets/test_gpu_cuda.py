@@ -191,7 +191,7 @@ def test_no_division_or_root_is_approximate(dtype):
 def test_a_product_is_rounded_before_it_is_added():
     result = compiled(program(lambda x, y, z: x * y + z, X[:31], X[:31], X[:31]), with_ptx=True)
     # Where the product is part of a fused multiply-add, what that adds is the hidden zero.
-    assert len(re.findall(r"(?:fma|add)\.rn\.f32", result.ptx)) == 2
+    assert len(re.findall(r"(?:fma|add|sub)\.rn\.f32", result.ptx)) == 2
 
 
 def test_maxima_keep_nan():

@@ -128,3 +128,16 @@ def test_a_square_or_a_magnitude_that_wraps_is_negative(dtype):
 def test_adding_a_constant_zero_makes_a_negative_zero_positive():
     found = run(lambda x: [1 / (x + 0), 1 / (0 - x), 1 / (x - 0)], np.float32([-0.0]))
     assert np.ravel(found).tolist() == [np.inf, np.inf, -np.inf]
+
+
+@pytest.mark.parametrize("dtype", [popxl.float32, popxl.float16])
+def test_a_zero_that_xla_can_work_out_keeps_its_sign(dtype):
+    def zeros(ints, minus_zero):
+        seen = ops.init(ints.shape, dtype, init_type="zero")
+        plus_a_number = popxl.custom_op(lambda x: x + 0.0)
+        positive = [seen * seen, ops.sqrt(seen), ops.tanh(seen), plus_a_number(minus_zero)]
+        return [-seen * seen, ops.cast(ops.greater(ints, ints), dtype), *positive]
+
+    negative, *positive = run(zeros, np.ones(5000, np.uint8), np.full(5000, -0.0, dtype.as_numpy()))
+    assert np.signbit(negative).all()
+    assert_array_equal(np.signbit(positive).any(1), False)
