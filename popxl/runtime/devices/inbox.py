@@ -7,10 +7,9 @@ import jax
 import numpy as np
 
 _ALIGNMENT = 64
-# While a larger input was copied, XLA's threads would fall asleep, and waking them is slow. JAX
-# reads such an input where it lies if it is aligned, and otherwise copies it on those threads.
-# A run with such an input uses no inbox.
-_LARGEST_BYTES = 1 << 17
+# A run with a larger input uses no inbox, which would cost more memory than its time is worth. In
+# jax 0.10 it does not pay even that far: XLA's threads go to sleep during the copy and wake slowly.
+_LARGEST_BYTES = 1 << (22 if jax.__version_info__ >= (0, 11) else 17)
 
 
 def inbox_for(typed: jax.ShapeDtypeStruct) -> tuple[np.ndarray, Any] | None:
