@@ -17,7 +17,7 @@ from popxl.context import get_current_context
 from popxl.core.ir import Kind, Program, Value
 from popxl.errors import SurprisingValueWarning
 
-# Every float type holds numbers between these magnitudes, or is not warned about.
+# Even float16 holds numbers between these magnitudes, and float8 is never warned about.
 _SMALL, _LARGE = 1e-7, 6e4
 
 

@@ -55,10 +55,13 @@ def relu_(t: Tensor) -> Tensor:
     return emit_inplace(_relu, t)
 
 
+_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
 def _gelu_gradient(grad: Array, t: Array) -> Array:
-    # The terms differ from the op's own, or XLA would store its tanh, which is slower than this.
-    x, scale = widened(t), math.sqrt(2 / math.pi)
-    cubic = 0.044715 * scale * x * x
+    # Grouped as in `_gelu`, this tanh would be shared with it. Storing costs more than redoing.
+    x, scale = widened(t), _GELU_SCALE
+    cubic = _GELU_CUBIC * scale * x * x
     tanh = jnp.tanh(x * (scale + cubic))
     return widened(grad) * (0.5 * (1 + tanh + (1 - tanh * tanh) * x * (scale + 3 * cubic)))
 
@@ -66,7 +69,7 @@ def _gelu_gradient(grad: Array, t: Array) -> Array:
 @define_op(infer=same_as_input, check=require_floats, grad=by_hand(_gelu_gradient, 0))
 def _gelu(t: Array) -> Array:
     x = widened(t)
-    inner = math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)
+    inner = _GELU_SCALE * x * (1 + _GELU_CUBIC * x * x)
     return (0.5 * x * (1 + jnp.tanh(inner))).astype(t.dtype)
 
 

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 _ALIGNMENT = 64
-# A run with a larger input uses no inbox, which would cost more memory than its time is worth. In
-# jax 0.10 it does not pay even that far: XLA's threads go to sleep during the copy and wake slowly.
+# A run with a larger input uses no inbox, since that would take much memory and save little time.
+# On jax 0.10 a long copy even loses time: XLA's idle threads go to sleep, and are slow to wake.
 _LARGEST_BYTES = 1 << (22 if jax.__version_info__ >= (0, 11) else 17)
 
 

@@ -18,7 +18,7 @@ _BLOCK_BYTES = 120 << 10
 _MOST_HEADER_BYTES = 32
 # For the other requests that the gap will serve.
 _SLACK_BYTES = 8 << 20
-# Counting faults shows in a short run, so after one that had few it rests for this long.
+# Counting page faults slows a short run down, so it pauses for this long after a run with few.
 _REST_SECONDS = 0.1
 
 

@@ -33,9 +33,10 @@ from popxl.targets.cpu.narrow_types import Decoded, narrowest
 _FEW = 16
 # Up to this many rows, repacking a matrix of this many elements is a large part of a product.
 _SEVERAL, _WORTH_STREAMING = 64, 1 << 16
-# With one row and a matrix of fewer elements than the first of these, XLA uses a single thread. It
-# does share out the fused sums of `narrow_matmuls.py`, which are as fast from the second depth on.
-_THREADED, _LONG_SUM = 1 << 19, 256
+# XLA shares the product of one row between threads only from this many elements of the matrix on.
+_THREADED = 1 << 19
+# The fused sums of `narrow_matmuls.py` are always shared out, and pay from this depth on.
+_LONG_SUM = 256
 # Transposing an operand pays only if the other is this many times as large.
 _LOPSIDED = 3
 _HALVES = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
