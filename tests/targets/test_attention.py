@@ -14,7 +14,7 @@ from popxl.ssa.ir import all_steps
 from popxl.targets import CPU
 from popxl.targets.attention.form import Causal
 from popxl.targets.attention.fusion import attention_pass
-from popxl.targets.cpu import attention
+from popxl.targets.cpu import attention, attention_tiles
 from tests.lowering.helpers import lowered, scratch_bytes
 from tests.programs import PLACEMENTS, load, run, store
 from tests.targets import attentions
@@ -56,8 +56,8 @@ def fused(monkeypatch):
         kernels.extend(s.op.name for s in all_steps(function) if "form" in s.attrs)
         return function
 
-    monkeypatch.setattr(attention, "_BLOCK", 16)
-    monkeypatch.setattr(attention, "_TILE", 2 * 16 * 16)
+    monkeypatch.setattr(attention_tiles, "BLOCK", 16)
+    monkeypatch.setattr(attention_tiles, "_TILE", 2 * 16 * 16)
     monkeypatch.setattr(targets, "CPU", EAGER)
     monkeypatch.setattr(entry, "optimise", recording)
     return kernels
@@ -129,10 +129,24 @@ def test_on_replicas(fused, placement):
 
 
 @long
-def test_at_a_real_size():
-    arrays = normal(*[(3, 1000, 64)] * 3)
-    assert kernels_of(training(causal), *arrays, target=CPU) == FUSED
-    assert_close(in_popxl(causal, arrays), in_torch(causal, arrays))
+@pytest.mark.parametrize(
+    ("queries", "keys", "dtype"),
+    [
+        ((3, 1000), (3, 1000), np.float32),
+        ((4, 600), (4, 600), np.float16),  # A tile has two heads.
+        ((2, 2, 600), (2, 1, 600), popxl.bfloat16.as_numpy()),  # They share their keys.
+        ((4, 128), (4, 2100), np.float32),  # A tile has more than 512 keys.
+        ((2, 1100), (1, 1700), np.float16),
+    ],
+)
+def test_at_a_real_size(queries, keys, dtype):
+    def attend(m, q, k, v):
+        is_visible = np.tri(queries[-1], keys[-1], keys[-1] - queries[-1], dtype=bool)
+        return m.softmax(q @ swapped(m, k) * 0.25 + m.constant(-1e4 * ~is_visible, q)) @ v
+
+    arrays = normal((*queries, 64), *[(*keys, 64)] * 2, dtype=dtype)
+    assert kernels_of(training(attend), *arrays, target=CPU) == FUSED
+    assert_close(in_popxl(attend, arrays), in_torch(attend, arrays))
 
 
 @long

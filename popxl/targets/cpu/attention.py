@@ -4,8 +4,6 @@ The forward pass keeps a running maximum and sum for each query, and rescales it
 maximum grows. The backward pass computes each tile again from those two. This is the algorithm of
 FlashAttention (Dao et al., 2022). Everything is computed in float32.
 
-A tile is `(heads, keys, queries)`, since XLA reduces over the last axis several times slower.
-
 The tiles that a causal mask hides are skipped, but only if that changes nothing. A mask of -1e4
 does not hide a score of 2e4, nor one in a row that another mask pushes just as low, and 0 times NaN
 is NaN. So each run bounds the hidden scores, and visits them after all if they could count.
@@ -14,7 +12,6 @@ is NaN. So each run bounds the hidden scores, and visits them after all if they 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -28,126 +25,18 @@ from popxl.lowering.fences import Fences
 from popxl.ssa.ir import primitive
 from popxl.ssa.rewrite import NoMatch
 from popxl.targets.attention.form import Causal, Form, Kernel, Stage
+from popxl.targets.cpu.attention_tiles import BLOCK, KEYS, QUERIES, VECTOR, Tile, Tiling, flat
 
-_HEADS, _QUERIES, _KEYS = -3, -2, -1
-# The most queries, and keys, in a tile. XLA shares each op between its threads, and for a smaller
-# tile that can cost more than it gains.
-_BLOCK = 512
-_TILE = _BLOCK**2  # The most scores in a tile.
-# The keys of a tile are a multiple of this, since `_pays` asks for at least a whole block of them.
-_VECTOR = 16
 # The `exp` of anything lower is subnormal in float32, which XLA flushes to 0.
 _UNDERFLOW = -87.4
 
-
-class _Tiling:
-    """Cuts the scores into equal tiles. The last along an axis overlaps the one before, if need be.
-
-    A *strip* is all the tiles of some heads and queries.
-    """
-
-    def __init__(self, shape: Shape) -> None:
-        *batch, queries, keys = self.shape = shape
-        rows, columns = (_even_part(size, _BLOCK) for size in (queries, keys))
-        most = max(_TILE // (rows * columns), 1)
-        heads = max(n for n in range(1, most + 1) if batch[-1] % n == 0)
-        self.sizes = (*[1] * (len(batch) - 1), heads, rows, columns)
-        self.counts = [-(-size // part) for size, part in zip(shape, self.sizes, strict=True)]
-        self.strips, self.tiles_in_a_strip = math.prod(self.counts[:-1]), self.counts[-1]
-
-    def tile(self, strip: Array, column: Array | int, sides: Sequence[Array]) -> "_Tile":
-        numbers = [*jnp.unravel_index(strip, self.counts[:-1]), column]
-        due = [jnp.int32(n) * size for n, size in zip(numbers, self.sizes, strict=True)]
-        return _Tile(self.shape, self.sizes, due, sides)
-
-
-def _even_part(size: int, most: int) -> int:
-    """Return the length of the fewest equal parts that cover `size`, in whole vectors."""
-    parts = -(-size // most)
-    return min(-(-size // (_VECTOR * parts)) * _VECTOR, size)
-
-
-@dataclass(frozen=True)
-class _Tile:
-    """One tile. `due` is where it would start, if it did not have to fit within `shape`."""
-
-    shape: Shape
-    sizes: Shape
-    due: Sequence[Array]
-    sides: Sequence[Array]
-
-    def side(self, position: int) -> Array:
-        side = self.sides[position]
-        if side.ndim < len(self.shape):  # It is a seed.
-            return side
-        starts, sizes = self._window(side.shape)
-        part = lax.dynamic_slice(side, starts, sizes, allow_negative_indices=False)
-        return part.reshape(sizes[-3:]).mT
-
-    def indices(self, axis: int) -> Array:
-        axis -= len(self.shape) if axis >= 0 else 0
-        if axis < _HEADS:
-            return self.start(axis)
-        shape = [self.sizes[axis] if a == axis else 1 for a in (_HEADS, _KEYS, _QUERIES)]
-        return self.start(axis) + lax.iota(np.int32, self.sizes[axis]).reshape(shape)
-
-    def start(self, axis: int) -> Array:
-        """Return where the tile starts along an axis of the scores."""
-        return jnp.minimum(self.due[axis], self.shape[axis] - self.sizes[axis])
-
-    def without_overlap(self, x: Array, *axes: int) -> Array:
-        """Return `x` with zeros for the scores that an earlier tile along `axes` has covered."""
-        for axis in axes:
-            if self.shape[axis] % self.sizes[axis]:
-                x = jnp.where(self.indices(axis) >= self.due[axis], x, 0)
-        return x
-
-    def rows(self, flat: Array, axis: int) -> Array:
-        """Return `(heads, tokens, depth)` from a `_flat` array whose tokens lie along `axis`."""
-        rows = self._stored_rows(flat, axis)
-        return jnp.broadcast_to(rows, (self.sizes[_HEADS], *rows.shape[1:]))
-
-    def with_rows(self, flat: Array, axis: int, rows: Array) -> Array:
-        """Return `flat` with `rows` in place of this tile's part."""
-        starts, sizes = self._window_of_rows(flat, axis)
-        rows = rows.reshape(sizes)
-        return lax.dynamic_update_slice(flat, rows, starts, allow_negative_indices=False)
-
-    def plus_rows(self, flat: Array, axis: int, rows: Array) -> Array:
-        """Return `flat` with `rows` added to this tile's part. Heads that share a part all add."""
-        old = self._stored_rows(flat, axis)
-        return self.with_rows(flat, axis, sum(rows, old) if len(old) < len(rows) else old + rows)
-
-    def _window(self, shape: Shape) -> tuple[list[Any], list[int]]:
-        """Return the starts and sizes in an array that broadcasts against the first axes."""
-        starts = [self.start(a) if size > 1 else np.int32(0) for a, size in enumerate(shape)]
-        return starts, [self.sizes[a] if size > 1 else 1 for a, size in enumerate(shape)]
-
-    def _window_of_rows(self, flat: Array, axis: int) -> tuple[list[Any], list[int]]:
-        (starts, sizes), depth = self._window(flat.shape[:-1]), flat.shape[-1] // self.shape[axis]
-        return [*starts, self.start(axis) * depth], [*sizes, self.sizes[axis] * depth]
-
-    def _stored_rows(self, flat: Array, axis: int) -> Array:
-        starts, sizes = self._window_of_rows(flat, axis)
-        part = lax.dynamic_slice(flat, starts, sizes, allow_negative_indices=False)
-        return part.reshape(sizes[-2], self.sizes[axis], -1)
-
-
-def _flat(x: Array) -> Array:
-    """Merge the tokens with the depth. XLA would transpose all of `x` to suit a transposed tile."""
-    return x.astype(np.float32).reshape(*x.shape[:-2], -1)
-
-
-def _copied_out(rows: Array) -> Array:
-    """Copy a tile's rows out before they are transposed. Doing both at once is slower."""
-    return lax.optimization_barrier(rows)
+_State = tuple[Array, Array, Array]
 
 
 def _over_keys(reduce: Callable[..., Array], x: Array) -> Array:
     """Reduce a tile in two short stages, so that XLA does not store `x` for the first."""
-    heads, _, queries = x.shape
-    groups = reduce(x.reshape(heads, -1, _VECTOR, queries), 2)
-    return reduce(lax.optimization_barrier(groups), 1, keepdims=True)
+    groups = reduce(x.reshape(*x.shape[:-2], -1, VECTOR, x.shape[-1]), -2)
+    return reduce(lax.optimization_barrier(groups), -2, keepdims=True)
 
 
 def _exp(x: Array) -> Array:
@@ -168,7 +57,7 @@ def _exp(x: Array) -> Array:
     return lax.optimization_barrier(jnp.where(x < _UNDERFLOW, 0, power))
 
 
-def _staged(stages: Sequence[Stage], tile: _Tile, fences: Fences, x: Array) -> Array:
+def _staged(stages: Sequence[Stage], tile: Tile, fences: Fences, x: Array) -> Array:
     """Apply `stages`. The fences give every reader of a score, in both passes, the same bits."""
     for stage in stages:
         x = fences.hidden(stage(x, tile))
@@ -233,30 +122,17 @@ def _causal(form: Form) -> Causal | None:
     return next((stage for stage in form.on_scores if isinstance(stage, Causal)), None)
 
 
-def _along_strip(
-    form: Form,
-    tiling: _Tiling,
-    first: _Tile,
-    could_count: Callable[[Any], Array],
-    visit: Callable[[Array, Any], Any],
-    state: Any,
-) -> Any:
-    """Return `state` after `visit(column, state)` for each tile that matters in `first`'s strip."""
-    count, causal = tiling.tiles_in_a_strip, _causal(form)
-    if causal is None:
-        return lax.fori_loop(np.int32(0), np.int32(count), visit, state)
-    last_key = first.start(_QUERIES) + (tiling.sizes[_QUERIES] - 1 + causal.offset)
-
-    def is_due(carry: tuple[Array, Any]) -> Array:
-        column, state = carry
-        return (column < count) & ((column * tiling.sizes[_KEYS] <= last_key) | could_count(state))
-
-    return lax.while_loop(is_due, lambda c: (c[0] + 1, visit(*c)), (jnp.int32(0), state))[1]
+def _is_visible(form: Form, tile: Tile) -> Array:
+    """Whether the causal mask leaves any of the keys that `tile` is the first to cover."""
+    if (causal := _causal(form)) is None:
+        return jnp.bool_(True)
+    queries, keys = tile.tiling.sizes[QUERIES:]
+    return tile.numbers[KEYS] * keys < tile.start(QUERIES) + (queries + causal.offset)
 
 
-def _is_near(hidden: Array, maxima: Array) -> Array:
+def _is_near(hidden: Array, maxima: Array, axes: Sequence[int] | None = None) -> Array:
     """Whether a score of `hidden` would have a probability above 0 for some query, or is NaN."""
-    return _reduced(lax.bitwise_or, ~(hidden - maxima < _UNDERFLOW), False)
+    return _reduced(lax.bitwise_or, ~(hidden - maxima < _UNDERFLOW), False, axes)
 
 
 def _one_replica_at_a_time(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -274,106 +150,130 @@ def _one_replica_at_a_time(kernel: Callable[..., Any]) -> Callable[..., Any]:
 def _blockwise_attention(form: Form, *operands: Array) -> tuple[Array, ...]:
     """Return the result, and then the residuals.
 
-    They are the result in float32, each query's maximum and reciprocal sum, and the bound on the
-    hidden scores.
+    They are the flat result in float32, each query's maximum and reciprocal sum, and the bound on
+    the hidden scores.
     """
     (query, key, value), sides = (x.astype(np.float32) for x in operands[:3]), operands[3:]
-    tiling, fences = _Tiling(form.shape), Fences.make()
+    tiling, fences, depth = Tiling(form.shape), Fences.make(), value.shape[-1]
     hidden = _highest_hidden_score(form, query, key, value, sides)
-    (heads, rows, _), depth = tiling.sizes[-3:], value.shape[-1]
-    query, key, value = map(_flat, (query, key, value))
+    query, key, value_t = flat(query), flat(key), tiling.transposed_blocks(value, KEYS)
 
     def strip(number: Array, results: tuple[Array, ...]) -> tuple[Array, ...]:
-        first = tiling.tile(number, 0, sides)
-        queries = first.rows(query, _QUERIES).mT
+        first = tiling.first_tile(number, KEYS, sides)
+        q = first.block(query, QUERIES)
 
-        def visit(column: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            tile, (earlier, sums, mixed) = tiling.tile(number, column, sides), state
-            scores = _staged(form.on_scores, tile, fences, tile.rows(key, _KEYS) @ queries)
+        def is_due(state: _State) -> Array:
+            column, maxima, _ = state
+            is_inside = column < tiling.counts[KEYS]
+            if _causal(form) is None:
+                return is_inside
+            tile = first.at(KEYS, column)
+            return is_inside & (_is_visible(form, tile) | _is_near(hidden, maxima))
+
+        def visit(state: _State) -> _State:
+            column, earlier, totals = state
+            tile = first.at(KEYS, column)
+            scores = _staged(form.on_scores, tile, fences, tile.block(key, KEYS) @ q.mT)
             maxima = jnp.maximum(earlier, _over_keys(jnp.max, scores))
-            powers = tile.without_overlap(_exp(scores - maxima), _KEYS)
-            weights = _staged(form.on_probabilities, tile, fences, powers)
-            decay = jnp.exp(earlier - maxima)
-            sums = sums * decay + _over_keys(jnp.sum, powers)
-            return maxima, sums, mixed * decay + _copied_out(tile.rows(value, _KEYS)).mT @ weights
+            powers = tile.without_overlap(_exp(scores - maxima), KEYS)
+            v_t = tile.block(value_t, KEYS, transposed=True)
+            if form.on_probabilities:
+                weights = _staged(form.on_probabilities, tile, fences, powers)
+                added = jnp.concatenate([v_t @ weights, _over_keys(jnp.sum, powers)], -2)
+            else:  # A row of ones makes the product sum the powers too, which saves a pass.
+                added = jnp.concatenate([v_t, jnp.ones_like(v_t[..., :1, :])], -2) @ powers
+            return column + 1, maxima, totals * jnp.exp(earlier - maxima) + added
 
         # The maxima start finite, so that a tile whose scores are all -inf adds zeros.
-        lowest = jnp.full((heads, 1, rows), np.finfo(np.float32).min)
-        start = lowest, jnp.zeros_like(lowest), jnp.zeros((heads, depth, rows), np.float32)
-        maxima, sums, mixed = _along_strip(
-            form, tiling, first, lambda state: _is_near(hidden, state[0]), visit, start
-        )
+        rows = tiling.sizes[QUERIES]
+        lowest = jnp.full(first.shape(1, rows), np.finfo(np.float32).min)
+        start = jnp.int32(0), lowest, jnp.zeros(first.shape(depth + 1, rows), np.float32)
+        _, maxima, totals = lax.while_loop(is_due, visit, start)
+        mixed, sums = jnp.split(totals, [depth], -2)
         reciprocals = jnp.where(sums == 0, form.empty_rows, 1 / sums)
-        parts = mixed * reciprocals, jnp.concatenate([maxima, reciprocals], 1)
-        return tuple(
-            first.with_rows(x, _QUERIES, part.mT) for x, part in zip(results, parts, strict=True)
-        )
+        blocks = lax.optimization_barrier(mixed * reciprocals).mT, maxima, reciprocals
+        return tuple(first.with_block(x, QUERIES, b) for x, b in zip(results, blocks, strict=True))
 
-    empty = tuple(_flat(jnp.zeros((*form.shape[:-1], size))) for size in (depth, 2))
-    result, statistics = lax.fori_loop(0, tiling.strips, strip, empty)
-    return (
-        result.reshape(*form.shape[:-1], depth).astype(form.dtype._native),
-        result,
-        statistics,
-        hidden,
-    )
+    empty = [jnp.zeros(shape, np.float32) for shape in _flat_shapes(form, depth)]
+    result, maxima, reciprocals = lax.fori_loop(0, tiling.strips(KEYS), strip, tuple(empty))
+    output = result.reshape(*form.shape[:KEYS], depth).astype(form.dtype._native)
+    return output, result, maxima, reciprocals, hidden
 
 
 @primitive
 @_one_replica_at_a_time
-def _blockwise_attention_grad(
-    form: Form, grad: Array, result: Array, statistics: Array, hidden: Array, *operands: Array
-) -> tuple[Array, ...]:
-    grad, query, key, value = map(_flat, (grad, *operands[:3]))
-    tiling, fences, sides = _Tiling(form.shape), Fences.make(), operands[3:]
+def _blockwise_attention_grad(form: Form, grad: Array, *saved: Array) -> tuple[Array, ...]:
+    """A strip keeps its keys here. So only one gradient, the query's, is added to in memory."""
+    result, maxima, reciprocals, hidden, *operands = saved
+    tiling, fences, sides = Tiling(form.shape), Fences.make(), operands[3:]
+    grad, query, key, value = (flat(x.astype(np.float32)) for x in (grad, *operands[:3]))
+    # This is the softmax gradient's sum over the keys, with the two products swapped.
+    terms = grad.reshape(*maxima.shape, -1) * reciprocals[..., None]
+    means = _reduced(lax.add, terms * result.reshape(terms.shape), 0, [maxima.ndim])
+    count = tiling.counts[QUERIES]
+    rows = jnp.arange(count, dtype=np.int32)
+    # A gradient that is not finite spreads behind the mask as well.
+    limits = jnp.where(jnp.isfinite(means), maxima, np.nan)
+    limits = tiling.transposed_blocks(limits[..., None], QUERIES)
+    is_near = _is_near(hidden, limits.reshape(*limits.shape[:-1], count, -1), [limits.ndim])
 
     def strip(number: Array, grads: tuple[Array, ...]) -> tuple[Array, ...]:
-        first = tiling.tile(number, 0, sides)
-        maxima, reciprocals = jnp.split(first.rows(statistics, _QUERIES).mT, 2, axis=1)
-        # Dividing the gradient by the sums saves dividing every power.
-        q, g = first.rows(query, _QUERIES), first.rows(grad, _QUERIES) * reciprocals.mT
-        # This is the softmax gradient's sum over the keys, with the two products swapped.
-        means = _reduced(lax.add, g * first.rows(result, _QUERIES), 0, [2])[:, None]
-        q_t, g_t = q.mT, g.mT
-        is_near = _is_near(hidden, jnp.where(jnp.isfinite(means), maxima, np.nan))
+        first = tiling.first_tile(number, QUERIES, sides)
+        # Copying blocks out while they are transposed would be slower than doing it first.
+        k, v = lax.optimization_barrier([first.block(x, KEYS) for x in (key, value)])
+        k_t = k.mT
+        is_due = _is_visible(form, first.at(QUERIES, rows)) | first.of_its_heads(is_near)
 
-        def visit(column: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-            tile, (dq_t, dk, dv) = tiling.tile(number, column, sides), state
+        def next_due(row: Array | int) -> Array:
+            return _reduced(lax.min, jnp.where(is_due & (rows > row), rows, count), count)
+
+        def visit(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            row, dq_t, dk, dv = state
+            tile = first.at(QUERIES, row)
             on_scores = functools.partial(_staged, form.on_scores, tile, fences)
             on_powers = functools.partial(_staged, form.on_probabilities, tile, fences)
-            keys = _copied_out(tile.rows(key, _KEYS))
-            scores, to_products = jax.vjp(on_scores, keys @ q_t)
-            powers = tile.without_overlap(_exp(scores - maxima), _QUERIES, _KEYS)
+            # Dividing the gradient by the sums saves dividing every power.
+            g = tile.block(grad, QUERIES) * tile.block(reciprocals, QUERIES)
+            q, g = lax.optimization_barrier((tile.block(query, QUERIES), g))
+            highest, mean = (tile.block(x, QUERIES).mT for x in (maxima, means))
+            scores, to_products = jax.vjp(on_scores, k @ q.mT)
+            powers = tile.without_overlap(_exp(scores - highest), QUERIES, KEYS)
             weights, to_powers = jax.vjp(on_powers, powers)
-            (d_powers,) = to_powers(tile.rows(value, _KEYS) @ g_t)
-            (d_products,) = to_products(powers * (d_powers - means))
-            return (
-                dq_t + keys.mT @ d_products,
-                tile.plus_rows(dk, _KEYS, d_products @ q),
-                tile.plus_rows(dv, _KEYS, weights @ g),
-            )
+            (d_powers,) = to_powers(v @ g.mT)
+            (d_products,) = to_products(powers * (d_powers - mean))
+            dq_t = tile.plus_block(dq_t, QUERIES, k_t @ d_products, transposed=True)
+            return next_due(row), dq_t, dk + d_products @ q, dv + weights @ g
 
-        start = jnp.zeros_like(q_t), *grads[1:]
-        dq_t, dk, dv = _along_strip(form, tiling, first, lambda state: is_near, visit, start)
-        return first.plus_rows(grads[0], _QUERIES, dq_t.mT), dk, dv
+        start: tuple[Array, ...] = next_due(-1), grads[0], jnp.zeros_like(k), jnp.zeros_like(v)
+        _, dq_t, dk, dv = lax.while_loop(lambda state: state[0] < count, visit, start)
+        return dq_t, first.plus_block(grads[1], KEYS, dk), first.plus_block(grads[2], KEYS, dv)
 
-    grads = lax.fori_loop(0, tiling.strips, strip, tuple(map(jnp.zeros_like, (query, key, value))))
+    query_t = tiling.transposed_blocks(operands[0], QUERIES)
+    zeros = tuple(jnp.zeros(x.shape, np.float32) for x in (query_t, key, value))
+    dq_t, dk, dv = lax.fori_loop(0, tiling.strips(QUERIES), strip, zeros)
+    grads = tiling.joined(dq_t, QUERIES), dk, dv
     return tuple(g.reshape(x.shape).astype(x.dtype) for g, x in zip(grads, operands, strict=False))
+
+
+def _flat_shapes(form: Form, depth: int) -> list[Shape]:
+    """Return the shapes of the flat result, the maxima and the reciprocal sums."""
+    *batch, queries, _ = form.shape
+    return [(*batch, queries * size) for size in (depth, 1, 1)]
 
 
 def _pays(form: Form, depth: int) -> bool:
     """Whether storing the scores would cost more than computing them twice, as measured."""
-    return form.shape[_KEYS] >= max(_BLOCK, depth * (4 if _causal(form) else 8))
+    return form.shape[KEYS] >= max(BLOCK, depth * (4 if _causal(form) else 8))
 
 
 def _prepare(form: Form, operands: Sequence[Spec], has_gradient: bool) -> list[Spec]:
-    *batch, queries, keys = form.shape
+    keys = form.shape[KEYS]
     depth = max(spec.shape[-1] for spec in operands[:3])
     if not all(math.prod(spec.shape) for spec in operands[:3]):
         raise NoMatch("its heads are empty")
     if not _pays(form, depth):
         raise NoMatch(f"with {keys} keys of depth {depth}, storing the scores is as fast")
-    shapes = [(*batch, queries * size) for size in (operands[2].shape[-1], 2)]
+    shapes = _flat_shapes(form, operands[2].shape[-1])
     return [Spec(shape, dtypes.float32) for shape in (*shapes, ())]
 
 
