@@ -53,6 +53,7 @@ KERNEL_ROWS = [
     decoding("float16", transposed=True),
     decoding("bfloat16", transposed=True),
     decoding("float16", rows=4),
+    decoding("float16", rows=4, transposed=True),
     *model(
         "layers-bfloat16", "bfloat16 transformer layers", 1.0, model="transformer", dtype="bfloat16"
     ),

@@ -32,7 +32,7 @@ def exact(x, w, dtype=None):
     ("dtype", "counts"),
     [
         (BFLOAT16, [1, 3, 70]),
-        long(np.float16, [1, 5]),
+        long(np.float16, [1, 5, 8, 9]),
         (np.int8, [1, 70]),
         long(np.float16, [2, 40, 70]),
         long(BFLOAT16, [2, 40]),
@@ -50,6 +50,31 @@ def test_rows_times_a_matrix_that_is_stored_either_way_round(dtype, counts, dept
 
     for found, x in zip(run(products, w, w.T, *xs), sorted(2 * xs, key=len), strict=True):
         np.testing.assert_array_equal(found, exact(x, w), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, long(BFLOAT16)])
+@pytest.mark.parametrize(
+    ("stack", "depth", "width"),
+    [
+        ((), 2075, 1003),  # Several tiles, then whole groups, then a part of one.
+        long((), 2048, 1024),
+        long((), 11, 4000),
+        long((), 4000, 11),
+        long((3,), 300, 700),
+        long((2, 2, 2, 2), 90, 150),
+    ],
+)
+def test_a_few_rows_whatever_is_left_over_from_the_groups(dtype, stack, depth, width):
+    w = whole_numbers((*stack, depth, width), dtype) / dtype(64)
+    xs = [whole_numbers((*stack, count, depth), dtype) for count in (1, 2, 7)]
+    swapped = *range(len(stack)), len(stack) + 1, len(stack)
+
+    def products(w, stored_transposed, *xs):
+        return [x @ matrix for x in xs for matrix in (w, stored_transposed.transpose(swapped))]
+
+    expected = [exact(x, w) for x in xs for _ in range(2)]
+    for found, wanted in zip(run(products, w, w.transpose(swapped), *xs), expected, strict=True):
+        np.testing.assert_array_equal(found, wanted, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +123,9 @@ def test_replicas_with_their_own_matrices_and_with_a_shared_one(placement, count
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, long(np.float16)])
-@pytest.mark.parametrize(("count", "replicas"), [(1, 1), long(4, 1), long(1, 2), long(4, 2)])
+@pytest.mark.parametrize(
+    ("count", "replicas"), [(1, 1), long(4, 1), long(8, 1), long(1, 2), long(4, 2)]
+)
 def test_decoding_in_a_loop_makes_no_copy_of_a_weight(dtype, count, replicas):
     def layer(x, up, down):
         return ops.tanh(x @ up) @ down.T

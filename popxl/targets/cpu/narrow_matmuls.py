@@ -5,14 +5,15 @@ product. In a loop it would keep such a copy of every weight. int8 it multiplies
 
 | Rows | Matrix stored as `(k, n)` | Matrix stored as `(n, k)` |
 |---|---|---|
-| one | sums over groups of 16 along `k`, then their sum | one fused sum along `k` |
-| a few | a loop that widens a tile at a time, in the cache | the same, or XLA's library |
+| a few | sums over groups of 16 along `k`, then their sum | fused sums, or XLA's library |
+| some | a loop that widens a tile at a time, or XLA's library | the same |
 | many | XLA's library, which has bfloat16 and int8 but no float16 | the same |
 
 Both operands have the same leading axes, the *stack*. Sums are in float32 or int32. An operand of
 uint16 stands for the bfloat16 with those bits. The fused sum also serves some float32 products.
 """
 
+import itertools
 import math
 
 import jax.numpy as jnp
@@ -25,13 +26,17 @@ from popxl.targets.cpu.narrow_types import as_bits
 _MOST_ROWS = 64
 # With more rows than this, it pays for the library to repack a matrix that is stored as `(k, n)`.
 _MOST_ROWS_UNPACKED = 16
-_TILE_ELEMENTS, _SHORTEST_TILE = 1 << 17, 16
-_GROUP_SIZES = range(16, 7, -1)
+# Up to this many rows, it is faster to widen an element for each row than to store it widened.
+_FEW_ROWS = 8
+# A loop stores an eighth as many elements as the matrix has, within these limits. XLA shares a
+# small tile badly between its threads, and a large one falls out of the cache.
+_SMALL_TILE, _LARGE_TILE = 1 << 17, 1 << 20
+_GROUP = 16
 
 
 def is_bound_by_memory(rows: int, elements: int) -> bool:
     """Whether reading a matrix of that many elements is much of the cost of a product."""
-    return rows <= (_MOST_ROWS if elements > _TILE_ELEMENTS else _MOST_ROWS_UNPACKED)
+    return rows <= (_MOST_ROWS if elements > _SMALL_TILE else _MOST_ROWS_UNPACKED)
 
 
 def is_in_library(rows: Array, matrix: Array) -> bool:
@@ -41,19 +46,20 @@ def is_in_library(rows: Array, matrix: Array) -> bool:
 
 def product(rows: Array, matrix: Array, is_transposed: bool) -> Array:
     """Return `rows @ matrix`, or `rows @ matrix.mT`, in float32 or int32."""
-    count, depth = rows.shape[-2:]
+    count = rows.shape[-2]
     is_integer = matrix.dtype == jnp.int8
     fewest = 2 if is_integer else 3 if is_transposed else _MOST_ROWS_UNPACKED + 1
     if count >= fewest and is_in_library(rows, matrix):
         return _by_library(rows, matrix, is_transposed)
     # Tied to the rows, the matrix does not look constant, so a loop's widening is not hoisted.
     rows, matrix = lax.optimization_barrier((_widened(rows), matrix))
-    if is_transposed:
-        return _by_fused_sums(rows, matrix) if count <= 2 else _by_tiles_of_columns(rows, matrix)
-    group = next((size for size in _GROUP_SIZES if depth % size == 0), None)
-    if count == 1 and group:
-        return _by_groups(rows, matrix, group)
-    return _by_tiles_of_depth(rows, matrix)
+    if not is_transposed:
+        return _by_tiles_of_depth(rows, matrix)
+    if count == 1:
+        return _fused_sums(rows, matrix)
+    if count <= _FEW_ROWS:
+        return _by_groups_of_columns(rows, matrix)
+    return _by_tiles_of_columns(rows, matrix)
 
 
 def _wide_type(x: Array) -> type:
@@ -79,8 +85,8 @@ def _by_library(rows: Array, matrix: Array, is_transposed: bool) -> Array:
     return lax.optimization_barrier(result).reshape(*stack, *result.shape[-2:])
 
 
-def _by_fused_sums(rows: Array, matrix: Array) -> Array:
-    terms = rows[..., None, :, :] * _widened(matrix)[..., None, :]
+def _fused_sums(rows: Array, matrix: Array) -> Array:
+    terms = rows[..., None, :] * _widened(matrix)[..., None, :, :]
     # XLA splits a long sum into stages, and stores all of its terms first. It leaves a reduction
     # with two results in one piece, and still vectorises it if only one of them does any work.
     zero = np.zeros((), terms.dtype)
@@ -90,23 +96,36 @@ def _by_fused_sums(rows: Array, matrix: Array) -> Array:
         lambda a, b: (a[0] + b[0], a[1]),
         [terms.ndim - 1],
     )
-    return (sums + zeros).mT
+    return sums + zeros
 
 
-def _by_groups(row: Array, matrix: Array, size: int) -> Array:
+def _by_groups_of_columns(rows: Array, matrix: Array) -> Array:
+    """Take each row through a group in turn. Next to the sum, a loop over rows slows it down."""
+    *stack, columns, depth = matrix.shape
+    whole, rest = jnp.split(matrix, [columns - columns % _GROUP], -2)
+    groups = whole.reshape(*stack, columns // _GROUP, _GROUP, depth)
+    sums = lax.optimization_barrier(_fused_sums(rows[..., None, :, :], groups))
+    sums = sums.swapaxes(-2, -3).reshape(*rows.shape[:-1], whole.shape[-2])
+    return jnp.concatenate([sums, _fused_sums(rows, rest)], -1)
+
+
+def _by_groups_of_depth(rows: Array, matrix: Array) -> Array:
     """XLA unrolls a short sum, and then vectorises along the columns."""
-    *stack, depth, columns = matrix.shape
-    groups = *stack, depth // size, size
-    terms = row.reshape(*groups, 1) * _widened(matrix.reshape(*groups, columns))
-    sums = lax.optimization_barrier(terms.sum(-2, row.dtype))
-    return jnp.ones((*stack, 1, depth // size), row.dtype) @ sums
+    (*stack, count, depth), columns = rows.shape, matrix.shape[-1]
+    groups = depth // _GROUP
+    factors = rows.reshape(*stack, count, groups, _GROUP).swapaxes(-2, -3)
+    if count > 1:  # Otherwise XLA would transpose the rows inside the sum.
+        factors = lax.optimization_barrier(factors)
+    terms = factors[..., None] * matrix.reshape(*stack, groups, 1, _GROUP, columns)
+    sums = lax.optimization_barrier(terms.sum(-2, rows.dtype)).reshape(*stack, groups, -1)
+    return (jnp.ones((*stack, 1, groups), rows.dtype) @ sums).reshape(*stack, count, columns)
 
 
-def _tile_length(rows: Array, matrix: Array) -> int:
-    """Return how many of the matrix's stored rows are widened at once."""
-    in_cache = _TILE_ELEMENTS * matrix.shape[-2] // matrix.size
-    length = max(in_cache, 4 * rows.shape[-2], _SHORTEST_TILE)
-    return min(length - length % _SHORTEST_TILE, matrix.shape[-2])
+def _tile_length(rows: Array, matrix: Array, stored: float = 1) -> int:
+    """Return how many of the matrix's rows to take at once, if each element stores that many."""
+    elements = min(max(matrix.size // 8, _SMALL_TILE), _LARGE_TILE) / stored
+    length = max(int(elements * matrix.shape[-2] / matrix.size), 4 * rows.shape[-2], _GROUP)
+    return min(length - length % _GROUP, matrix.shape[-2])
 
 
 def _tile(matrix: Array, start: Array | int, length: int) -> Array:
@@ -119,14 +138,22 @@ def _tile(matrix: Array, start: Array | int, length: int) -> Array:
 
 
 def _by_tiles_of_depth(rows: Array, matrix: Array) -> Array:
-    def part(start: Array | int, length: int) -> Array:
-        return lax.dynamic_slice_in_dim(rows, start, length, -1) @ _tile(matrix, start, length)
+    count, depth = rows.shape[-2:]
+    in_groups = count <= _FEW_ROWS
 
-    length = _tile_length(rows, matrix)
-    tiles, rest = divmod(matrix.shape[-2], length)
-    zeros = jnp.zeros((*rows.shape[:-1], matrix.shape[-1]), rows.dtype)
-    total = lax.fori_loop(0, tiles, lambda i, total: total + part(i * length, length), zeros)
-    return total + part(tiles * length, rest) if rest else total
+    def part(start: Array | int, length: int) -> Array:
+        multiply = _by_groups_of_depth if in_groups and length >= _GROUP else jnp.matmul
+        factors = lax.dynamic_slice_in_dim(rows, start, length, -1)
+        return multiply(factors, _tile(matrix, start, length))
+
+    length = _tile_length(rows, matrix, count / _GROUP if in_groups else 1)
+    tiles = depth // length if length < depth else 0
+    total = jnp.zeros((*rows.shape[:-1], matrix.shape[-1]), rows.dtype)
+    if tiles:
+        total = lax.fori_loop(0, tiles, lambda i, total: total + part(i * length, length), total)
+    # What is left is some whole groups, and then less than a group.
+    ends = {tiles * length, depth - depth % _GROUP if in_groups else depth, depth}
+    return sum((part(a, b - a) for a, b in itertools.pairwise(sorted(ends))), total)
 
 
 def _by_tiles_of_columns(rows: Array, matrix: Array) -> Array:
