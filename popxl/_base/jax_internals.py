@@ -19,6 +19,7 @@ NO_TIMEOUT_SECONDS = 14 * 24 * 3600
 _JOIN_SECONDS = 600
 _GPU_PLATFORMS = ("cuda", "rocm", "oneapi")
 _TLS_SETTINGS = ("mtls_cert_file", "mtls_key_file", "mtls_ca_file", "mtls_peer_uri_prefix")
+_LABELS = ("sdy.sharding", "jax.result_info")
 _REQUIRE_TLS = "jax_distributed_verify_secure_credentials"
 
 _log = Logger("devicex")
@@ -71,6 +72,26 @@ def lower_unpinned(traced: jax.stages.Traced) -> jax.stages.Lowered:
 
         _dce_jaxpr.cache_clear()
     return lowered
+
+
+def drop_labels(lowered: jax.stages.Lowered) -> None:
+    """Take the shardings and names off the arguments and results of a program for one device.
+
+    They tell XLA nothing, and it rewrites the list of all of them for each one. JAX keeps its own
+    record of where the arrays go.
+    """
+    from jaxlib.mlir import ir
+
+    def without_labels(attributes: Any) -> Any:
+        kept = (each for each in ir.DictAttr(attributes) if each.name not in _LABELS)
+        return ir.DictAttr.get({each.name: each.attr for each in kept})
+
+    module: Any = lowered.compiler_ir("stablehlo")
+    with module.context:
+        main = ir.SymbolTable(module.operation)["main"].attributes
+        for name in ("arg_attrs", "res_attrs"):
+            if name in main:
+                main[name] = ir.ArrayAttr.get([*map(without_labels, ir.ArrayAttr(main[name]))])
 
 
 def optimised_program(compiled: Any) -> tuple[bytes, bytes]:

@@ -1,6 +1,7 @@
-"""A JAX that has dropped something private is reported with a way out."""
+"""The uses of private JAX API. If JAX has dropped one, that is reported with a way out."""
 
 import jax
+import numpy as np
 import pytest
 from jax._src.lib import _jax
 from jaxlib import xla_client
@@ -19,3 +20,20 @@ def test_without_the_distributed_service(monkeypatch):
     monkeypatch.delattr(_jax, "get_distributed_runtime_service")
     with pytest.raises(RuntimeError, match="no way to run several instances"):
         jax_internals.start_coordinator("127.0.0.1:0", 2, 20)
+
+
+def test_without_its_labels_a_program_keeps_its_device_and_its_donation():
+    device = jax_internals.cpu_devices(2)[1]
+    x = jax.device_put(np.float32([1, 2]), device)
+    lowered = jax.jit(lambda x: x + x, donate_argnums=0, out_shardings=x.sharding).lower(x)
+    labels = "sdy.sharding ", "jax.result_info "
+    assert all(label in lowered.as_text() for label in labels)
+
+    jax_internals.drop_labels(lowered)
+
+    assert not any(label in lowered.as_text() for label in labels)
+    doubled = lowered.compile()(x)
+    assert x.is_deleted()
+    assert doubled.committed
+    assert doubled.devices() == {device}
+    np.testing.assert_array_equal(doubled, [2, 4])

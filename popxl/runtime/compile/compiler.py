@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 import jax
 from jax.experimental import serialize_executable
 
-from popxl._base.jax_internals import lower_unpinned
+from popxl._base import fallback
+from popxl._base.jax_internals import drop_labels, lower_unpinned
 from popxl._base.log import Logger
 from popxl.core.ir import Program
 from popxl.lowering.dumps import dumps_are_wanted
@@ -85,7 +86,10 @@ def compile_as(name: str, entry: Entry) -> Executable:
 def _by_xla(name: str, entry: Entry) -> jax.stages.Compiled:
     with tracing_settings(entry.target):
         traced = entry.trace(name)
-        return lower_unpinned(traced).compile(entry.target.xla_options(traced.jaxpr.jaxpr))
+        lowered, devices = lower_unpinned(traced), entry.mesh.devices
+        if devices.size == 1 and devices.flat[0].platform == "cpu":  # It is untried on a GPU.
+            fallback.attempt("drop_labels", drop_labels, lowered)
+        return lowered.compile(entry.target.xla_options(traced.jaxpr.jaxpr))
 
 
 def _working_bytes(compiled: jax.stages.Compiled) -> tuple[int, int]:
