@@ -47,7 +47,9 @@ def with_pinned_outputs(compiled: Callable[..., Any], entry: Entry) -> Callable[
 def output_reader(entry: Entry) -> Callable[[Any], np.ndarray]:
     """Return what makes a writable array, which shares nothing, of each result of a run."""
     is_on_one_cpu = entry.mesh.size == 1 and entry.mesh.devices.flat[0].platform == "cpu"
-    return _taken_over if is_on_one_cpu and _has_large_outputs(entry) else np.array
+    if is_on_one_cpu and _has_large_outputs(entry):
+        return _taken_over
+    return np.array
 
 
 def _has_large_outputs(entry: Entry) -> bool:
