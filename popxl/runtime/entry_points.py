@@ -46,7 +46,6 @@ class EntryPoint:
     ) -> None:
         self.entry, self.lowered = entry, entry.lowered
         self.executable = executable or obtain_executable(program, entry)
-        self.streams = HostStreams(program, entry)
         lowered, mesh = entry.lowered, entry.mesh
 
         call = with_pinned_outputs(direct_call(self.executable.compiled), entry)
@@ -63,6 +62,7 @@ class EntryPoint:
         self.may_fail_early = is_large or bool(lowered.certain_fault)
         # A workspace serves the calling thread, and several devices run in other threads.
         self.workspace = workspace_for(self.host_bytes) if mesh.size == 1 else None
+        self.streams = HostStreams(program, entry, self.host_bytes)
 
         reports = {key: len(lowered.outputs) + i for i, key in enumerate(lowered.reports)}
         self.fault_record = reports.get(Register.FAULT)

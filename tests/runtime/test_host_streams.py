@@ -224,3 +224,20 @@ def test_large_outputs_are_the_users_own_to_write_and_to_keep(dtype, placement):
     for output in (given, *second.values()):
         assert_same_bits(output, expected)
     assert [np.unique(output).item() for output in first.values()] == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_large_run_keeps_nothing_of_a_large_input(dtype):
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        stream = popxl.h2d_stream((300, 200), popxl.float32)
+        previous, x = popxl.variable(np.zeros(stream.shape)), ops.host_load(stream)
+        out = popxl.d2h_stream((64, *x.shape), x.dtype)
+        ops.host_store(out, previous + np.zeros(out.shape, np.float32))
+        ops.var_updates.copy_var_update_(previous, x)
+
+    batches = np.random.default_rng(0).integers(99, size=(3, *x.shape)).astype(dtype)
+    with popxl.Session(ir) as session:
+        results = [session.run({stream: batch})[out] for batch in batches]
+    for result, expected in zip(results[1:], batches, strict=False):
+        np.testing.assert_array_equal(result, np.broadcast_to(expected, out.shape))

@@ -7,7 +7,7 @@ import pytest
 from tests.runtime.models import finish, start_python
 
 SCRIPT = """
-import mmap, resource
+import mmap, resource, sys
 import numpy as np
 import popxl
 from popxl import ops
@@ -15,22 +15,32 @@ from tests.programs import store
 
 def faults(session):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    assert session.run()[total] == 4096
+    assert session.run(inputs)[total] == 4096
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
 def resident():
     return int(open("/proc/self/statm").read().split()[1])
 
-ir = popxl.Ir()
+def unaligned_ones(shape, dtype):
+    raw = np.empty(np.prod(shape) * 8 + 128, np.uint8)
+    array = np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64 + 16)
+    array[...] = 1
+    return array
+
+ir, inputs = popxl.Ir(), {}
 with ir.main_graph:
     x = popxl.variable(np.ones((4096, 1)))
+    for dtype in sys.argv[1:]:
+        stream = popxl.h2d_stream((4096, 512), popxl.float32)
+        inputs[stream] = unaligned_ones(stream.shape, dtype)
+        x = x * ops.host_load(stream)[:, :1]
     (grown,) = ops.repeat(ir.create_graph(lambda t: t * 64, x + x.T), 2, x * x.T)
     total = store(grown[5, 7])
 with popxl.Session(ir) as session:
     pages = session.report().temporary_bytes // mmap.PAGESIZE
     assert pages * mmap.PAGESIZE > 1 << 25
     counts = [faults(session) for _ in range(12)]
-    assert min(counts) < pages // 10, counts
+    assert np.median(counts[4:]) < pages // 10, counts
     attached = resident()
 assert resident() < attached - pages // 2
 """
@@ -38,5 +48,6 @@ assert resident() < attached - pages // 2
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="concerns glibc's allocator")
 @pytest.mark.long
-def test_temporaries_stay_mapped_until_the_session_detaches():
-    finish(start_python(SCRIPT))
+@pytest.mark.parametrize("input_dtypes", [(), ("float32",), ("float64",)])
+def test_temporaries_stay_mapped_until_the_session_detaches(input_dtypes):
+    finish(start_python(SCRIPT, *input_dtypes))
