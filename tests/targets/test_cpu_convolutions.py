@@ -121,6 +121,28 @@ def test_a_large_kernel_spreads_a_nan_no_further_than_its_window():
     assert np.isnan(dx[0, :, :2, :2]).all() and np.isnan(dx).sum() == 4 * 200
 
 
+ROW_BY_ROW = {
+    "image": ((2, 48, 30, 28), (40, 48, 3, 3), convolution((1, 1), "SAME")),
+    "uneven": ((3, 50, 33, 40), (33, 50, 4, 2), convolution((1, 2), UNEVEN, rhs_dilation=(2, 1))),
+    "cropped": ((3, 50, 33, 40), (33, 50, 2, 2), convolution((1, 1), UNEVEN[::-1])),
+    "one axis": ((2, 100, 900), (20, 100, 5), convolution((1,), [(3, 1)])),
+}
+
+
+@pytest.mark.parametrize("form", ["uneven", *map(long, ["image", "cropped", "one axis"])])
+def test_few_outputs_go_row_by_row(form, monkeypatch):
+    monkeypatch.setattr(convolutions, "_UNTHREADED_OUTPUTS", 64)
+    *shapes, function = ROW_BY_ROW[form]
+    x, w = (whole_numbers(*shape) for shape in shapes)
+    assert_unchanged(with_gradients(function), x, w)
+
+    x.flat[x.size // 2 + 70] = np.nan
+    assert_unchanged(lambda x, w: [function(x, w)], x, w)
+    jaxpr = jax.make_jaxpr(with_cpu_rules(function, x, w))(x, w)
+    (only,) = (e for e in jaxpr.eqns if e.primitive.name == "conv_general_dilated")
+    assert only.outvars[0].aval.shape[-1] == len(w) * w.shape[2]
+
+
 @pytest.mark.long
 def test_a_large_window_on_few_channels():
     function = with_gradients(convolution((2, 2), [(3, 3), (3, 3)]))

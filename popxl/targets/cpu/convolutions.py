@@ -12,7 +12,8 @@ larger than its result, and is called a *correlation*.
 | large kernel, few pixels | see `large_kernels.py`      | see `large_kernels.py`         |
 | depthwise                | a sum of shifted products   | one pass that sums all of them |
 
-A wide correlation is also a matmul over patches before jax 0.11, or if it has many channels.
+A wide correlation is also a matmul over patches before jax 0.11, or if it has many channels. Before
+that version, a wide convolution with few outputs goes row by row, or it would use one thread.
 
 Below, each of `G` groups has `C` input channels and `O` output channels.
 """
@@ -41,6 +42,10 @@ _LONG_PATCH = 128
 # The smallest `C * O` for which a matmul over patches beats even XLA's fast correlation.
 _MANY_CHANNELS = 64 * 64
 _XLA_CORRELATES_FAST = jax.__version_info__ >= (0, 11)
+# Before jax 0.11, XLA runs a convolution on one thread if it has at most this many outputs.
+_UNTHREADED_OUTPUTS = 0 if jax.__version_info__ >= (0, 11) else 64
+# Going row by row pays if a row of the kernel has this many terms, and for this many partial sums.
+_LONG_ROW, _PARTIAL_SUMS = 96, range(1 << 17, 1 << 25)
 # How much is written out in full, for the sake of compile time.
 _MAX_SLICES, _MAX_UNROLLED_GROUPS = 128, 4
 # Patches are made for as many samples as stay in the cache, and not at all for a huge sample.
@@ -121,9 +126,29 @@ def _slide_one_group(x: Array, w: Array, axes: Sequence[Axis]) -> Array:
     if len(matrix) == x.shape[-1]:
         return multiply(x)
     patch_size = len(matrix) * math.prod(axis.result_length for axis in axes)
+    if _suits_xla(x) and _gains_threads_by_rows(x, w, axes):
+        return _row_by_row(x, w, axes)
     if _suits_xla(x, len(matrix)) or not _can_make_patches(slices, patch_size):
         return _xla_convolution(x, w, axes)
     return lax.collapse(lax.map(multiply, _in_chunks(x, patch_size)), 0, 2)
+
+
+def _gains_threads_by_rows(x: Array, w: Array, axes: Sequence[Axis]) -> bool:
+    rows, *row, outputs = w.shape
+    sums = len(x) * math.prod(axis.result_length for axis in axes) * rows * outputs
+    is_dense = axes[0].stride == 1 and all(axis.input_dilation == 1 for axis in axes)
+    is_worthwhile = math.prod(row) >= _LONG_ROW and sums in _PARTIAL_SUMS and rows <= _MAX_SLICES
+    return outputs <= _UNTHREADED_OUTPUTS < rows * outputs and is_dense and is_worthwhile
+
+
+def _row_by_row(x: Array, w: Array, axes: Sequence[Axis]) -> Array:
+    """Give each row of the kernel outputs of its own, and then shift and add those."""
+    first, *others = axes
+    side_by_side = lax.collapse(jnp.moveaxis(w, 0, -2), w.ndim - 2)[None]
+    sums = _xla_convolution(x, side_by_side, [first._replace(kernel_length=1), *others])
+    rows = zip(jnp.split(sums, len(w), -1), first.for_each_kernel_entry(), strict=True)
+    # XLA would otherwise compute the total again in each of its readers.
+    return lax.optimization_barrier(functools.reduce(jnp.add, (y[:, met] for y, met in rows)))
 
 
 def _correlate(x: Array, w: Array, axes: Sequence[Axis], groups: int) -> Array:
