@@ -144,6 +144,16 @@ def test_decoding_in_a_loop_makes_no_copy_of_a_weight(dtype, count, replicas):
     assert scratch_bytes(ir) < replicas * weight.nbytes / 2
 
 
+def test_the_gradient_of_a_bfloat16_weight_widens_neither_operand():
+    x, grad = whole_numbers((500, 2000), BFLOAT16), whole_numbers((500, 100), BFLOAT16)
+    np.testing.assert_array_equal(run(lambda x, grad: x.T @ grad, x, grad), exact(x.T, grad))
+
+    ir = popxl.Ir()
+    with ir.main_graph:
+        store(popxl.variable(x).T @ popxl.variable(grad))
+    assert scratch_bytes(ir) < 2 * x.nbytes
+
+
 SIZES = {"a": 2, "b": 1, "j": 3, "k": 48, "m": 1, "r": 5, "s": 70, "n": 130}
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import TypeGuard
 
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from popxl.lowering.equations import (
     Annotated,
@@ -72,7 +73,7 @@ def transposed(x: Operand, permutation: Iterable[int], as_image: bool = False) -
 def stored(x: Array) -> Array:
     """Return `x`, which XLA must compute once and hold in memory with its axes in this order."""
     # A barrier alone lets XLA keep the layout from before a transpose, and copy it afterwards.
-    return lax.optimization_barrier(x.ravel()).reshape(x.shape)
+    return lax.optimization_barrier(with_layout_constraint(x, Layout(tuple(range(x.ndim)))))
 
 
 def channels_to(axis: int, x: Array) -> Operand:

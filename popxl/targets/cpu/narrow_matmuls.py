@@ -20,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from popxl.targets.cpu.layouts import stored
 from popxl.targets.cpu.narrow_types import as_bits
 
 # With more rows than this, the arithmetic costs far more than widening the matrix.
@@ -78,7 +79,7 @@ def _by_library(rows: Array, matrix: Array, is_transposed: bool) -> Array:
     """
     stack = rows.shape[:-2]
     merged = [size for size in [math.prod(stack)] if size > 1]
-    lhs, rhs = lax.optimization_barrier([x.reshape(*merged, *x.shape[-2:]) for x in (rows, matrix)])
+    lhs, rhs = (stored(x.reshape(*merged, *x.shape[-2:])) for x in (rows, matrix))
     first, leading = len(merged), range(len(merged))
     axes = ([first + 1], [first + is_transposed]), (leading, leading)
     result = lax.dot_general(lhs, rhs, axes, preferred_element_type=_wide_type(matrix))
