@@ -26,8 +26,8 @@ from popxl.targets.cpu.layouts import is_image, remaining_order, transposed
 _SHORT = 64
 _LANES = 16
 _LARGE = 4096
-# XLA computes up to 32 terms in the kernel that adds them. A lane of these rows has no more.
-_SUMMED_BY_LANES = range(4 * _LANES, 32 * _LANES + 1, _LANES)
+# XLA computes up to this many terms in the kernel that adds them.
+_FUSED_TERMS = 32
 _COMBINE = {"add": jnp.add, "mul": jnp.multiply, "min": jnp.minimum, "max": jnp.maximum}
 
 
@@ -46,19 +46,24 @@ def _kept_apart(x: Array) -> Array:
 
 
 def _sum(x: Array, axes: Sequence[int]) -> Array:
-    if list(axes) == [0] and len(x) <= _SHORT and x.ndim > 1 and x.dtype == jnp.float32:
+    if x.dtype != jnp.float32:
+        return lax.reduce_sum(x, axes)
+    if list(axes) == [0] and len(x) <= _SHORT and x.ndim > 1:
         return _by_halves(x, kind="add")
-    if x.shape[-1] in _SUMMED_BY_LANES and x.dtype == jnp.float32:
-        return _by_lanes(x, axes, lax.reduce_sum)
+    for lanes in (_LANES, 2 * _LANES):
+        if x.shape[-1] in range(4 * lanes, _FUSED_TERMS * lanes + 1, lanes):
+            return _by_lanes(x, axes, lax.reduce_sum, lanes)
     return lax.reduce_sum(x, axes)
 
 
-def _by_lanes(x: Array, axes: Sequence[int], reduce: Callable[..., Array]) -> Array:
+def _by_lanes(
+    x: Array, axes: Sequence[int], reduce: Callable[..., Array], lanes: int = _LANES
+) -> Array:
     last, length = x.ndim - 1, x.shape[-1]
-    if last in axes and length >= 2 * _LANES and x.size >= _LARGE and x.dtype.kind not in "biu":
-        whole = length - length % _LANES
-        lanes = reduce(x[..., :whole].reshape(*x.shape[:-1], -1, _LANES), [last])
-        x = jnp.concatenate([_kept_apart(lanes), x[..., whole:]], last)
+    if last in axes and length >= 2 * lanes and x.size >= _LARGE and x.dtype.kind not in "biu":
+        whole = length - length % lanes
+        partial = reduce(x[..., :whole].reshape(*x.shape[:-1], -1, lanes), [last])
+        x = jnp.concatenate([_kept_apart(partial), x[..., whole:]], last)
     return reduce(x, axes)
 
 
