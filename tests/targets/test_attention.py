@@ -136,6 +136,7 @@ def test_on_replicas(fused, placement):
         ((4, 600), (4, 600), np.float16),  # A tile has two heads.
         ((2, 2, 600), (2, 1, 600), popxl.bfloat16.as_numpy()),  # They share their keys.
         ((4, 128), (4, 2100), np.float32),  # A tile has more than 512 keys.
+        ((12, 197), (12, 577), np.float16),  # The keys would fit in a tile, but fill no vectors.
         ((2, 1100), (1, 1700), np.float16),
     ],
 )
@@ -147,6 +148,15 @@ def test_at_a_real_size(queries, keys, dtype):
     arrays = normal((*queries, 64), *[(*keys, 64)] * 2, dtype=dtype)
     assert kernels_of(training(attend), *arrays, target=CPU) == FUSED
     assert_close(in_popxl(attend, arrays), in_torch(attend, arrays))
+
+
+def test_tiles_cover_the_scores_in_whole_vectors_of_keys():
+    for queries in (1, 100, 128, 170, 197, 256, 257, 512, 513, 3000):
+        for keys in range(512, 2200):
+            tiling = attention_tiles.Tiling((12, queries, keys))
+            assert tiling.sizes[-1] % attention_tiles.VECTOR == 0
+            for size, part, count in zip(tiling.shape, tiling.sizes, tiling.counts, strict=True):
+                assert part <= size and (count - 1) * part < size <= count * part
 
 
 @long

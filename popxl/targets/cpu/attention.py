@@ -210,22 +210,23 @@ def _blockwise_attention_grad(form: Form, grad: Array, *saved: Array) -> tuple[A
     # This is the softmax gradient's sum over the keys, with the two products swapped.
     terms = grad.reshape(*maxima.shape, -1) * reciprocals[..., None]
     means = _reduced(lax.add, terms * result.reshape(terms.shape), 0, [maxima.ndim])
-    count = tiling.counts[QUERIES]
-    rows = jnp.arange(count, dtype=np.int32)
+    tiles = tiling.counts[QUERIES]  # In a strip.
+    positions = jnp.arange(tiles, dtype=np.int32)
     # A gradient that is not finite spreads behind the mask as well.
-    limits = jnp.where(jnp.isfinite(means), maxima, np.nan)
-    limits = tiling.transposed_blocks(limits[..., None], QUERIES)
-    is_near = _is_near(hidden, limits.reshape(*limits.shape[:-1], count, -1), [limits.ndim])
+    peaks = jnp.where(jnp.isfinite(means), maxima, np.nan)
+    peaks = tiling.transposed_blocks(peaks[..., None], QUERIES)
+    is_near = _is_near(hidden, peaks.reshape(*peaks.shape[:-1], tiles, -1), [peaks.ndim])
 
     def strip(number: Array, grads: tuple[Array, ...]) -> tuple[Array, ...]:
         first = tiling.first_tile(number, QUERIES, sides)
         # Copying blocks out while they are transposed would be slower than doing it first.
         k, v = lax.optimization_barrier([first.block(x, KEYS) for x in (key, value)])
         k_t = k.mT
-        is_due = _is_visible(form, first.at(QUERIES, rows)) | first.of_its_heads(is_near)
+        are_due = _is_visible(form, first.at(QUERIES, positions)) | first.of_its_heads(is_near)
 
         def next_due(row: Array | int) -> Array:
-            return _reduced(lax.min, jnp.where(is_due & (rows > row), rows, count), count)
+            later = jnp.where(are_due & (positions > row), positions, tiles)
+            return _reduced(lax.min, later, tiles)
 
         def visit(state: tuple[Array, ...]) -> tuple[Array, ...]:
             row, dq_t, dk, dv = state
@@ -245,7 +246,7 @@ def _blockwise_attention_grad(form: Form, grad: Array, *saved: Array) -> tuple[A
             return next_due(row), dq_t, dk + d_products @ q, dv + weights @ g
 
         start: tuple[Array, ...] = next_due(-1), grads[0], jnp.zeros_like(k), jnp.zeros_like(v)
-        _, dq_t, dk, dv = lax.while_loop(lambda state: state[0] < count, visit, start)
+        _, dq_t, dk, dv = lax.while_loop(lambda state: state[0] < tiles, visit, start)
         return dq_t, first.plus_block(grads[1], KEYS, dk), first.plus_block(grads[2], KEYS, dv)
 
     query_t = tiling.transposed_blocks(operands[0], QUERIES)

@@ -25,7 +25,7 @@ HEADS, QUERIES, KEYS = -3, -2, -1
 # cost more than it gains.
 BLOCK = 512
 _TILE = BLOCK**2  # The most scores in a tile.
-# The keys of a tile are a multiple of this, provided that there is at least a whole block of them.
+# The keys of a tile are a multiple of this, provided that there are at least this many.
 VECTOR = 16
 
 _Window = tuple[list[Any], list[int]]  # Starts and sizes.
@@ -40,7 +40,8 @@ class Tiling:
         *batch, queries, keys = self.shape = shape
         rows = _even_part(queries, BLOCK)
         # Few queries take more keys first, since one large product is faster than a batch of them.
-        columns = _even_part(keys, BLOCK * (BLOCK // rows))
+        whole_vectors = keys - keys % VECTOR
+        columns = _even_part(keys, min(BLOCK * (BLOCK // rows), whole_vectors or keys))
         most = max(_TILE // (rows * columns), 1)
         heads = max(n for n in range(1, most + 1) if batch[-1] % n == 0)
         self.sizes = (*[1] * (len(batch) - 1), heads, rows, columns)
