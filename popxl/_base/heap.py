@@ -28,8 +28,8 @@ def return_free_memory() -> None:
         libc().malloc_trim(0)
 
 
-def release_zero_pages(address: int, size: int) -> None:
-    """Give back the whole pages of a block of zeros. They read as zeros until they are written."""
+def release_pages(address: int, size: int) -> None:
+    """Give back the whole pages of a block. They read as zeros until they are written."""
     skipped = -address % mmap.PAGESIZE
     length = (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
     if is_glibc() and length > 0:

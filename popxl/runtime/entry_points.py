@@ -68,6 +68,12 @@ class EntryPoint:
         self.fault_record = reports.get(Register.FAULT)
         self._rows_and_cursors = [(n, reports.get(Cursor(s))) for s, n in lowered.rows.items()]
 
+    def release(self) -> None:
+        """Give back the memory that is kept from one run to the next."""
+        self.streams.release()
+        if self.workspace:
+            self.workspace.release()
+
     def fault_in(self, results: Sequence[Any], consequence: str) -> Exception | None:
         """Return the error for the fault that the run which gave `results` recorded."""
         if self.fault_record is None or not results:

@@ -11,7 +11,6 @@ from popxl._base.jax_internals import refuse_forked_child
 from popxl._base.log import Logger
 from popxl.errors import PopartRuntimeError
 from popxl.lowering.pipeline import Home
-from popxl.runtime.devices.workspace import Workspace
 from popxl.runtime.entry_points import EntryPoint
 from popxl.runtime.signals import SignalGate
 from popxl.runtime.state.device_state import DeviceState, copies_of
@@ -48,7 +47,7 @@ class Runner:
     def __init__(self, state: DeviceState, note_run: Callable[[], None]) -> None:
         self._state, self._note_run, self._gate = state, note_run, SignalGate()
         self._last: EntryPoint | None = None
-        self._workspaces: set[Workspace] = set()
+        self._keeping_memory: set[EntryPoint] = set()
         self._unread: Sequence[Any] = ()
         # What a fault may have partly updated, and no run has written since.
         self._suspect: frozenset[Home] = frozenset()
@@ -65,7 +64,7 @@ class Runner:
             refuse_certain_failure(point)
         state, gate, workspace = self._state, self._gate, point.workspace
         if workspace:
-            self._workspaces.add(workspace)
+            self._keeping_memory.add(point)
             workspace.before_run()
         gate.shut()
         try:
@@ -127,8 +126,8 @@ class Runner:
     def release(self) -> None:
         """Free the state."""
         self._state.release()
-        for workspace in self._workspaces:
-            workspace.release()
+        for point in self._keeping_memory:
+            point.release()
         self._backup = None
         self._unread, self.condition = (), ABSENT
 

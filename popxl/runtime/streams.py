@@ -83,6 +83,11 @@ class HostStreams:
             inbox.filled(x) if inbox else x for x, inbox in zip(arrays, self._inboxes, strict=True)
         ]
 
+    def release(self) -> None:
+        """Give back the memory that holds the last run's inputs."""
+        for inbox in filter(None, self._inboxes):
+            inbox.release()
+
     def results(self, arrays: Sequence[np.ndarray]) -> dict[Any, np.ndarray]:
         """Return the executable's outputs by stream."""
         results = {}

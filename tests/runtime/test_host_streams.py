@@ -10,6 +10,7 @@ import pytest
 import popart
 import popxl
 from popxl import ops
+from popxl.runtime.runner import Runner
 from tests.programs import PLACEMENTS, load, store
 from tests.runtime.models import assert_same_bits, summer
 
@@ -227,7 +228,13 @@ def test_large_outputs_are_the_users_own_to_write_and_to_keep(dtype, placement):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_large_run_keeps_nothing_of_a_large_input(dtype):
+def test_a_large_run_takes_a_large_input_by_an_inbox_and_keeps_nothing_of_it(dtype, monkeypatch):
+    def spy(self, point, inputs, read, run=Runner.run):
+        # JAX would copy a NumPy array in another thread, and might start the run there.
+        assert not isinstance(inputs[0], np.ndarray)
+        return run(self, point, inputs, read)
+
+    monkeypatch.setattr(Runner, "run", spy)
     ir = popxl.Ir()
     with ir.main_graph, popxl.in_sequence():
         stream = popxl.h2d_stream((300, 200), popxl.float32)
@@ -237,7 +244,7 @@ def test_a_large_run_keeps_nothing_of_a_large_input(dtype):
         ops.var_updates.copy_var_update_(previous, x)
 
     batches = np.random.default_rng(0).integers(99, size=(3, *x.shape)).astype(dtype)
-    with popxl.Session(ir) as session:
+    with popxl.Session(ir, "cpu") as session:
         results = [session.run({stream: batch})[out] for batch in batches]
     for result, expected in zip(results[1:], batches, strict=False):
         np.testing.assert_array_equal(result, np.broadcast_to(expected, out.shape))

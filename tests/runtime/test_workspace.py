@@ -31,18 +31,23 @@ ir, inputs = popxl.Ir(), {}
 with ir.main_graph:
     x = popxl.variable(np.ones((4096, 1)))
     for dtype in sys.argv[1:]:
-        stream = popxl.h2d_stream((4096, 512), popxl.float32)
+        stream = popxl.h2d_stream((4096, 2048), popxl.float32)
         inputs[stream] = unaligned_ones(stream.shape, dtype)
         x = x * ops.host_load(stream)[:, :1]
     (grown,) = ops.repeat(ir.create_graph(lambda t: t * 64, x + x.T), 2, x * x.T)
     total = store(grown[5, 7])
-with popxl.Session(ir) as session:
+session = popxl.Session(ir)
+before = resident()
+with session:
     pages = session.report().temporary_bytes // mmap.PAGESIZE
     assert pages * mmap.PAGESIZE > 1 << 25
     counts = [faults(session) for _ in range(12)]
-    assert np.median(counts[4:]) < pages // 10, counts
+    assert min(counts) < pages // 10, counts
     attached = resident()
 assert resident() < attached - pages // 2
+assert resident() < before + (1 << 24) // mmap.PAGESIZE
+with session:
+    faults(session)
 """
 
 

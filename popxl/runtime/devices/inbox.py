@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from popxl._base import heap
+
 _ALIGNMENT = 64
 # For a larger input, an inbox would take much memory and save little time. On jax 0.10 a long copy
 # even loses time in a short run: XLA's idle threads go to sleep, and are slow to wake.
 _LARGEST_BYTES = 1 << (22 if jax.__version_info__ >= (0, 11) else 17)
-# But jax 0.10 copies a large unaligned input in another thread, and may then start the run there,
-# out of reach of its `Workspace`. That costs more than any copy in a run that allocates this much.
+# But JAX may copy an unaligned input in another thread and then start the run there, out of reach
+# of its `Workspace`, as 0.10 does. That costs more than any copy in a run that allocates this much.
 _LARGE_RUN_BYTES = 1 << 23
 
 
@@ -31,10 +33,15 @@ class Inbox(NamedTuple):
         self.host[...] = data
         return self.device
 
+    def release(self) -> None:
+        """Give its memory back to the system, until it is next filled."""
+        heap.release_pages(self.host.ctypes.data, self.host.nbytes)
+
 
 def inboxes_for(types: Sequence[jax.ShapeDtypeStruct], run_bytes: int) -> list[Inbox | None]:
     """Return an inbox for each input that gains from one, given what a run allocates."""
     sizes = [math.prod(each.shape) * each.dtype.itemsize for each in types]
+    # Inboxes may add half to the memory of such a run.
     is_large_run = run_bytes >= max(_LARGE_RUN_BYTES, 2 * sum(sizes))
     return [
         _inbox(typed, size) if size and (size <= _LARGEST_BYTES or is_large_run) else None

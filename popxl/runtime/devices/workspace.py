@@ -4,6 +4,7 @@ On a CPU, XLA takes them from `malloc` for each run. glibc hands a large block b
 soon as it is freed, so the next run faults every page in again: a third of a transformer's step.
 The settings that stop this are process-wide and cannot be undone. But glibc keeps a free gap that
 lies below a block in use, and serves later requests from it. So this module makes such a gap.
+A small block can settle in it and split it, and runs then fault until it is made again.
 """
 
 import functools

@@ -164,7 +164,7 @@ class DeviceState:
             is_copied_variable = isinstance(state.home, Value) and not may_alias
             if is_copied_variable and device.platform == "cpu" and pages.is_large_and_zero(block):
                 # A key/value cache, say, then takes memory only as it fills.
-                heap.release_zero_pages(blocks[-1].unsafe_buffer_pointer(), block.nbytes)
+                heap.release_pages(blocks[-1].unsafe_buffer_pointer(), block.nbytes)
         sharding = typed.sharding.with_memory_kind(memory)
         shape = entry.joined(blocks[0].shape)
         return jax.make_array_from_single_device_arrays(shape, sharding, blocks)
