@@ -77,8 +77,8 @@ def lower_unpinned(traced: jax.stages.Traced) -> jax.stages.Lowered:
 def drop_labels(lowered: jax.stages.Lowered) -> None:
     """Take the shardings and names off the arguments and results of a program for one device.
 
-    They tell XLA nothing, and it rewrites the list of all of them for each one. JAX keeps its own
-    record of where the arrays go.
+    They tell XLA nothing, and cost it time that is quadratic in the number of arguments. JAX keeps
+    its own record of where the arrays go.
     """
     from jaxlib.mlir import ir
 

@@ -13,7 +13,7 @@ larger than its result, and is called a *correlation*.
 | depthwise                | a sum of shifted products   | one pass that sums all of them |
 
 A wide correlation is also a matmul over patches before jax 0.11, or if it has many channels. Before
-that version, a wide convolution with few outputs goes row by row, or it would use one thread.
+that version, a wide convolution with few output channels goes row by row, to use more threads.
 
 Below, each of `G` groups has `C` input channels and `O` output channels.
 """
@@ -42,10 +42,12 @@ _LONG_PATCH = 128
 # The smallest `C * O` for which a matmul over patches beats even XLA's fast correlation.
 _MANY_CHANNELS = 64 * 64
 _XLA_CORRELATES_FAST = jax.__version_info__ >= (0, 11)
-# Before jax 0.11, XLA runs a convolution on one thread if it has at most this many outputs.
+# Before jax 0.11, XLA runs a convolution on one thread if it has at most this many output channels.
 _UNTHREADED_OUTPUTS = 0 if jax.__version_info__ >= (0, 11) else 64
-# Going row by row pays if a row of the kernel has this many terms, and for this many partial sums.
-_LONG_ROW, _PARTIAL_SUMS = 96, range(1 << 17, 1 << 25)
+# Going row by row pays if a row of the kernel has at least this many terms.
+_LONG_ROW = 96
+# Fewer sums of rows than these are not worth a second thread, and more take too much memory.
+_ROW_SUMS = range(1 << 17, 1 << 25)
 # How much is written out in full, for the sake of compile time.
 _MAX_SLICES, _MAX_UNROLLED_GROUPS = 128, 4
 # Patches are made for as many samples as stay in the cache, and not at all for a huge sample.
@@ -136,9 +138,9 @@ def _slide_one_group(x: Array, w: Array, axes: Sequence[Axis]) -> Array:
 def _gains_threads_by_rows(x: Array, w: Array, axes: Sequence[Axis]) -> bool:
     rows, *row, outputs = w.shape
     sums = len(x) * math.prod(axis.result_length for axis in axes) * rows * outputs
-    is_dense = axes[0].stride == 1 and all(axis.input_dilation == 1 for axis in axes)
-    is_worthwhile = math.prod(row) >= _LONG_ROW and sums in _PARTIAL_SUMS and rows <= _MAX_SLICES
-    return outputs <= _UNTHREADED_OUTPUTS < rows * outputs and is_dense and is_worthwhile
+    can_shift = axes[0].stride == 1 and all(axis.input_dilation == 1 for axis in axes)
+    is_worthwhile = math.prod(row) >= _LONG_ROW and sums in _ROW_SUMS and rows <= _MAX_SLICES
+    return outputs <= _UNTHREADED_OUTPUTS < rows * outputs and can_shift and is_worthwhile
 
 
 def _row_by_row(x: Array, w: Array, axes: Sequence[Axis]) -> Array:

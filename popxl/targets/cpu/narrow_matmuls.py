@@ -5,9 +5,9 @@ product. In a loop it would keep such a copy of every weight. int8 it multiplies
 
 | Rows | Matrix stored as `(k, n)` | Matrix stored as `(n, k)` |
 |---|---|---|
-| a few | sums over groups of 16 along `k`, then their sum | fused sums, or XLA's library |
-| some | a loop that widens a tile at a time, or XLA's library | the same |
-| many | XLA's library, which has bfloat16 and int8 but no float16 | the same |
+| up to 8 | sums over groups of 16 along `k`, then their sum | fused sums, or XLA's library |
+| up to 64 | a loop that widens a tile at a time, or XLA's library | the same |
+| more | XLA's library, which has bfloat16 and int8 but no float16 | the same |
 
 Both operands have the same leading axes, the *stack*. Sums are in float32 or int32. An operand of
 uint16 stands for the bfloat16 with those bits. The fused sum also serves some float32 products.
@@ -101,7 +101,7 @@ def _fused_sums(rows: Array, matrix: Array) -> Array:
 
 
 def _by_groups_of_columns(rows: Array, matrix: Array) -> Array:
-    """Take each row through a group in turn. Next to the sum, a loop over rows slows it down."""
+    """Take each row through a group in turn, since XLA's sum is slow inside a loop over rows."""
     *stack, columns, depth = matrix.shape
     whole, rest = jnp.split(matrix, [columns - columns % _GROUP], -2)
     groups = whole.reshape(*stack, columns // _GROUP, _GROUP, depth)
@@ -122,9 +122,12 @@ def _by_groups_of_depth(rows: Array, matrix: Array) -> Array:
     return (jnp.ones((*stack, 1, groups), rows.dtype) @ sums).reshape(*stack, count, columns)
 
 
-def _tile_length(rows: Array, matrix: Array, stored: float = 1) -> int:
-    """Return how many of the matrix's rows to take at once, if each element stores that many."""
-    elements = min(max(matrix.size // 8, _SMALL_TILE), _LARGE_TILE) / stored
+def _tile_length(rows: Array, matrix: Array, expansion: float = 1) -> int:
+    """Return how many of the matrix's rows to take at once.
+
+    `expansion` is the size of what is stored for a tile, relative to the tile.
+    """
+    elements = min(max(matrix.size // 8, _SMALL_TILE), _LARGE_TILE) / expansion
     length = max(int(elements * matrix.shape[-2] / matrix.size), 4 * rows.shape[-2], _GROUP)
     return min(length - length % _GROUP, matrix.shape[-2])
 
