@@ -72,9 +72,19 @@ def _by_sorting(keys: Array, k: int) -> Array:
     # On a CPU, XLA sorts one array of integers several times as fast as two arrays together.
     if keys.dtype.itemsize == 8:
         least = jnp.sort(keys, stable=False)[:, -k:][:, :1]
-        return _by_sorting((keys > least).astype(jnp.uint8) + (keys >= least), k)
+        return _first_positions(keys > least, keys == least, k)
     packed = (~keys).astype(jnp.uint64) << 32 | lax.broadcasted_iota(jnp.uint64, keys.shape, 1)
     return jnp.sort(packed, stable=False)[:, :k].astype(jnp.int32)
+
+
+def _first_positions(above: Array, ties: Array, k: int) -> Array:
+    """Return `k` positions for each row: all that are `above`, and then the first of the `ties`."""
+    among_above, among_ties = (jnp.cumsum(x, 1, jnp.int32) - 1 for x in (above, ties))
+    after = among_above[:, -1:] + 1 + among_ties
+    slots = jnp.where(above, among_above, jnp.where(ties, after, k))
+    positions = lax.broadcasted_iota(jnp.int32, slots.shape, 1)
+    empty = jnp.zeros((len(slots), k), jnp.int32)
+    return jnp.put_along_axis(empty, slots, positions, 1, inplace=False, mode="drop")
 
 
 def key_of_rank(keys: Array, rank: int) -> Array:
