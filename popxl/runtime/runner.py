@@ -11,7 +11,7 @@ from popxl._base.jax_internals import refuse_forked_child
 from popxl._base.log import Logger
 from popxl.errors import PopartRuntimeError
 from popxl.lowering.pipeline import Home
-from popxl.runtime.entry_points import EntryPoint
+from popxl.runtime.entry_points import EntryPoint, EntryPoints
 from popxl.runtime.signals import SignalGate
 from popxl.runtime.state.device_state import DeviceState, copies_of
 
@@ -44,10 +44,12 @@ ABSENT, SOUND, FAULTED, UNKNOWN, LOST = Condition
 class Runner:
     """Runs entry points on one state. Whoever uploads the state sets `condition`."""
 
-    def __init__(self, state: DeviceState, note_run: Callable[[], None]) -> None:
-        self._state, self._note_run, self._gate = state, note_run, SignalGate()
+    def __init__(
+        self, points: EntryPoints, state: DeviceState, note_run: Callable[[], None]
+    ) -> None:
+        self._points, self._state = points, state
+        self._note_run, self._gate = note_run, SignalGate()
         self._last: EntryPoint | None = None
-        self._keeping_memory: set[EntryPoint] = set()
         self._unread: Sequence[Any] = ()
         # What a fault may have partly updated, and no run has written since.
         self._suspect: frozenset[Home] = frozenset()
@@ -64,7 +66,6 @@ class Runner:
             refuse_certain_failure(point)
         state, gate, workspace = self._state, self._gate, point.workspace
         if workspace:
-            self._keeping_memory.add(point)
             workspace.before_run()
         gate.shut()
         try:
@@ -124,9 +125,9 @@ class Runner:
         return self.condition
 
     def release(self) -> None:
-        """Free the state."""
+        """Free the state, and the memory that is kept between runs."""
         self._state.release()
-        for point in self._keeping_memory:
+        for point in self._points:
             point.release()
         self._backup = None
         self._unread, self.condition = (), ABSENT

@@ -92,7 +92,7 @@ class Session:
 
         state = DeviceState([point.entry for point in points])
         self.__weights = Weights(program, {home for p in points for home in p.writes}, state)
-        self.__runner = Runner(state, self.__weights.note_run)
+        self.__runner = Runner(points, state, self.__weights.note_run)
         self.__attachment = Attachment(device_desc, mesh, self.__weights, self.__runner)
         self.__debugger = Debugger(program, points, state)
         self.__leading = leading_axes(program.main.transfers, program.local_replicas)

@@ -39,8 +39,8 @@ class Tiling:
     def __init__(self, shape: Shape) -> None:
         *batch, queries, keys = self.shape = shape
         rows = _even_part(queries, BLOCK)
-        # Few queries take more keys first, since one large product is faster than a batch of them.
         whole_vectors = keys - keys % VECTOR
+        # Few queries take more keys first, since one large product is faster than a batch of them.
         columns = _even_part(keys, min(BLOCK * (BLOCK // rows), whole_vectors or keys))
         most = max(_TILE // (rows * columns), 1)
         heads = max(n for n in range(1, most + 1) if batch[-1] % n == 0)
