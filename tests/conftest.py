@@ -50,9 +50,9 @@ def sessions_go_to_the_gpu_if_asked(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def no_rewrite_fails_unnoticed():
+def skipped_rewrites(monkeypatch):
     """A rewrite that fails only warns and leaves the values right, so no other check sees it."""
-    yield
-    failed = sorted(fallback.switched_off)
-    fallback.switched_off.clear()
-    assert failed == []
+    names, skip = [], fallback.skip
+    monkeypatch.setattr(fallback, "skip", lambda *why: (names.append(why[0]), skip(*why)))
+    yield names
+    assert names == []

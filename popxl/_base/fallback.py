@@ -1,6 +1,11 @@
-"""Switching off a rewrite for speed that fails, as one may after JAX changes its internals."""
+"""Skipping one use of a rewrite for speed that fails, as one may after JAX changes its internals.
 
-from collections.abc import Callable
+Nothing that keeps a value right may be attempted in this way.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from popxl._base.log import Logger
@@ -9,26 +14,34 @@ T = TypeVar("T")
 
 _log = Logger("session")
 
-# The names of the rewrites that have failed in this process.
-switched_off: set[str] = set()
+_skipped: ContextVar[set[str]] = ContextVar("skipped")
 
 
-def switch_off(name: str, error: Exception) -> None:
-    """Warn that a rewrite has failed, and keep it from being tried again."""
-    if name not in switched_off:
-        switched_off.add(name)
+@contextlib.contextmanager
+def recording() -> Iterator[set[str]]:
+    """Yield the names of the rewrites that this thread skips during the block."""
+    token = _skipped.set(set())
+    try:
+        yield _skipped.get()
+    finally:
+        _skipped.reset(token)
+
+
+def skip(name: str, error: Exception, advice: str = "") -> None:
+    """Record that a use of a rewrite has failed. Each compilation warns once of each rewrite."""
+    skipped = _skipped.get(set())
+    if name not in skipped:
+        skipped.add(name)
         _log.warn(
-            f"The rewrite `{name}` failed, so it is switched off. Results are not affected, but "
-            f"programs may run slower. {type(error).__name__}: {error}"
+            f"The rewrite `{name}` failed and is skipped there. The program may run slower, and is "
+            f"not cached. {advice}{type(error).__name__}: {error}"
         )
 
 
 def attempt(name: str, rewrite: Callable[..., T], *arguments: Any) -> T | None:
-    """Return what `rewrite` does, or None if it fails now or has failed before."""
-    if name in switched_off:
-        return None
+    """Return what `rewrite` does, or None if it fails."""
     try:
         return rewrite(*arguments)
     except Exception as error:
-        switch_off(name, error)
+        skip(name, error)
         return None

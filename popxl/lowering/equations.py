@@ -9,12 +9,14 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 from jax.extend import core
 
 from popxl._base import fallback
@@ -24,7 +26,6 @@ from popxl.lowering.fences import Fences
 # Primitives that only wrap a jaxpr, and the parameter that holds it. Nothing differentiates the
 # result, so custom derivatives can go.
 WRAPPERS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
-_ALL_RULES = "JAX primitives"
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +55,10 @@ Operand = Array | Annotated
 
 def plain(operand: Operand) -> Array:
     """Return the array, without what is known about it."""
-    return operand.array if isinstance(operand, Annotated) else jnp.asarray(operand)
+    if isinstance(operand, Annotated):
+        return operand.array
+    # A ref or a token is traced too, but is no array.
+    return operand if isinstance(operand, Tracer | jax.Ref) else jnp.asarray(operand)
 
 
 class Environment:
@@ -97,36 +101,33 @@ class Equation:
 PrimitiveRule = Callable[..., Operand | None]
 
 
+Rules = Mapping[str, tuple[PrimitiveRule, ...]]
+
+
 class Evaluator(NamedTuple):
-    """Traces jaxprs with `rules` in place of their primitives, and with their arithmetic fenced."""
+    """Traces jaxprs with rules in place of their primitives, and with their arithmetic fenced.
 
-    rules: Mapping[str, tuple[PrimitiveRule, ...]]
+    Attributes:
+        rules: These are for speed, so one that fails is skipped. They stay out of an op's own
+            loops, which their barriers would slow down.
+        value_rules: These decide what a primitive gives, so they apply everywhere.
+    """
+
+    rules: Rules
     fences: Fences
+    value_rules: Rules = MappingProxyType({})
 
-    def evaluate(self, closed: core.ClosedJaxpr, operands: Sequence[Operand]) -> Sequence[Operand]:
-        """Return the results of `closed`. If JAX no longer allows this, it is traced as it is."""
-        failure = None
-        if _ALL_RULES not in fallback.switched_off:
-            try:
-                if not closed.effects:
-                    return self._by_equation(closed, operands)
-                # A failure halfway through must leave no callback in the trace, to be repeated.
-                return core.jaxpr_as_fun(jax.make_jaxpr(lambda: self._body(closed, operands))())()
-            except Exception as error:
-                failure = error
-        results = core.jaxpr_as_fun(closed)(*map(plain, operands))
-        if failure is not None:  # Only now is it known that the op itself is not at fault.
-            fallback.switch_off(_ALL_RULES, failure)
-        return self.fences.materialised(results)
-
-    def _by_equation(self, closed: core.ClosedJaxpr, operands: Sequence[Any]) -> list[Operand]:
+    def evaluate(self, closed: core.ClosedJaxpr, operands: Sequence[Any]) -> list[Operand]:
+        """Return the results of `closed`."""
         jaxpr = closed.jaxpr
         atoms = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
         known = Environment(atom for atom in atoms if not isinstance(atom, core.Literal))
         known.define([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *operands])
 
         def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, core.Literal) else known[atom]
+            # A Python number would take another dtype in 64-bit mode than it was traced with.
+            is_literal = isinstance(atom, core.Literal)
+            return np.asarray(atom.val, atom.aval.dtype) if is_literal else known[atom]
 
         for equation in jaxpr.eqns:
             with equation.ctx.manager:
@@ -135,17 +136,19 @@ class Evaluator(NamedTuple):
         return [read(atom) for atom in jaxpr.outvars]
 
     def _body(self, closed: core.ClosedJaxpr, operands: Sequence[Operand]) -> list[Array]:
-        """Apply only the fences. The rules add barriers, which would slow a small loop down."""
-        return list(map(plain, Evaluator({}, self.fences)._by_equation(closed, operands)))
+        return list(map(plain, self._replace(rules={}).evaluate(closed, operands)))
 
     def _apply(self, equation: core.JaxprEqn, operands: Sequence[Any]) -> Sequence[Operand]:
         primitive = equation.primitive
         if primitive.name in WRAPPERS:
-            return self._by_equation(equation.params[WRAPPERS[primitive.name]], operands)
-        if primitive.name in RETRACED and self.fences.zero is not None:
+            return self.evaluate(equation.params[WRAPPERS[primitive.name]], operands)
+        if primitive.name in RETRACED and (self.value_rules or self.fences.zero is not None):
             results = RETRACED[primitive.name](equation, self._body, list(map(plain, operands)))
             if results is not None:
                 return results
+        for rule in self.value_rules.get(primitive.name, ()):
+            if (result := self._checked(rule, equation, operands)) is not None:
+                return [result]
         for rule in self.rules.get(primitive.name, ()):
             result = fallback.attempt(rule.__name__, self._checked, rule, equation, operands)
             if result is not None:

@@ -82,12 +82,6 @@ class Fences(NamedTuple):
         other = (data == 0).astype(data.dtype)
         return lax.select(self.zero == 0, jnp.asarray(data), jnp.asarray(other))
 
-    def materialised(self, arrays: Sequence[Array]) -> Sequence[Array]:
-        """Return `arrays` behind barriers. This is a slow fence, but it suits any op."""
-        if self.zero is None:
-            return arrays
-        return [lax.optimization_barrier(x) if _is_inexact(x) else x for x in arrays]
-
     def hidden(self, x: Any) -> Any:
         """Return `x - z`, if `x` is of a type that needs it."""
         if self.zero is None or not _is_inexact(x):

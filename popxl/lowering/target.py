@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend.core import Jaxpr
 
-from popxl.lowering.equations import PrimitiveRule
+from popxl.lowering.equations import Rules
 from popxl.ssa.ir import AnyOp, Pass
 
 DEVICE_MEMORY, HOST_MEMORY = "device", "pinned_host"
@@ -25,6 +25,7 @@ class Target:
         replacements: Ops to trace in place of others. They take and give the same.
         primitive_rules: For the name of a JAX primitive, the rules to try in its place. They reach
             inside every op, gradients and custom ops included.
+        value_rules: More such rules, without which a value would be wrong. None is ever skipped.
         is_fenced: Whether arithmetic is kept from being changed by XLA, as `fences.py` describes.
         passes_bits: Whether patched buffers of bfloat16 or float8 are held as `bits.py` describes.
         buffer_memory: The kind of memory that remote buffers live in.
@@ -38,7 +39,8 @@ class Target:
     vendor: tuple[Pass, ...] = ()
     late: tuple[Pass, ...] = ()
     replacements: Mapping[AnyOp, AnyOp] = field(default_factory=dict)
-    primitive_rules: Mapping[str, tuple[PrimitiveRule, ...]] = field(default_factory=dict)
+    primitive_rules: Rules = field(default_factory=dict)
+    value_rules: Rules = field(default_factory=dict)
     is_fenced: bool = False
     passes_bits: bool = False
     buffer_memory: str = DEVICE_MEMORY

@@ -66,7 +66,7 @@ class Tracer:
                 functools.partial(self._run, side, fences) for side in step.functions
             )
             return lax.cond(arrays[0].reshape(()), then, otherwise, *arrays[1:])
-        evaluator = Evaluator(self._target.primitive_rules, fences)
+        evaluator = Evaluator(self._target.primitive_rules, fences, self._target.value_rules)
         return evaluator.evaluate(self._jaxpr(step, arrays), operands)
 
     def _callable(self, function: Function) -> Callable[..., Any]:

@@ -8,12 +8,11 @@ import hashlib
 import os
 import traceback
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.extend import core
 
@@ -26,19 +25,22 @@ from popxl.core.ir import Node, Value
 from popxl.core.op import Op, Spec
 from popxl.errors import PopartError
 from popxl.lowering.functionalise.guards import NEEDS_A_GUARD
+from popxl.ops._shared import jaxprs
 from popxl.ops.init import _init
 from popxl.tensor import Tensor, value_in
 
 _WIDE = (dtypes.int64, dtypes.uint64, dtypes.float64, dtypes.complex128)
 _FOREIGN = ("pure_callback", "ffi_call")
+_REFS = ("new_ref", "empty_ref")
 _LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (jax, dtypes))
 
 
 def custom_op(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Turn a JAX function into a function that adds an op. It works as a decorator too.
 
-    Positional arguments are Tensors, which `fn` receives as one replica's arrays. Keywords reach
-    it unchanged. If it returns a tuple or a list of arrays, the op returns a tuple of Tensors.
+    Positional arguments are Tensors, or any pytrees of them, and `fn` receives one replica's
+    arrays in their place. Keywords, and the other leaves of a pytree, reach it unchanged. It
+    returns an array or a pytree of arrays, and the op returns Tensors in their place.
 
     `fn` is traced each time the op is added, so what it closes over is read then. JAX is in 64-bit
     mode only if an operand is. `autodiff` saves the operands and differentiates the floating-point
@@ -52,26 +54,43 @@ def custom_op(fn: Callable[..., Any]) -> Callable[..., Any]:
     ops: weakref.WeakValueDictionary[Hashable, Op] = weakref.WeakValueDictionary()
 
     @functools.wraps(fn, updated=())
-    def add_custom_op(*operands: Tensor, **static: Any) -> Any:
-        body = get_current_graph()._body
-        values = [value_in(body, f"{name}: argument {i}", t) for i, t in enumerate(operands)]
+    def add_custom_op(*arguments: Any, **static: Any) -> Any:
         _check_static(name, static)
+        values, rebuilt = _flattened(name, arguments)
         is_wide = any(value.dtype in _WIDE for value in values)
-        closed, several = _trace(name, lambda *arrays: fn(*arrays, **static), values, is_wide)
-        key = _fingerprint(closed)
+        closed, returned = _trace(name, lambda *xs: fn(*rebuilt(xs), **static), values, is_wide)
+        key = jaxprs.fingerprint(closed)
         op = ops.get(key) or ops.setdefault(key, _Traced(name, closed, is_wide).as_op())
-        results = emit_all(op, *operands)
-        return results if several else results[0]
+        results = returned.unflatten(emit_all(op, *map(Tensor._of, values)))
+        return tuple(results) if isinstance(results, list) else results
 
     # `create_graph` would follow it, and pass the defaults of `fn` by position.
     del add_custom_op.__wrapped__
     return add_custom_op
 
 
+def _flattened(name: str, arguments: Sequence[Any]) -> tuple[list[Value], Callable[..., Any]]:
+    """Return the tensors in `arguments`, and a function that puts arrays in their place."""
+    body = get_current_graph()._body
+    leaves, tree = jax.tree.flatten_with_path(arguments)
+    # A bare argument that is no Tensor is refused, since it would silently get no gradient.
+    values = {
+        i: value_in(body, f"{name}: argument {path[0].idx}{jax.tree_util.keystr(path[1:])}", leaf)
+        for i, (path, leaf) in enumerate(leaves)
+        if isinstance(leaf, Tensor) or len(path) == 1
+    }
+
+    def rebuilt(arrays: Sequence[Array]) -> Any:
+        given = dict(zip(values, arrays, strict=True))
+        return tree.unflatten([given.get(i, leaf) for i, (_, leaf) in enumerate(leaves)])
+
+    return list(values.values()), rebuilt
+
+
 def without_callbacks(node: Node) -> Op:
     """Return an op that computes what `node` does, for doing so a second time."""
     traced = node.op.compute
-    if isinstance(traced, _Traced) and _has_callbacks(traced.closed.jaxpr):
+    if isinstance(traced, _Traced) and jaxprs.has_callbacks(traced.closed.jaxpr):
         return _Traced(traced.name, traced.silenced(node), traced.is_wide).as_op()
     return node.op
 
@@ -80,8 +99,8 @@ class _Traced:
     """The `compute` of a custom op: a jaxpr, which nothing that the user does later can change."""
 
     def __init__(self, name: str, closed: core.ClosedJaxpr, is_wide: bool) -> None:
-        self.name, self.closed, self.is_wide = name, _detached(closed), is_wide
-        self._primitives = {equation.primitive.name for equation in _equations(closed.jaxpr)}
+        self.name, self.closed, self.is_wide = name, jaxprs.detached(closed), is_wide
+        self._primitives = {equation.primitive.name for equation in jaxprs.equations(closed.jaxpr)}
         self._gradients: dict[tuple[int, ...], Op] = {}
 
     def as_op(self) -> Op:
@@ -92,8 +111,8 @@ class _Traced:
         return op if is_harmless else NEEDS_A_GUARD.declare(True)(op)
 
     def silenced(self, node: Node) -> core.ClosedJaxpr:
-        closed = _silenced(self.closed)
-        if _has_callbacks(closed.jaxpr):
+        closed = jaxprs.silenced(self.closed)
+        if jaxprs.has_callbacks(closed.jaxpr):
             raise PopartError(
                 f"The gradient must compute {node} again, but that would repeat an `io_callback` "
                 "whose result it uses. Move the callback into an op of its own, outside the graph."
@@ -102,8 +121,8 @@ class _Traced:
 
     def __call__(self, *arrays: Array) -> Any:
         run = core.jaxpr_as_fun(self.closed)
-        if not self._primitives.isdisjoint(_FOREIGN):
-            # Foreign code was written for one replica, whatever the placement.
+        if not self._primitives.isdisjoint((*_FOREIGN, *_REFS)):
+            # Foreign code was written for one replica, and JAX cannot map every use of a ref.
             run = jax.custom_batching.sequential_vmap(run)
         with jax.enable_x64(self.is_wide):
             results = run(*arrays)
@@ -127,7 +146,7 @@ class _Traced:
         with jax.enable_x64(True):
             lowered = jax.jit(custom, keep_unused=True).lower(self.closed.consts, *operands)
         # JAX may turn a constant into a parameter, which leaves its content out of the text.
-        parts = [lowered.as_text().encode(), *map(_content, _constants(self.closed))]
+        parts = [lowered.as_text().encode(), *map(jaxprs.content, jaxprs.constants(self.closed))]
         return hashlib.sha256(b"".join(parts)).hexdigest()
 
     def _infer(self, *operands: Value) -> list[Spec]:
@@ -178,14 +197,14 @@ def _trace(
     operands: Sequence[Value],
     is_wide: bool,
     forward: Node | None = None,
-) -> tuple[core.ClosedJaxpr, bool]:
-    """Return the jaxpr of `fn`, and whether it returns a sequence."""
+) -> tuple[core.ClosedJaxpr, Any]:
+    """Return the jaxpr of `fn`, and the structure of what it returns."""
 
     def custom(*arrays: Array) -> Any:
         returned = fn(*arrays)
-        if isinstance(returned, tuple | list) and returned:
-            return [_as_result(item) for item in returned]
-        return _as_result(returned)
+        if not jax.tree.leaves(returned):
+            raise TypeError(f"it must return at least one array, but gave {returned!r}.")
+        return jax.tree.map(_as_result, returned)
 
     types = [jax.ShapeDtypeStruct(value.shape, value.dtype._native) for value in operands]
     try:
@@ -197,7 +216,7 @@ def _trace(
             f"{what} failed{_users_line(error)} for the operands {list(operands)}. "
             f"{type(error).__name__}: {error}"
         ) from None
-    return closed, isinstance(returned, list)
+    return closed, jax.tree.structure(returned)
 
 
 def _without_cached_traces() -> contextlib.AbstractContextManager[None]:
@@ -215,8 +234,8 @@ def _user_context() -> Any:
 
 
 def _as_result(item: Any) -> Array:
-    if item is None or isinstance(item, Tensor | tuple | list | dict | str):
-        raise TypeError(f"it must return a JAX array or a flat tuple of them, but gave {item!r}.")
+    if isinstance(item, Tensor | str):
+        raise TypeError(f"it must return JAX arrays, but gave {item!r}.")
     array = jnp.asarray(item)
     # This refuses a type that no Tensor has, and leaves no weak type to mix with others later.
     return array.astype(dtypes.dtype.as_dtype(array.dtype)._native)
@@ -241,111 +260,3 @@ def _users_line(error: Exception) -> str:
 
 def _is_inexact(aval: Any) -> bool:
     return jnp.issubdtype(aval.dtype, jnp.inexact)
-
-
-# Reading and editing the jaxprs that custom ops are traced to.
-
-_CALLBACKS = frozenset({"debug_callback", "debug_print", "io_callback"})
-
-
-def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    """Yield every equation, including those of nested functions, loops and branches."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from _equations(inner)
-
-
-def _has_callbacks(jaxpr: core.Jaxpr) -> bool:
-    """Whether running `jaxpr` has side effects on the host."""
-    return any(equation.primitive.name in _CALLBACKS for equation in _equations(jaxpr))
-
-
-def _silenced(item: Any) -> Any:
-    """Return a jaxpr, or a parameter that holds some, without the callbacks that return nothing."""
-    if type(item) is tuple:
-        return tuple(map(_silenced, item))
-    if isinstance(item, core.Jaxpr) and _has_callbacks(item):
-        kept = [
-            equation.replace(
-                params={name: _silenced(value) for name, value in equation.params.items()},
-                effects=core.no_effects,
-            )
-            for equation in item.eqns
-            if equation.outvars or equation.primitive.name not in _CALLBACKS
-        ]
-        return item.replace(eqns=kept, effects=core.no_effects)
-    if isinstance(item, core.ClosedJaxpr) and _has_callbacks(item.jaxpr):
-        return item.replace(jaxpr=_silenced(item.jaxpr))
-    return item
-
-
-def _detached(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    """Return `closed` with copies of its NumPy arrays, which JAX shares with their owner."""
-
-    def copied(data: Any) -> Any:
-        return data if isinstance(data, jax.Array) or np.isscalar(data) else np.array(data)
-
-    def atom(item: Any) -> Any:
-        return core.Literal(copied(item.val), item.aval) if isinstance(item, core.Literal) else item
-
-    jaxpr = closed.jaxpr.replace(
-        eqns=[eqn.replace(invars=list(map(atom, eqn.invars))) for eqn in closed.jaxpr.eqns],
-        outvars=list(map(atom, closed.jaxpr.outvars)),
-    )
-    return core.ClosedJaxpr(jaxpr, list(map(copied, closed.consts)))
-
-
-def _fingerprint(item: Any) -> Hashable:
-    """Return a key that two jaxprs of this process share only if they compute the same.
-
-    `item` may be any parameter of an equation too. Custom derivatives count by identity.
-    """
-    if type(item) is tuple:
-        return tuple(map(_fingerprint, item))
-    if isinstance(item, core.ClosedJaxpr):
-        return _structure(item.jaxpr), tuple(map(_content, item.consts))
-    return _structure(item) if isinstance(item, core.Jaxpr) else item
-
-
-def _structure(jaxpr: core.Jaxpr) -> Hashable:
-    """Return the equations, with the variables numbered in order of appearance."""
-    numbers: dict[core.Var, int] = {}
-
-    def atoms(items: Any) -> Hashable:
-        return tuple(
-            (
-                item.aval,
-                _content(item.val)
-                if isinstance(item, core.Literal)
-                else numbers.setdefault(item, len(numbers)),
-            )
-            for item in items
-        )
-
-    parameters = atoms([*jaxpr.constvars, *jaxpr.invars])
-    body = tuple(
-        (eqn.primitive, _fingerprint((*eqn.params.items(),)), atoms(eqn.invars), atoms(eqn.outvars))
-        for eqn in jaxpr.eqns
-    )
-    return parameters, body, atoms(jaxpr.outvars)
-
-
-def _constants(closed: core.ClosedJaxpr) -> Iterator[Any]:
-    """Yield every array that is part of `closed`, at any depth."""
-    yield from closed.consts
-    atoms = list(closed.jaxpr.outvars)
-    for equation in _equations(closed.jaxpr):
-        atoms += equation.invars
-        for inner in jax.tree.leaves(equation.params):
-            if isinstance(inner, core.ClosedJaxpr):
-                yield from inner.consts
-                atoms += inner.jaxpr.outvars
-    yield from (atom.val for atom in atoms if isinstance(atom, core.Literal))
-
-
-def _content(data: Any) -> bytes:
-    """Return a hash of an array's elements."""
-    if isinstance(data, jax.Array) and jax.dtypes.issubdtype(data.dtype, jax.dtypes.prng_key):
-        data = jax.random.key_data(data)
-    return hashlib.sha256(np.asarray(data).tobytes()).digest()

@@ -67,7 +67,7 @@ class Pattern:
     """A rewrite of the steps whose op is in `roots`.
 
     Attributes:
-        is_for_speed: The program is right without it, so if it fails it is switched off.
+        is_for_speed: The program is right without it, so a use of it that fails is skipped.
     """
 
     match: Match

@@ -8,7 +8,6 @@ import pytest
 
 import popxl
 from popxl import ops
-from popxl._base import fallback
 from popxl.lowering import equations
 from popxl.lowering.pipeline import optimise
 from popxl.ssa.ir import CALL, all_steps
@@ -71,20 +70,34 @@ def fail(*arguments):
     raise TypeError("this is no longer how it is done")
 
 
-@pytest.mark.parametrize(
-    ("owner", "name", "rewrite"),
-    [(equations.Equation, "bind", "JAX primitives"), (convolutions, "_slide", "convolutions")],
-)
 @pytest.mark.on_a_cpu
-def test_a_rewrite_that_loses_its_footing_warns_once(owner, name, rewrite, monkeypatch, capfd):
-    monkeypatch.setattr(owner, name, fail)
+def test_a_rewrite_that_fails_is_skipped_for_that_program_alone_which_is_not_cached(
+    monkeypatch, capfd, tmp_path, skipped_rewrites
+):
+    monkeypatch.setenv("POPXL_CACHE_DIR", str(tmp_path))
     x, w = (np.arange(np.prod(s), dtype=np.float32).reshape(s) % 5 for s in [(2, 4, 9), (3, 4, 2)])
-    for scale in (2, 3):
-        found = run(lambda x, w, scale=scale: ops.conv(x * scale, w, (1,), (0, 0)), x, w)
-        np.testing.assert_array_equal(found, conv(x * scale, w, (1,), (0, 0)))
-    log = capfd.readouterr().err
-    assert log.count("switched off") == 1 and f"`{rewrite}` failed" in log
-    fallback.switched_off.remove(rewrite)
+    whole = np.arange(1, 5001, dtype=np.float32)
+
+    def check():
+        convolved, quotients = run(
+            lambda x, w, n: (ops.conv(x, w, (1,), (0, 0)), ops.floor(n / 41.0)), x, w, whole * 41
+        )
+        np.testing.assert_array_equal(convolved, conv(x, w, (1,), (0, 0)))
+        np.testing.assert_array_equal(quotients, whole)
+
+    with monkeypatch.context() as broken:
+        broken.setattr(convolutions, "_slide", fail)
+        check()
+    assert "`convolutions` failed" in capfd.readouterr().err
+    assert skipped_rewrites.pop() == "convolutions" and not list(tmp_path.iterdir())
+    check()
+    assert len(list(tmp_path.glob("*.popef"))) == 1
+
+
+def test_a_session_raises_if_the_fences_fail(monkeypatch):
+    monkeypatch.setattr(equations.Equation, "bind", fail)
+    with pytest.raises(TypeError, match="no longer how it is done"):
+        run(lambda x: x / 41.0, np.ones(3, np.float32))
 
 
 @pytest.mark.long

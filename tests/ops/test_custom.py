@@ -1,3 +1,4 @@
+import collections
 import functools
 import gc
 import os
@@ -9,7 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from jax.experimental import io_callback
+from jax.experimental.ode import odeint
 
 import popart
 import popxl
@@ -17,6 +20,7 @@ from popxl import ops
 from popxl.transforms import autodiff
 from tests.programs import PLACEMENTS, run
 from tests.transforms.gradients import VECTOR, check_gradients, gradients, samples
+from tests.values.helpers import gradients_of
 
 X = np.float32([-1, 3, 2])
 
@@ -132,6 +136,90 @@ def test_gradients_with_several_operands_and_results():
         return y, z
 
     check_gradients(build, lambda x, w: fn(np, x, [2, 0, 0], w)[1::2], *samples(2))
+
+
+def halving(x):
+    return lax.scan(lambda factor, item: (factor * 0.5, factor * item), 1.0, x)[1]
+
+
+def doubled_until_ten(x):
+    return x * lax.while_loop(lambda n: n < 10, lambda n: n * 2, 1.0)
+
+
+def counted(x):
+    count, total = lax.fori_loop(0, 3, lambda i, c: (c[0] + 1, c[1] + x[i]), (0, 0.0))
+    return x * total / count
+
+
+def chosen(x):
+    return x * lax.cond(x[0] > 0, lambda: 2.0, lambda: 3.0) + lax.switch(1, [lambda: 1, lambda: 5])
+
+
+def decayed(x):
+    return odeint(lambda y, t, rate: -rate * y, x, jnp.array([0.0, 1.0]), x[1] / 3)[1]
+
+
+def through_a_ref(x):
+    total = jax.new_ref(jnp.zeros_like(x))
+
+    def add(i, _):
+        total[i] = x[i] * x[i] + total[i - 1]
+
+    lax.fori_loop(0, 3, add, None)
+    factor = jax.new_ref(1.0)
+    lax.cond(x[0] > 0, lambda: factor.__setitem__(..., 7.0), lambda: None)
+    return total[...] * factor[...]
+
+
+def solved(x):
+    matrix = jnp.eye(3) * 9 + jnp.outer(x, x)
+    return jax.scipy.sparse.linalg.cg(lambda y: matrix @ y, x)[0] + jnp.linalg.solve(matrix, x)
+
+
+def sampled(x):
+    def step(key, item):
+        key, used = jax.random.split(key)
+        return key, item + jax.random.normal(used)
+
+    return lax.scan(step, jax.random.key(0), x)[1]
+
+
+@pytest.mark.parametrize(
+    "fn", [halving, doubled_until_ten, counted, chosen, decayed, through_a_ref, solved, sampled]
+)
+@pytest.mark.parametrize("placement", ["folded", pytest.param("spread", marks=pytest.mark.long)])
+def test_ordinary_jax_code_gives_what_jax_gives(fn, placement):
+    def build(x):
+        return popxl.custom_op(fn)(x), *gradients_of(lambda x: popxl.custom_op(fn)(x), x)
+
+    x = np.stack([X, np.abs(X)])
+    y, grad = run(build, x, replicas=2, placement=placement)
+    for i in range(2):
+        np.testing.assert_allclose(y[i], jax.jit(fn)(x[i]), rtol=1e-5, atol=1e-6)
+        expected = jax.jit(jax.grad(lambda x: fn(x).sum()))(x[i])
+        np.testing.assert_allclose(grad[i], expected, rtol=1e-4, atol=1e-6)
+
+
+def test_arguments_and_results_may_be_pytrees():
+    @popxl.custom_op
+    def layer(variables, x):
+        dense = variables["params"]["dense"]
+        y = variables["activation"](x * dense.kernel + dense.bias) * variables["gain"]
+        return y, {"mean": y.mean(), "nothing": None}
+
+    Dense = collections.namedtuple("Dense", "kernel bias")
+
+    def apply(kernel, bias, x):
+        variables = {"params": {"dense": Dense(kernel, bias)}, "activation": jnp.tanh, "gain": 2}
+        y, statistics = layer(variables, x)
+        assert statistics["nothing"] is None
+        return y, statistics["mean"]
+
+    def expected(kernel, bias, x):
+        return 2 * np.tanh(x * kernel + bias)
+
+    np.testing.assert_allclose(run(apply, X, -X, X)[0], expected(X, -X, X), rtol=1e-6)
+    check_gradients(lambda *ts: apply(*ts)[0], expected, *samples(3))
 
 
 def test_custom_derivatives_are_honoured():
@@ -252,7 +340,7 @@ def test_an_error_names_the_function_and_its_line():
         (lambda x: leaky(x, slope=x), TypeError, "`slope`"),
         (lambda x: leaky(x, x), popart.popart_exception, "positional argument"),
         (popxl.custom_op(lambda x: None), popart.popart_exception, "must return"),
-        (popxl.custom_op(lambda x: {"y": x}), popart.popart_exception, "must return"),
+        (popxl.custom_op(lambda x: {"y": "x"}), popart.popart_exception, "must return"),
         (popxl.custom_op(lambda x: x.astype(jnp.int4)), popart.popart_exception, "no popxl dtype"),
     ],
 )

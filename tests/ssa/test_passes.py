@@ -105,7 +105,7 @@ def test_a_near_miss_is_logged(capfd, monkeypatch):
     assert "`picky` does not apply" in (log := capfd.readouterr().err) and "too plain" in log
 
 
-def test_a_failing_pattern_is_an_error_unless_it_is_only_for_speed(capfd):
+def test_a_failing_pattern_is_an_error_unless_it_is_only_for_speed(capfd, skipped_rewrites):
     @pattern(add, mul)
     def clumsy(rewriter, step):
         raise KeyError("gone")
@@ -113,9 +113,11 @@ def test_a_failing_pattern_is_an_error_unless_it_is_only_for_speed(capfd):
     with pytest.raises(KeyError):
         rewrite(both, clumsy)
     optional = dataclasses.replace(clumsy, is_for_speed=True)
-    assert rewrite(both, optional) is both and rewrite(both, optional) is both
-    assert capfd.readouterr().err.count("`clumsy` failed, so it is switched off") == 1
-    fallback.switched_off.remove("clumsy")
+    with fallback.recording() as skipped:
+        assert rewrite(both, optional) is both
+    assert capfd.readouterr().err.count("`clumsy` failed and is skipped") == 1
+    assert skipped == {"clumsy"} and skipped_rewrites == ["clumsy"] * 2
+    skipped_rewrites.clear()
 
 
 def test_inlining():

@@ -131,7 +131,7 @@ def test_a_kernel_that_fails_to_trace_is_not_used(capfd, monkeypatch):
     assert "Not this head size." in capfd.readouterr().err
 
 
-def test_a_kernel_that_fails_to_compile_is_not_used(capfd, monkeypatch):
+def test_a_kernel_that_fails_to_compile_is_not_used(capfd, monkeypatch, skipped_rewrites):
     def unknown_to_xla(query, *arrays, **options):
         result = jax.ShapeDtypeStruct(query.shape, query.dtype)
         return query + jax.ffi.ffi_call("no_such_kernel", result)(jax.lax.stop_gradient(query))
@@ -140,7 +140,7 @@ def test_a_kernel_that_fails_to_compile_is_not_used(capfd, monkeypatch):
     arrays = normal(*[SHAPE] * 3, dtype=np.float16)
     assert_close(in_popxl(causal, arrays), in_torch(causal, arrays), half_units=4)
     logged = capfd.readouterr().err
-    assert "A vendor's kernel failed" in logged
+    assert skipped_rewrites.pop() == "vendor kernels"
     assert "no_such_kernel" in logged
 
 

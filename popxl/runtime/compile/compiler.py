@@ -49,8 +49,9 @@ def obtain_executable(program: Program, entry: Entry) -> Executable:
         optimise(entry.lowered, entry.target)
     if executable is None:
         _log.info("Starting compilation")
-        executable = _compile(entry, will_be_saved=cache is not None)
-        if cache:
+        with fallback.recording() as skipped:
+            executable = _compile(entry, will_be_saved=cache is not None)
+        if cache and not skipped:
             _save(cache, executable)
     return replace(executable, seconds=time.perf_counter() - start)
 
@@ -76,10 +77,7 @@ def compile_as(name: str, entry: Entry) -> Executable:
             plain = Entry(entry.lowered, entry.mesh, replace(entry.target, vendor=()))
             compiled = _by_xla(name, plain)
             # Only now is it known that the program itself is not at fault.
-            _log.warn(
-                "A vendor's kernel failed, so the program is compiled without any and may run "
-                f"slower. {VENDOR_KERNELS}=0 skips the attempt. {type(error).__name__}: {error}"
-            )
+            fallback.skip("vendor kernels", error, f"{VENDOR_KERNELS}=0 skips the attempt. ")
     return Executable(compiled, False, time.perf_counter() - start, *_working_bytes(compiled))
 
 

@@ -30,7 +30,7 @@ GPU = Target(
         **host_memory.REPLACEMENTS,
         GATHER_ACROSS: FoldOp("gather_bits", _gather_across, GATHER_ACROSS.varies),
     },
-    primitive_rules=arithmetic.RULES,
+    value_rules=arithmetic.RULES,
     buffer_memory=HOST_MEMORY,
     pins_downloads=True,
     # By default float32 operands would be rounded to 10 bits of mantissa.

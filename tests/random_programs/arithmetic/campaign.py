@@ -18,10 +18,11 @@ _PROGRAMS_PER_PROCESS = 300
 
 def _serve(connection, check):
     while program := connection.recv():
-        start, verdict = time.process_time(), check(program)
-        if fallback.switched_off:
-            verdict = Verdict("failed rewrite", ", ".join(fallback.switched_off))
-            fallback.switched_off.clear()
+        start, skipped = time.process_time(), []
+        fallback.skip = lambda name, *why, skipped=skipped: skipped.append(name)
+        verdict = check(program)
+        if skipped:
+            verdict = Verdict("failed rewrite", ", ".join(skipped))
         connection.send((verdict, time.process_time() - start))
 
 
