@@ -86,7 +86,7 @@ def front_end(count):
             x = x.flatten()
             for weight in reversed(weights):
                 x = ops.add_(weight, ops.tanh(x))
-        return fingerprint(ir._program), lower(ir._program, Placement(1, 1))
+        return fingerprint(ir._program), lower(ir._program.main, Placement(1, 1))
 
     jax.devices()
     before = memory_mb("VmRSS")

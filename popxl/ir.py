@@ -17,6 +17,7 @@ from popxl.core.display import dot
 from popxl.core.display.listing import list_program
 from popxl.core.ir import Program
 from popxl.core.op import Op
+from popxl.core.options import SessionOptions
 from popxl.graph import Graph
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
@@ -47,6 +48,11 @@ class Ir:
     def id(self) -> int:
         """A number that no other Ir of this process has."""
         return self._id
+
+    @property
+    def options(self) -> SessionOptions:
+        """The session options, under PopART's names. A Session reads them when it is made."""
+        return self._program.options
 
     @property
     def main_graph(self) -> Graph:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -14,6 +15,7 @@ from popxl import dtypes
 from popxl._base.host_data import is_torch_tensor
 from popxl._base.refusals import Refused
 from popxl._build import surprises
+from popxl._build.conversion import to_numpy_exactly
 from popxl._build.tensor_spec import TensorSpec, as_spec
 from popxl.context import get_current_context
 from popxl.core.ipu_tags import ipu_tag_of
@@ -87,6 +89,25 @@ def _rebinding(op: str, symbol: str) -> Callable[[Tensor, Any], Tensor]:
     return method
 
 
+def _updating(op: str) -> Callable[[Tensor, Any], Tensor]:
+    def method(self: Tensor, other: Any) -> Tensor:
+        if not self._value.is_updatable:
+            return _operator(op)(self, other)
+        popxl.ops.arithmetic._assign(op, self, self._ensure_tensor(other))
+        return self
+
+    return method
+
+
+def _ordering(op: str) -> Callable[[Tensor, Any], Tensor]:
+    def method(self: Tensor, other: Any) -> Tensor:
+        # The op compares a number exactly, even one that the tensor's dtype cannot hold.
+        is_number = isinstance(other, numbers.Number)
+        return getattr(popxl.ops, op)(self, other if is_number else self._ensure_tensor(other))
+
+    return method
+
+
 def _comparison(wants_same: bool) -> Callable[[Tensor, object], bool]:
     def method(self: Tensor, other: object) -> bool:
         result = (isinstance(other, Tensor) and self._value is other._value) == wants_same
@@ -99,8 +120,9 @@ def _comparison(wants_same: bool) -> Callable[[Tensor, object], bool]:
 class Tensor:
     """A piece of storage in a graph. It shows every in-place write that ran before it is read.
 
-    The operators `+ - * / % ** @ & | ~` build ops. An operand that is not a Tensor becomes a
-    constant of this tensor's dtype. Only `+=` works in place, and `==` compares identity.
+    The operators `+ - * / % ** @ & | ~ < <= > >=` build ops. An operand that is not a Tensor
+    becomes a constant of this tensor's dtype. `+=` works in place, and so do `-=`, `*=` and `/=` on
+    a variable or an input by reference. `==` and `!=` compare identity.
     """
 
     _value: Value
@@ -286,8 +308,11 @@ class Tensor:
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
     __and__, __rand__ = _operator("logical_and"), _operator("logical_and", reflected=True)
     __or__, __ror__ = _operator("logical_or"), _operator("logical_or", reflected=True)
-    __isub__, __imul__ = _rebinding("sub", "-"), _rebinding("mul", "*")
-    __itruediv__, __imod__ = _rebinding("div", "/"), _rebinding("fmod", "%")
+    __lt__, __le__ = _ordering("less"), _ordering("less_equal")
+    __gt__, __ge__ = _ordering("greater"), _ordering("greater_equal")
+
+    __isub__, __imul__, __itruediv__ = _updating("sub"), _updating("mul"), _updating("div")
+    __imod__ = _rebinding("fmod", "%")
     __ipow__, __imatmul__ = _rebinding("pow", "**"), _rebinding("matmul", "@")
     __iand__, __ior__ = _rebinding("logical_and", "&"), _rebinding("logical_or", "|")
 
@@ -307,8 +332,17 @@ class Tensor:
 
     def __len__(self) -> int:
         if not self.shape:
-            raise ValueError(f"'{self.name}' is a scalar, so it has no length and no truth value.")
+            raise ValueError(f"'{self.name}' is a scalar, so it has no length.")
         return self.shape[0]
+
+    def __bool__(self) -> bool:
+        """A Tensor is true, as against None. One that looks like a condition raises."""
+        if not self.shape or self.dtype is dtypes.bool:
+            raise ValueError(
+                f"{self._value} is a scalar or a mask, whose truth is known only during a run. Use "
+                "`ops.conditional` or `ops.where` to act on it, or `is None` to test for a Tensor."
+            )
+        return True
 
     # Without these two methods, Python would iterate over a Tensor by calling `__getitem__`.
     __iter__ = __contains__ = None
@@ -424,11 +458,12 @@ def constant(
 ) -> Constant:
     """Add a copy of `data` to the current graph as a constant.
 
-    The arguments besides `name` are those of `popxl.utils.to_numpy`.
+    The arguments besides `name` are those of `popxl.utils.to_numpy`, but an integer that does not
+    fit, or a fraction for an integer `dtype`, is a ValueError.
     """
     context = get_current_context()
     body = context.graph._body
-    array = to_numpy(data, dtype, downcast, True, log2_scale, nan_on_overflow)
+    array = to_numpy_exactly(data, dtype, downcast, True, log2_scale, nan_on_overflow)
     if dtype is None and dtypes.dtype.as_dtype(array.dtype)._is_float8:
         raise TypeError("A float8 constant needs `dtype=popxl.float8_143` or `popxl.float8_152`.")
     surprises.warn_if_comparison(data)

@@ -30,6 +30,8 @@ def read_variable(path: Path, variable: Variable) -> np.ndarray:
     """Return the array in an archive or a raw file, having checked that `variable` can take it."""
     dtype, shape = variable.dtype.as_numpy(), variable.shape_on_host
     data = _read_archive(path) if path.suffix == ".npz" else _read_raw(path, variable)
+    if (narrow := variable._weight.widens) and data.dtype.newbyteorder("=") == narrow.as_numpy():
+        data = data.astype(dtype)
     if data.dtype.newbyteorder("=") != dtype:
         raise TypeError(f"{path} holds {data.dtype}, but '{variable.name}' is {dtype}.")
     if data.shape != shape:
@@ -61,7 +63,10 @@ def _read_archive(path: Path) -> np.ndarray:
 def _read_raw(path: Path, variable: Variable) -> np.ndarray:
     dtype, shape = variable.dtype.as_numpy(), variable.shape_on_host
     size, expected = path.stat().st_size, dtype.itemsize * math.prod(shape)
-    if size != expected:
+    narrow = variable._weight.widens
+    if narrow and size == narrow.as_numpy().itemsize * math.prod(shape):
+        dtype = narrow.as_numpy()
+    elif size != expected:
         raise ValueError(
             f"{path} has {size} bytes, but '{variable.name}', which is {dtype} of shape {shape}, "
             f"takes {expected}."

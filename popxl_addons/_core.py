@@ -117,9 +117,14 @@ def add_input(graph: Graph, name: str, spec: TensorSpec, by_ref: bool = False) -
     return Tensor._of(graph._body.add_input(name, as_spec(**spec), by_ref))
 
 
-def input_like(t: Tensor, by_ref: bool = False) -> Tensor:
-    """Append an input with the name and spec of `t` to the current graph."""
-    return add_input(popxl.gcg(), t.name, t.spec, by_ref)
+def spec_of(model: Any) -> TensorSpec:
+    """Return the spec of a Tensor, a variable factory, or anything with their attributes."""
+    return TensorSpec(tuple(model.shape), model.dtype, tuple(model.meta_shape or ()))
+
+
+def input_like(model: Any, by_ref: bool = False, name: str = "t") -> Tensor:
+    """Append an input like `model` to the current graph. `name` is for a model that has none."""
+    return add_input(popxl.gcg(), model.name or name, spec_of(model), by_ref)
 
 
 def append_outputs(graph: Graph, tensors: Iterable[Tensor]) -> None:

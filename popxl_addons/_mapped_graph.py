@@ -20,11 +20,11 @@ def mapped_graph(
 ) -> tuple[GraphWithNamedArgs, list[str]]:
     """Return a graph that applies `fn(key, input)` to an input like each leaf, and the keys.
 
-    Inputs, outputs and keys are in sorted key order.
+    Inputs, outputs and keys are in sorted key order. The leaves may be variable factories too.
     """
     keys, models = tensors.unpack()
     with _core.editing(popxl.gir().create_empty_graph(name)) as graph:
-        inputs = [_core.input_like(t) for t in models]
+        inputs = [_core.input_like(t, name=key) for key, t in zip(keys, models, strict=True)]
         for key, t in zip(keys, inputs, strict=True):
             popxl.graph_output(fn(key, t))
     return GraphWithNamedArgs(graph, NamedTensors.pack(keys, inputs)), list(keys)

@@ -70,7 +70,7 @@ def named_variable_buffers(
         group = factory.replica_grouping
         shards = _shards_of(key, group.group_size, shard_over_dict)
         try:
-            buffers[key] = create_remote_buffer(factory._spec, entries, group, shards)
+            buffers[key] = create_remote_buffer(_core.spec_of(factory), entries, group, shards)
         except ValueError as error:
             raise ValueError(f"There can be no buffer for '{key}'. {error}") from None
     return NamedRemoteBuffers.from_dict(buffers)

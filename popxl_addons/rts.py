@@ -1,7 +1,11 @@
 """Replicated tensor sharding: each member of a group holds one flat piece of a tensor."""
 
+import math
+
+import popxl
 from popxl import ReplicaGrouping, Tensor, TensorSpec, ops
 from popxl.ops.collectives.collectives import CollectiveOps
+from popxl_addons import _core
 from popxl_addons._mapped_graph import mapped_graph, tile_set
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.named_replica_grouping import (
@@ -14,10 +18,12 @@ from popxl_addons.named_tensors import NamedTensors
 
 def replica_sharded_spec(t: Tensor, shard_over: ReplicaGrouping | None) -> TensorSpec:
     """Return the spec of one shard of `t`, or `t`'s own if it cannot be split evenly."""
-    members = (t.ir.replica_grouping() if shard_over is None else shard_over).group_size
-    if t.meta_shape or members == 1 or t.nelms % members:
-        return t.spec
-    return TensorSpec((t.nelms // members,), t.dtype, t.shape)
+    ir = t.ir if isinstance(t, Tensor) else None
+    members = (shard_over or (ir or popxl.gir()).replica_grouping()).group_size
+    spec, size = _core.spec_of(t), math.prod(t.shape)
+    if spec.meta_shape or members == 1 or size % members:
+        return spec
+    return TensorSpec((size // members,), spec.dtype, spec.shape)
 
 
 def gather_replica_sharded_tensor(

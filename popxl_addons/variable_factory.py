@@ -4,6 +4,7 @@ Variables can be made only in the main graph. So a graph that needs one takes an
 its caller a factory, from which any number of matching variables can be made.
 """
 
+import functools
 import logging
 import math
 import numbers
@@ -16,7 +17,9 @@ from typing import Any, Literal
 import numpy as np
 
 import popxl
-from popxl import RemoteBuffer, ReplicaGrouping, Tensor, TensorSpec, ops
+from popxl import RemoteBuffer, ReplicaGrouping, Tensor, ops
+from popxl._base.host_data import as_array
+from popxl._build.conversion import require_held, to_numpy_exactly
 from popxl.tensor import Variable
 from popxl.utils import to_numpy
 from popxl_addons import _core
@@ -81,6 +84,7 @@ class VariableFactory:
         shard_over: int = 1,
     ) -> None:
         self.name, self.by_ref = name, by_ref
+        self._widens: popxl.dtype | None = None  # A narrower type that files may hold it in.
         self.data_iter = _Items(data_iter, str(self))
         first = self._next_item(dtype)
         self.data_iter.put_back(first)
@@ -99,10 +103,6 @@ class VariableFactory:
         return f"variable factory '{self.name}'" if self.name else "a variable factory"
 
     @property
-    def _spec(self) -> TensorSpec:
-        return TensorSpec(self.shape, self.dtype, self.meta_shape or ())
-
-    @property
     def _host_shape(self) -> tuple[int, ...]:
         groups, shape = self.replica_grouping.num_groups, self.meta_shape or self.shape
         return (groups, *shape) if groups > 1 else shape
@@ -118,7 +118,7 @@ class VariableFactory:
             return item
         if not isinstance(item, numbers.Number | list | tuple | range):
             raise ValueError(f"The data of {self} must be arrays, but has the item {item!r}.")
-        return to_numpy(item, dtype)
+        return to_numpy_exactly(item, dtype)
 
     def create_input(self, prefix: str | None = None) -> Tensor:
         """Add an input to the current graph that fits this factory's variables, or their shards."""
@@ -126,16 +126,21 @@ class VariableFactory:
         return popxl.graph_input(self.shape, self.dtype, name, self.by_ref, self.meta_shape)
 
     def next_data(self, empty: bool = False) -> np.ndarray:
-        """Draw the data of one variable: an item for each group. With `empty`, draw nothing."""
+        """Draw the data of one variable: an item for each group. With `empty`, give zeros."""
         if empty:
-            return np.empty(self._host_shape, self.dtype.as_numpy())
+            return np.zeros(self._host_shape, self.dtype.as_numpy())
         groups = self.replica_grouping.num_groups
         # With several groups each item is copied at once, since the source may fill it again.
         items = [
-            to_numpy(self._next_item(self.dtype), self.dtype, copy=groups > 1)
-            for _ in range(groups)
+            self._converted(self._next_item(self.dtype), copy=groups > 1) for _ in range(groups)
         ]
         return np.stack(items) if groups > 1 else items[0]
+
+    def _converted(self, item: Any, copy: bool) -> np.ndarray:
+        # A random initialiser may stand in for integers, so its fractions are truncated.
+        if (given := as_array(item)).dtype.kind in "iu":
+            require_held(given, self.dtype.as_numpy(), f"The data of {self}")
+        return to_numpy(item, self.dtype, copy=copy)
 
     def next_memmap(
         self, memmap_dir: Folder, name: str, empty: bool = False, read_only_if_exists: bool = False
@@ -155,6 +160,8 @@ class VariableFactory:
         def create() -> None:
             if not existed:
                 _write_raw(path, data, size)
+            elif (widened := self._widened(path)) is not None:
+                _write_raw(path, widened, size)
 
         on_first_instance(ir, f"write {path.name}", create)
         if (found := path.stat().st_size) != size:
@@ -168,6 +175,15 @@ class VariableFactory:
         mode: Literal["r", "r+"] = "r" if existed and read_only_if_exists else "r+"
         return np.memmap(path, dtype, mode, shape=self._host_shape)
 
+    def _widened(self, path: Path) -> np.ndarray | None:
+        """Return the data of a raw file, if that holds it in the narrower type."""
+        if self._widens is None or not path.exists():
+            return None
+        narrow = self._widens.as_numpy()
+        if path.stat().st_size != math.prod(self._host_shape) * narrow.itemsize:
+            return None
+        return np.fromfile(path, narrow).astype(self.dtype.as_numpy()).reshape(self._host_shape)
+
     def create_tensor(
         self,
         name: str | None = None,
@@ -176,7 +192,7 @@ class VariableFactory:
         read_only_if_exists: bool = False,
     ) -> Variable:
         """Add a whole variable to the main graph. See `next_data` and `next_memmap`."""
-        return popxl.variable(**self._arguments(name, empty, memmap_dir, read_only_if_exists))
+        return self._create(popxl.variable, name, empty, memmap_dir, read_only_if_exists)
 
     def create_remote_tensor(
         self,
@@ -189,13 +205,17 @@ class VariableFactory:
     ) -> Variable:
         """Like `create_tensor`, in an entry of `buffer`. It is sharded if the buffer is."""
         make = popxl.remote_replica_sharded_variable if buffer.meta_shape else popxl.remote_variable
-        arguments = self._arguments(name, empty, memmap_dir, read_only_if_exists)
-        return make(remote_buffer=buffer, offset=entry, **arguments)
+        in_buffer = functools.partial(make, remote_buffer=buffer, offset=entry)
+        return self._create(in_buffer, name, empty, memmap_dir, read_only_if_exists)
 
-    def _arguments(
-        self, name: str | None, empty: bool, memmap_dir: Folder | None, read_only: bool
-    ) -> dict[str, Any]:
-        """Draw a variable's data, and return the arguments that all kinds of variable take."""
+    def _create(
+        self,
+        make: Callable[..., Variable],
+        name: str | None,
+        empty: bool,
+        memmap_dir: Folder | None,
+        read_only: bool,
+    ) -> Variable:
         name = name or self.name
         if popxl.gcg() != popxl.gmg():
             raise ValueError(
@@ -206,10 +226,13 @@ class VariableFactory:
             data = self.next_data(empty)
         elif name is None:
             raise ValueError("A variable in `memmap_dir` needs a `name`, to call its file by.")
+        elif read_only and (widened := self._widened(Path(memmap_dir, f"{name}.npy"))) is not None:
+            data = widened  # The file must stay as it is.
         else:
             data = self.next_memmap(memmap_dir, name, empty, read_only)
-        grouping = self.replica_grouping
-        return {"data": data, "dtype": self.dtype, "name": name, "replica_grouping": grouping}
+        variable = make(data, dtype=self.dtype, name=name, replica_grouping=self.replica_grouping)
+        variable._weight.widens = self._widens
+        return variable
 
 
 def _shard_shape(shape: tuple[int, ...], shards: int) -> tuple[int]:
@@ -276,7 +299,9 @@ class NamedVariableFactories(DotTree[VariableFactory]):
     def init_zero(self) -> NamedTensors:
         """Make a tensor for each factory, in any graph, that is zeroed each time its op runs."""
         leaves = self.to_dict().items()
-        return NamedTensors.from_dict({key: ops.init(name=key, **f._spec) for key, f in leaves})
+        return NamedTensors.from_dict(
+            {key: ops.init(name=key, **_core.spec_of(f)) for key, f in leaves}
+        )
 
     def init_undef(self) -> NamedTensors:
         """Like `init_zero`, for tensors that will be overwritten."""

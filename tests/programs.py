@@ -21,10 +21,11 @@ def store(t):
     return stream
 
 
-def run(build, *arrays, replicas=1, placement=None):
+def run(build, *arrays, replicas=1, placement=None, **settings):
     """Run `build` on tensors streamed from `arrays` and return its result(s) as array(s).
 
-    With several replicas, the arrays and the results have a leading replica axis.
+    With several replicas, the arrays and the results have a leading replica axis. `settings` go
+    to the Session.
     """
     ir = popxl.Ir(replicas)
     with ir.main_graph, popxl.in_sequence():
@@ -33,6 +34,6 @@ def run(build, *arrays, replicas=1, placement=None):
         results = build(*(t for _, t in loads))
         single = isinstance(results, popxl.Tensor)
         streams = [store(t) for t in ([results] if single else results)]
-    with popxl.Session(ir, "cpu", placement=placement) as session:
+    with popxl.Session(ir, "cpu", placement=placement, **settings) as session:
         outputs = session.run({s: array for (s, _), array in zip(loads, arrays, strict=True)})
     return outputs[streams[0]] if single else [outputs[stream] for stream in streams]

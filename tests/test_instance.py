@@ -56,7 +56,7 @@ def test_the_settings_follow_the_innermost_launcher(variables, expected, launch)
         popdist.getReplicaIndexOffset(),
     )
     ir = popxl.Ir("popdist")
-    offset = ir._pb_ir.getSessionOptions().globalReplicaOffset
+    offset = ir.options.globalReplicaOffset
     assert (ir.replication_factor, ir.instance_replication_factor, offset) == expected[3:]
     assert popxl.Ir(5).instance_replication_factor == 5
 
@@ -146,7 +146,7 @@ def test_a_single_instance_needs_no_coordinator(launch):
 
 def test_a_distributed_ir_outside_a_job_is_refused(launch):
     ir = popxl.Ir(2)
-    options = ir._pb_ir.getSessionOptions()
+    options = ir.options
     options.enableDistributedReplicatedGraphs, options.globalReplicationFactor = True, 4
     with pytest.raises(RuntimeError, match="2 of its 4 replicas .* `poprun`"):
         popxl.Session(ir)

@@ -55,7 +55,7 @@ def test_the_replica_count_can_change_until_there_is_a_session():
     with pytest.raises(RuntimeError, match="Session"):
         ir.replication_factor = 4
     with pytest.raises(RuntimeError, match="Session"):
-        ir._pb_ir.getSessionOptions().replicatedGraphCount = 4
+        ir.options.replicatedGraphCount = 4
     assert ir.replication_factor == 2
 
 

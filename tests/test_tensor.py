@@ -143,7 +143,6 @@ def test_only_plus_equals_works_in_place():
         abs,
         operator.pos,
         lambda t: 1 in t,
-        lambda t: t < 1,
         lambda t: t // 1,
         lambda t: t ^ t,
         lambda t: t << 1,

@@ -14,7 +14,7 @@ from popxl.errors import PopartError, PopartInternalError
 from popxl.graph import Graph
 from popxl._build.emit import append
 from popxl.tensor import Tensor, value_in
-from popxl.utils import to_numpy
+from popxl._build.conversion import to_numpy_exactly
 
 # Host data becomes a constant only once every check has passed.
 Argument = Value | np.ndarray
@@ -162,7 +162,7 @@ def _as_array(data: Any, target: Value) -> np.ndarray:
     if data is None or isinstance(data, str | bytes):
         raise TypeError(problem)
     try:
-        array = to_numpy(data, target.dtype)
+        array = to_numpy_exactly(data, target.dtype)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{problem} {error}") from None
     if array.size == 0:

@@ -110,13 +110,23 @@ def warn_if_comparison(data: Any) -> None:
         )
 
 
+def warn_of_flattening(op: str, value: Value, axes: str, instead: str) -> None:
+    """Warn that an op works over several axes together, where NumPy and PyTorch would take one."""
+    _warn(
+        value.body.program,
+        "flattening",
+        f"As in PopXL, `{op}` of {value} works over {axes} together. Pass `flatten=False` for "
+        f"{instead} alone, or `flatten=True` if that is meant.",
+    )
+
+
 def warn_if_not_updated(value: Value, symbol: str) -> None:
     """Warn if an augmented assignment rebinds the name of a tensor that is there to be updated."""
-    if value.kind is Kind.VARIABLE or value.by_ref:
+    if value.is_updatable:
         _warn(
             value.body.program,
             "assignment",
             f"`{symbol}=` does not update '{value.name}': it binds the Python name to a new tensor. "
-            "Only `+=` is in place. To update it, use `ops.scaled_add_` or `ops.var_updates`; to "
-            f"make a new tensor, write `a = a {symbol} b`.",
+            "To update it, use `ops.var_updates.copy_var_update_`; to make a new tensor, write "
+            f"`a = a {symbol} b`.",
         )

@@ -17,7 +17,7 @@ from popxl.errors import PopartError
 from popxl.remote_buffer import RemoteBuffer, replica_sharded_buffer
 from popxl.replica_grouping import ReplicaGrouping, ranks_of
 from popxl.tensor import Tensor, Variable
-from popxl.utils import to_numpy
+from popxl._build.conversion import to_numpy_exactly
 
 RetrievalMode = Literal["one_per_group", "all_replicas"]
 
@@ -151,7 +151,7 @@ def _host_copy(
     log2_scale: int | None,
     nan_on_overflow: bool | None,
 ) -> np.ndarray:
-    array = to_numpy(data, dtype, downcast, False, log2_scale, nan_on_overflow)
+    array = to_numpy_exactly(data, dtype, downcast, False, log2_scale, nan_on_overflow)
     return array if isinstance(data, np.memmap) else pages.copy_of(array)
 
 

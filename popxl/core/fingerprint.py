@@ -37,7 +37,7 @@ def fingerprint(
 
     add(program.replicas, root.transfers, options.throwIfLog2ScaleTensorNotInRange)
     add(options.groupNormStridedChannelGrouping, options.enableStochasticRounding)
-    add(bool(options.enableFloatingPointChecks), sorted(options.engineOptions.items()))
+    add(sorted(options.engineOptions.items()))
     ops: dict[Op, None] = {}
     for body in callees_first(root):
         add(numbered([body]), numbered(body.inputs), numbered(body.outputs))

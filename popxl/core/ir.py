@@ -95,6 +95,11 @@ class Value:
         return math.prod(self.shape)
 
     @property
+    def is_updatable(self) -> bool:
+        """Whether it is a variable, a shard of one, or an input by reference."""
+        return self.kind in _STATE or self.by_ref
+
+    @property
     def spec(self) -> Spec:
         """The type."""
         return Spec(self.shape, self.dtype, self.meta_shape)
@@ -288,6 +293,7 @@ class Weight:
     assignment: Assignment | None  # None is one group, however many replicas there turn out to be.
     all_replicas: bool
     pieces: tuple[int, ...] | None = None  # If it is sharded, the shard of each replica.
+    widens: dtypes.dtype | None = None  # A narrower type that checkpoints may hold it in.
 
     @property
     def host(self) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The object behind `ir._pb_ir.getSessionOptions()`. Its field names are PopART's."""
+"""The object behind `ir.options`. Its field names are PopART's."""
 
 import copy
 import difflib
@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from popxl._base.log import Logger
 from popxl._base.refusals import unsupported
@@ -164,3 +164,29 @@ class Option:
 
     def __repr__(self) -> str:
         return self.name
+
+
+class FloatMode(NamedTuple):
+    """What a Session does about floats that leave their range.
+
+    Attributes:
+        is_checked: A run raises for the first NaN or infinity.
+        saturates: A float16 result that is too large becomes the largest number.
+    """
+
+    is_checked: bool = False
+    saturates: bool = False
+
+    @classmethod
+    def of(
+        cls, options: SessionOptions, is_an_ipu: bool, overflow: str | None, check_nans: bool
+    ) -> "FloatMode":
+        """Return the mode that the options, the device and a Session's arguments ask for."""
+        if overflow not in (None, "saturate", "inf"):
+            raise ValueError(f'`float16_overflow` is "saturate" or "inf", not {overflow!r}.')
+        if overflow is None:
+            wants_inf = str(options.engineOptions.get("debug.nanOverflowMode")).lower() == "true"
+            overflow = "saturate" if is_an_ipu and not wants_inf else "inf"
+        is_checked = bool(check_nans or options.enableFloatingPointChecks)
+        # A checked run is undone at its first overflow, so it has none to saturate.
+        return cls(is_checked, overflow == "saturate" and not is_checked)

@@ -109,7 +109,7 @@ class Entry:
         """Return the function, which is to be traced under `tracing_settings`."""
         # The passes evaluate constants, so they must run before tracing starts.
         lowered, _ = self.lowered, self.function
-        tracer = Tracer(self.target)
+        tracer = Tracer(self.target, lowered.floats.saturates)
 
         def run(written: Arrays, read: Arrays, inputs: Arrays) -> tuple[Arrays, Arrays]:
             return self._on_one_device(tracer, [*written, *read], inputs)

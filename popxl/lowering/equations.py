@@ -7,7 +7,7 @@ That travels from op to op like any other array, and a later rule can use it.
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -26,6 +26,14 @@ from popxl.lowering.fences import Fences
 # Primitives that only wrap a jaxpr, and the parameter that holds it. Nothing differentiates the
 # result, so custom derivatives can go.
 WRAPPERS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+
+
+def nested_equations(equations: Iterable[core.JaxprEqn]) -> Iterator[core.JaxprEqn]:
+    """Yield `equations`, and those of their functions, loops and branches."""
+    for equation in equations:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from nested_equations(inner.eqns)
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,6 +22,7 @@ from popxl.core.call_graph import callees_first
 from popxl.core.checks.ambiguity import check_ambiguity
 from popxl.core.checks.validation import validate_body, validate_program
 from popxl.core.ir import Body, Buffer, Kind, Node, Program, Slot, Value
+from popxl.core.options import FloatMode
 from popxl.core.verify import verify
 from popxl.lowering import bits
 from popxl.lowering.dumps import Dumps
@@ -34,6 +35,7 @@ from popxl.lowering.functionalise.tables import table_spec
 from popxl.lowering.functionalise.watching import Watcher
 from popxl.lowering.one_way_branches import one_way_branches_as_loops
 from popxl.lowering.recomputation import keep_recomputation, order_recomputation
+from popxl.lowering.replicas.agreement import NEEDS_AGREEMENT, may_disagree
 from popxl.lowering.replicas.collectives import groupings_of
 from popxl.lowering.replicas.folding import fold_replicas
 from popxl.lowering.replicas.placement import Placement
@@ -45,6 +47,8 @@ from popxl.ssa.ir import Axes, Function, Pass, Temp, all_steps, varying_in
 from popxl.ssa.prune import prune
 
 Home = Value | Buffer | Register
+
+_IEEE = FloatMode()
 
 
 class State(NamedTuple):
@@ -66,7 +70,7 @@ class Lowered:
             cursors of the outputs whose number of rows depends on a branch.
         rows: How many rows of each output are always filled.
         landmarks: What the fault record can refer to.
-        is_checked: Whether `enableFloatingPointChecks` was set.
+        compared: The nodes that check that the members of their group agree.
         certain_fault: A bound that every run would break, and the value that would break it.
         patched: The types of the narrow buffers that any root with the same state patches.
     """
@@ -82,7 +86,8 @@ class Lowered:
     reports: Sequence[Key]
     rows: dict[Value, int]
     landmarks: Landmarks
-    is_checked: bool
+    floats: FloatMode
+    compared: Collection[Node]
     certain_fault: tuple[Bound, int] | None
     patched: bits.Types
 
@@ -99,26 +104,52 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def lower_roots(program: Program, placement: Placement) -> dict[str | None, Lowered]:
+def lower_roots(
+    program: Program, placement: Placement, floats: FloatMode = _IEEE
+) -> dict[str | None, Lowered]:
     """Lower the main graph and each entry point. Beside entry points, the former may be empty."""
-    roots = dict(program.roots)
+    roots, groupings = dict(program.roots), groupings_of(program)
     if len(roots) > 1 and not program.main.nodes:
         del roots[None]
-    placement = placement.split_for(groupings_of(program))
-    lowered = share_state([lower(program, placement, root) for root in roots.values()])
-    return dict(zip(roots, lowered, strict=True))
+
+    def lower_all(placement: Placement, floats: FloatMode, compared: set[Node]) -> list[Lowered]:
+        placement = placement.split_for(groupings)
+        return share_state([lower(root, placement, floats, compared) for root in roots.values()])
+
+    compared: set[Node] = set()
+    nodes = (node for body in program.bodies.values() for node in body.nodes)
+    if program.replicas > 1 and any(node.op in NEEDS_AGREEMENT for node in nodes):
+        # With all replicas on one device, folding proves which values they share.
+        for folded in lower_all(Placement(program.replicas, 1), _IEEE, set()):
+            compared |= _nodes_that_may_disagree(folded)
+    return dict(zip(roots, lower_all(placement, floats, compared), strict=True))
+
+
+def _nodes_that_may_disagree(lowered: Lowered) -> set[Node]:
+    steps = all_steps(_folded(prune(lowered.function), lowered))
+    return {
+        step.node
+        for step in steps
+        if step.node and step.op in NEEDS_AGREEMENT and may_disagree(step, lowered.placement)
+    }
+
+
+def _folded(main: Function, lowered: Lowered) -> Function:
+    state, placement = [*lowered.written, *lowered.read], lowered.placement
+    varying = varying_in(each.temp for each in state) + (placement.axes,) * len(lowered.inputs)
+    return fold_replicas(main, varying, len(lowered.written), placement)
 
 
 @_collector_paused()
 def lower(
-    program: Program,
+    root: Body,
     placement: Placement,
-    root: Body | None = None,
+    floats: FloatMode = _IEEE,
+    compared: Collection[Node] = (),
     watchers: Mapping[Value, Watcher] | None = None,
 ) -> Lowered:
-    """Check and lower `root`, by default the main graph. Nothing is changed, and nothing traced."""
-    root = root or program.main
-    bodies = callees_first(root)
+    """Check and lower `root`. Nothing is changed, and nothing traced."""
+    program, bodies = root.program, callees_first(root)
     for body in bodies:
         verify(body)
     validate_program(program, bodies)
@@ -133,13 +164,13 @@ def lower(
     def functionalise(
         watchers: Mapping[Value, Watcher], checked: Collection[Node]
     ) -> Functionaliser:
-        functionaliser = Functionaliser(program, survey, placement, watchers, checked)
+        functionaliser = Functionaliser(survey, placement, watchers, checked, compared)
         for body in bodies:
             functionaliser.add(body, aliases[body])
         return functionaliser
 
     checked: set[Node] = set()
-    if program.options.enableFloatingPointChecks:
+    if floats.is_checked:
         # Only what a run computes anyway is checked. A gradient that nothing uses may well be NaN.
         needed = prune(functionalise({}, ()).callees[root].function)
         checked = {step.node for step in all_steps(needed) if step.node}
@@ -172,7 +203,8 @@ def lower(
         reports,
         {stream: survey.fewest[stream] for stream in survey.outputs},
         functionaliser.landmarks,
-        bool(checked),
+        floats,
+        compared,
         survey.certain_fault(),
         bits.patched_types(function),
     )
@@ -212,11 +244,10 @@ def _widened(lowered: Lowered, joint: Mapping[Home, Axes]) -> Lowered:
 @_collector_paused()
 def optimise(lowered: Lowered, target: Target) -> Function:
     """Return the function to trace. It is verified, and dumped if asked, after each pass."""
-    placement, state = lowered.placement, [*lowered.written, *lowered.read]
-    varying = varying_in(each.temp for each in state) + (placement.axes,) * len(lowered.inputs)
+    placement = lowered.placement
 
     def fold(main: Function) -> Function:
-        return fold_replicas(main, varying, len(lowered.written), placement)
+        return _folded(main, lowered)
 
     def pass_as_bits(main: Function) -> Function:
         return bits.pass_as_bits(main, lowered.patched)

@@ -2,17 +2,21 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 from jax import Array, lax
 from jax.extend import core
 
-from popxl.core.op import ops_in
+from popxl import dtypes
+from popxl.core.op import Op, ops_in
 from popxl.errors import PopartError, PopartInternalError, PopxlError
 from popxl.lowering.equations import Constant, Environment, Evaluator, Operand, plain
 from popxl.lowering.fences import Fences
-from popxl.lowering.replicas.axes import array_shape, mapped
+from popxl.lowering.functionalise.guards import GUARDED
+from popxl.lowering.replicas.axes import LOOPED, array_shape, looped, mapped
+from popxl.lowering.saturation import saturating
 from popxl.lowering.target import Target
 from popxl.ssa.ir import (
     BRANCH,
@@ -31,8 +35,8 @@ from popxl.ssa.listing import step_name
 class Tracer:
     """Traces one program. Each called function, and each distinct use of an op, is traced once."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, target: Target, saturates: bool) -> None:
+        self._target, self._saturates = target, saturates
         self._jitted: dict[Function, Callable[..., Any]] = {}
         self._jaxprs: dict[object, core.ClosedJaxpr] = {}
 
@@ -100,6 +104,11 @@ class Tracer:
         # A repr tells 1 from 1.0, which equality does not, but two ops can have the same one.
         key = op, types, repr(step.attrs), *ops_in(step.attrs)
         if key not in self._jaxprs:
+            if self._saturates and any(temp.dtype is dtypes.float16 for temp in step.outputs):
+                if op is GUARDED:
+                    step = replace(step, attrs={**step.attrs, "op": saturating(step.attrs["op"])})
+                elif isinstance(op, Op) and isinstance(step.op, Op):
+                    op = saturating(op, declared_as=step.op)
             try:
                 self._jaxprs[key] = jax.make_jaxpr(functools.partial(_apply, op, step))(*arrays)
             except PopxlError as error:
@@ -126,4 +135,5 @@ def _apply(op: AnyOp, step: Step, *arrays: Array) -> Any:
     varying = varying_in(step.inputs)
     if isinstance(op, FoldOp):
         return op.compute(varying, *arrays, **step.attrs)
-    return mapped(functools.partial(op.compute, **step.attrs), varying, arrays)
+    over_the_fold = looped if step.op in LOOPED else mapped
+    return over_the_fold(functools.partial(op.compute, **step.attrs), varying, arrays)

@@ -24,7 +24,10 @@ from popxl.core.gradient import STOP, Built
 from popxl.core.ir import Node, Value
 from popxl.core.op import Op, Spec
 from popxl.errors import PopartError
+from popxl.lowering.equations import nested_equations
+from popxl.lowering.formulas import is_inexact
 from popxl.lowering.functionalise.guards import NEEDS_A_GUARD
+from popxl.lowering.replicas.axes import one_replica_at_a_time
 from popxl.ops._shared import jaxprs
 from popxl.ops.init import _init
 from popxl.tensor import Tensor, value_in
@@ -82,7 +85,7 @@ def _flattened(name: str, arguments: Sequence[Any]) -> tuple[list[Value], Callab
 
     def rebuilt(arrays: Sequence[Array]) -> Any:
         given = dict(zip(values, arrays, strict=True))
-        return tree.unflatten([given.get(i, leaf) for i, (_, leaf) in enumerate(leaves)])
+        return jax.tree.unflatten(tree, [given.get(i, leaf) for i, (_, leaf) in enumerate(leaves)])
 
     return list(values.values()), rebuilt
 
@@ -100,13 +103,18 @@ class _Traced:
 
     def __init__(self, name: str, closed: core.ClosedJaxpr, is_wide: bool) -> None:
         self.name, self.closed, self.is_wide = name, jaxprs.detached(closed), is_wide
-        self._primitives = {equation.primitive.name for equation in jaxprs.equations(closed.jaxpr)}
+        self._primitives = {
+            equation.primitive.name for equation in nested_equations(closed.jaxpr.eqns)
+        }
         self._gradients: dict[tuple[int, ...], Op] = {}
 
     def as_op(self) -> Op:
         built = Built(self._gradient)
-        rules = tuple(built if _is_inexact(aval) else STOP for aval in self.closed.in_avals)
+        rules = tuple(built if is_inexact(aval) else STOP for aval in self.closed.in_avals)
         op = Op(self.name, self, self._infer, grad=rules or STOP)
+        if not self._primitives.isdisjoint((*_FOREIGN, *_REFS)):
+            # Foreign code was written for one replica, and JAX cannot map every use of a ref.
+            one_replica_at_a_time(op)
         is_harmless = not self.closed.effects and self._primitives.isdisjoint({"while", *_FOREIGN})
         return op if is_harmless else NEEDS_A_GUARD.declare(True)(op)
 
@@ -120,12 +128,8 @@ class _Traced:
         return closed
 
     def __call__(self, *arrays: Array) -> Any:
-        run = core.jaxpr_as_fun(self.closed)
-        if not self._primitives.isdisjoint((*_FOREIGN, *_REFS)):
-            # Foreign code was written for one replica, and JAX cannot map every use of a ref.
-            run = jax.custom_batching.sequential_vmap(run)
         with jax.enable_x64(self.is_wide):
-            results = run(*arrays)
+            results = core.jaxpr_as_fun(self.closed)(*arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
     def __repr__(self) -> str:
@@ -161,12 +165,12 @@ class _Traced:
         self, add: Callable[..., Any], node: Node, operand: int, grads: Sequence[Value]
     ) -> Value:
         """One node gives the gradients of all operands, so that a backward rule runs once."""
-        moving = [i for i, aval in enumerate(self.closed.in_avals) if _is_inexact(aval)]
+        moving = [i for i, aval in enumerate(self.closed.in_avals) if is_inexact(aval)]
         # Zero gradients are left out, because an infinite derivative would make them NaN.
         given = tuple(
             k
             for k, grad in enumerate(grads)
-            if _is_inexact(self.closed.out_avals[k])
+            if is_inexact(self.closed.out_avals[k])
             and not (grad.producer and grad.producer.op is _init)
         )
         operands = [*(grads[k] for k in given), *node.inputs]
@@ -256,7 +260,3 @@ def _users_line(error: Exception) -> str:
     theirs = [frame for frame in frames if not frame.filename.startswith((*_LIBRARIES, "<frozen"))]
     lines = [frame for frame in theirs if frame.filename == theirs[0].filename]
     return f" at {lines[-1].filename}:{lines[-1].lineno}" if lines else ""
-
-
-def _is_inexact(aval: Any) -> bool:
-    return jnp.issubdtype(aval.dtype, jnp.inexact)

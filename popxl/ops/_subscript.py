@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from popxl import dtypes
-from popxl._base.host_data import is_torch_tensor
+from popxl._base.host_data import as_array, is_torch_tensor
 from popxl._build.emit import check_operands
 from popxl.ops.comparison import where
 from popxl.ops.gather import gather
@@ -22,6 +22,9 @@ def subscript(t: Tensor, key: Any) -> Tensor:
     if isinstance(key, slice) or _is_int(key):
         return _basic(t, (key,))
     if isinstance(key, list | range | np.ndarray) or is_torch_tensor(key):
+        key = as_array(key)
+        if key.dtype.kind == "i" and t.rank:
+            key = key + t.shape[0] * ((key < 0) & (key >= np.int64(-t.shape[0])))
         key = constant(key)
     if isinstance(key, Tensor) and key.dtype is dtypes.bool:
         return where(key, t, constant(0.0, t.dtype))

@@ -1,14 +1,17 @@
 """Activation functions. Half-precision tensors are computed in float32 and rounded once."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from popxl._build.emit import emit, emit_inplace
+from popxl._build.emit import check_operands, emit, emit_inplace
+from popxl._build.surprises import warn_of_flattening
 from popxl.core.gradient import by_hand, by_vjp, from_output
 from popxl.core.ir import Value
-from popxl.core.op import define_op
+from popxl.core.op import Op, define_op
+from popxl.lowering.saturation import Overflow, overflows
 from popxl.ops._shared.numbers import as_int
 from popxl.ops._shared.precision import widened
 from popxl.ops._shared.rules import (
@@ -143,53 +146,67 @@ def tanh(t: Tensor) -> Tensor:
     return emit(_tanh, t)
 
 
-def _check_softmax(t: Value, *, axis: int) -> None:
+def _check_softmax(t: Value, *, axis: int, flatten: bool) -> None:
     require_floats(t)
     resolve_axis(axis, t.rank, t)
 
 
-def _row_axes(x: Array, axis: int) -> tuple[int, ...]:
-    return tuple(range(x.ndim)[axis:])
+def _row_axes(x: Array, axis: int, flatten: bool) -> tuple[int, ...]:
+    return tuple(range(x.ndim)[axis:]) if flatten else (axis,)
 
 
-def _row_sums(x: Array, axis: int) -> Array:
-    return x.sum(_row_axes(x, axis), keepdims=True)
+def _row_sums(x: Array, **rows: Any) -> Array:
+    return x.sum(_row_axes(x, **rows), keepdims=True)
 
 
-def _less_row_maxima(x: Array, axis: int) -> Array:
-    return x - x.max(_row_axes(x, axis), keepdims=True, initial=-math.inf)
+def _less_row_maxima(x: Array, **rows: Any) -> Array:
+    return x - x.max(_row_axes(x, **rows), keepdims=True, initial=-math.inf)
 
 
-def _softmax_grad(grad: Array, out: Array, *, axis: int) -> Array:
+def _emit_softmax(op: Op, t: Tensor, axis: int, flatten: bool | None) -> Tensor:
+    check_operands(t=t)
+    axis = as_int("axis", axis)
+    if flatten is None and -t.rank <= axis < t.rank and math.prod(t.shape[axis:][1:]) > 1:
+        warn_of_flattening(op.name, t._value, f"axis {axis} and all later ones", "that axis")
+    return emit(op, t, axis=axis, flatten=flatten is None or bool(flatten))
+
+
+def _softmax_grad(grad: Array, out: Array, **rows: Any) -> Array:
     grad, out = widened(grad), widened(out)
-    return out * (grad - _row_sums(grad * out, axis))
+    return out * (grad - _row_sums(grad * out, **rows))
 
 
+@overflows(Overflow.IN_ROUNDING)
 @define_op(infer=same_as_input, check=_check_softmax, grad=from_output(_softmax_grad))
-def _softmax(t: Array, *, axis: int) -> Array:
-    powers = jnp.exp(_less_row_maxima(widened(t), axis))
-    return (powers / _row_sums(powers, axis)).astype(t.dtype)
+def _softmax(t: Array, **rows: Any) -> Array:
+    powers = jnp.exp(_less_row_maxima(widened(t), **rows))
+    return (powers / _row_sums(powers, **rows)).astype(t.dtype)
 
 
-def softmax(t: Tensor, axis: int) -> Tensor:
-    """Return `exp(t)`, scaled to sum to 1 over `axis` and all the later axes jointly.
+def softmax(t: Tensor, axis: int, *, flatten: bool | None = None) -> Tensor:
+    """Return `exp(t)`, scaled to sum to 1 over `axis`.
 
-    That is the usual softmax when `axis` is the last one. For another single axis, transpose.
+    Args:
+        t: The scores.
+        axis: The axis of the classes.
+        flatten: True takes `axis` and all later axes together, as PopXL does. False takes it alone,
+            as NumPy and PyTorch do. Left out, it is True, with a warning if that matters.
     """
-    return emit(_softmax, t, axis=as_int("axis", axis))
+    return _emit_softmax(_softmax, t, axis, flatten)
 
 
-def _log_softmax_grad(grad: Array, out: Array, *, axis: int) -> Array:
+def _log_softmax_grad(grad: Array, out: Array, **rows: Any) -> Array:
     grad = widened(grad)
-    return grad - jnp.exp(widened(out)) * _row_sums(grad, axis)
+    return grad - jnp.exp(widened(out)) * _row_sums(grad, **rows)
 
 
+@overflows(Overflow.IN_ROUNDING)
 @define_op(infer=same_as_input, check=_check_softmax, grad=from_output(_log_softmax_grad))
-def _log_softmax(t: Array, *, axis: int) -> Array:
-    shifted = _less_row_maxima(widened(t), axis)
-    return (shifted - jnp.log(_row_sums(jnp.exp(shifted), axis))).astype(t.dtype)
+def _log_softmax(t: Array, **rows: Any) -> Array:
+    shifted = _less_row_maxima(widened(t), **rows)
+    return (shifted - jnp.log(_row_sums(jnp.exp(shifted), **rows))).astype(t.dtype)
 
 
-def log_softmax(t: Tensor, axis: int) -> Tensor:
-    """Return `log(softmax(t, axis))` without underflow. The later axes count too, as there."""
-    return emit(_log_softmax, t, axis=as_int("axis", axis))
+def log_softmax(t: Tensor, axis: int, *, flatten: bool | None = None) -> Tensor:
+    """Return `log(softmax(t, axis, flatten=flatten))`, without underflow."""
+    return _emit_softmax(_log_softmax, t, axis, flatten)

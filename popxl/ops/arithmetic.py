@@ -16,6 +16,7 @@ from popxl.core.op import Op, define_op
 from popxl.lowering.replicas.linearity import linear_in
 from popxl.ops._shared.factors import (
     Factor,
+    carried_over,
     read_factors,
     require_scalars,
     split_factors,
@@ -128,6 +129,14 @@ def _div(lhs: Array, rhs: Array) -> Array:
 def div(lhs: Tensor, rhs: Tensor) -> Tensor:
     """Return `lhs / rhs`, with NumPy broadcasting. Integers truncate toward zero: -9 / 4 is -2."""
     return emit(_div, lhs, rhs)
+
+
+_AUGMENTED = {"sub": _sub, "mul": _mul, "div": _div}
+
+
+def _assign(name: str, lhs: Tensor, rhs: Tensor) -> None:
+    """Overwrite `lhs` with the result of one of the ops behind `-=`, `*=` and `/=`."""
+    emit_inplace(_AUGMENTED[name], lhs, rhs)
 
 
 @define_op(infer=elementwise, check=require_reals, grad=(_PASS_ON, STOP))
@@ -258,14 +267,14 @@ def _saving_factors(term: int) -> Chosen:
 def _scaled_add(X: Array, Y: Array, *factors: Array, a: Factor, b: Factor) -> Array:
     dtype = update_dtype(X, factors, a, b)
     scale_x, scale_y = read_factors(dtype, factors, a, b)
-    return (scale_x * X.astype(dtype) + scale_y * Y.astype(dtype)).astype(X.dtype)
+    return (carried_over(scale_x, X.astype(dtype)) + scale_y * Y.astype(dtype)).astype(X.dtype)
 
 
 def scaled_add(X: Tensor, Y: Tensor, a: float | Tensor = 1.0, b: float | Tensor = 1.0) -> Tensor:
     """Return `a*X + b*Y`, in the dtype of `X` and rounded once.
 
     `X` and `Y` have one shape, but may differ in dtype. `a` and `b` are numbers or one-element
-    tensors.
+    tensors. If `a` is 0, `X` is forgotten, even where it is NaN.
     """
     factors, attrs = split_factors(X, a=a, b=b)
     return emit(_scaled_add, X, Y, *factors, **attrs)

@@ -1,5 +1,6 @@
 """Scaled dot-product attention, as one op. The targets give large ones a fused kernel."""
 
+import functools
 import math
 from typing import Any
 
@@ -12,6 +13,8 @@ from popxl.core.gradient import STOP, Chosen, Computed, GradRule
 from popxl.core.ir import Node, Value
 from popxl.core.op import Spec, define_op
 from popxl.errors import PopartError
+from popxl.lowering.saturation import Overflow, overflows
+from popxl.ops._shared.masked_products import product, visible_scores, visible_sums
 from popxl.ops._shared.numbers import as_number
 from popxl.ops._shared.precision import widened
 from popxl.ops._shared.rules import broadcast_shapes, listed, require_floats, require_same_dtype
@@ -51,19 +54,23 @@ def _gradient(node: Node, operand: int) -> GradRule:
     return STOP if node.inputs[operand].dtype is dtypes.bool else Computed(needs=None)
 
 
-def _product(rows: Array, matrices: Array, contracted: int) -> Array:
-    """Multiply the rows of each head by the matrix of its group, in at least float32.
+def grouped(x: Array, query: Array, key: Array) -> Array:
+    """Make the heads of each group more rows of one matrix, so that its keys are read once.
 
-    A group's heads become more rows of one product, so its matrix is neither repeated nor reread.
+    `x` broadcasts against the query or the scores. If all rows of a matrix are alike it has one.
     """
-    *batch, heads, tokens, depth = rows.shape
-    groups, stack = matrices.shape[-3], tuple(range(rows.ndim - 2))
-    grouped = rows.reshape(*batch, groups, heads // groups * tokens, depth)
-    axes = ((rows.ndim - 1,), (rows.ndim + contracted,)), (stack, stack)
-    product = lax.dot_general(widened(grouped), widened(matrices), axes)
-    return product.reshape(*batch, heads, tokens, product.shape[-1])
+    *_, heads, queries, _ = query.shape
+    x, groups = lax.broadcast_to_rank(x, query.ndim), key.shape[-3]
+    *batch, own_heads, own_queries, last = x.shape
+    if heads == groups or own_heads == own_queries == 1:
+        return x
+    if own_heads == 1:
+        heads, groups = heads // groups, 1
+    x = jnp.broadcast_to(x, (*batch, heads, queries, last))
+    return x.reshape(*batch, groups, heads // groups * queries, last)
 
 
+@overflows(Overflow.IN_ROUNDING)
 @define_op(infer=_infer, grad=Chosen(_gradient))
 def _attention(
     query: Array,
@@ -74,17 +81,25 @@ def _attention(
     is_causal: bool,
     scale: float,
 ) -> Array:
-    scores = _product(query, key, contracted=-1) * scale
-    if mask is not None:
-        scores = jnp.where(mask, scores, -math.inf) if mask.dtype == bool else scores + mask
+    rows, keys = grouped(widened(query), query, key), widened(key)
+    masks = [] if mask is None else [mask if mask.dtype == bool else mask != -math.inf]
     if is_causal:
-        scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], 0, bool), scores, -math.inf)
+        masks.append(jnp.tri(query.shape[-2], key.shape[-2], 0, bool))
+    if masks:
+        visible = grouped(functools.reduce(jnp.logical_and, masks), query, key)
+        scores = visible_scores(rows, keys, visible) * scale
+        if mask is not None and mask.dtype != bool:
+            scores += grouped(mask.astype(scores.dtype), query, key)
+        scores = jnp.where(visible, scores, -math.inf)
+    else:
+        scores = product(rows, keys, -1, -1) * scale
     # The maximum is finite even if a query sees no key. Its powers, and so its result, are then 0.
     lowest = jnp.finfo(scores.dtype).min
     powers = jnp.exp(scores - lax.stop_gradient(scores).max(-1, keepdims=True, initial=lowest))
     total = powers.sum(-1, keepdims=True)
-    mixed = _product(powers, value, contracted=-2)
-    return (mixed / jnp.where(total == 0, 1, total)).astype(query.dtype)
+    mixed = visible_sums(powers, value, visible, -1) if masks else product(powers, value, -1, -2)
+    result = (mixed / jnp.where(total == 0, 1, total)).astype(query.dtype)
+    return result.reshape(*query.shape[:-1], value.shape[-1])
 
 
 def attention(
@@ -100,7 +115,7 @@ def attention(
 
     Half precision is computed in float32. A query that may attend to no key gives zeros. On a CPU,
     the keys after the last one that a bool mask allows cost next to nothing, as in a long cache.
-    Keep the values of masked keys finite: a NaN among them may or may not reach the result.
+    What a query may not attend to has no effect on its result or its gradients, even if it is NaN.
 
     Args:
         query: Of shape `(..., heads, queries, head_size)`.
@@ -108,7 +123,7 @@ def attention(
             `heads // groups` query heads shares one key head and one value head.
         value: Of shape `(..., groups, keys, value_size)`.
         mask: Broadcasts to `(..., heads, queries, keys)`. If it is bool, it is true where a query
-            may attend to a key. Otherwise it is added to the scores.
+            may attend to a key. Otherwise it is added to the scores, and hides where it is -inf.
         is_causal: Query `i` attends only to keys `0` to `i`, within what `mask` allows. Queries
             that continue a cache need a `mask` instead.
         scale: The default is `1 / sqrt(head_size)`.

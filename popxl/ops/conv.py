@@ -14,7 +14,8 @@ from popxl.core.ir import Value
 from popxl.core.op import Op, Shape, Spec, define_op
 from popxl.errors import PopartError
 from popxl.lowering.functionalise.faults import takes_log2_scale
-from popxl.lowering.replicas.linearity import linear_in
+from popxl.lowering.replicas.linearity import contracts, linear_in
+from popxl.lowering.saturation import Overflow, overflows
 from popxl.ops._shared.choices import require_one_of
 from popxl.ops._shared.float8 import NO_GRADIENT, check_float8_operands, pow2scaled
 from popxl.ops._shared.numbers import as_int, as_ints, as_items
@@ -63,6 +64,7 @@ def _for_float8(op: Op) -> Op:
 
     grad = (NO_GRADIENT, NO_GRADIENT, STOP)
     scaled = Op(f"{op.name}_pow2scaled", compute, infer, op.check, grad)
+    overflows(Overflow.NEVER_SATURATES)(scaled)
     return takes_log2_scale(operand=2)(on_any_ipu(2)(scaled))
 
 
@@ -113,6 +115,7 @@ def _check_conv(
     require_fit(t, windows)
 
 
+@contracts
 @linear_in((0,), (1,))
 @define_op(infer=_infer_conv, check=_check_conv, grad=(by_vjp(1), by_vjp(0)))
 def _conv(t: Array, weight: Array, *, windows: Sequence[Window], groups: int) -> Array:
@@ -258,6 +261,7 @@ def _check_conv_transpose(
         raise PopartError(f"nothing is left of {t}: it is cropped to {lengths}. Pad it less.")
 
 
+@contracts
 @linear_in((0,), (1,))
 @define_op(infer=_infer_conv_transpose, check=_check_conv_transpose, grad=(by_vjp(1), by_vjp(0)))
 def _conv_transpose(

@@ -17,7 +17,6 @@ from popxl.lowering.functionalise.storage import patches_with
 from popxl.lowering.replicas.linearity import linear_in
 from popxl.ops._shared.indices import Selection, signed
 from popxl.ops._shared.numbers import as_ints
-from popxl.ops._shared.precision import repeats_elements
 from popxl.ops._shared.rules import require_ints, require_same_dtype, resolve_axis, same_as_input
 from popxl.tensor import Tensor
 
@@ -63,11 +62,8 @@ def _check_update(t: Value, index: Value, t_update: Value, *, axes: Shape, sizes
         raise PopartError(f"{t_update} must have the shape of the window in {t}, {window}.")
 
 
-def _window(shape: Shape, index: Array, axes: Shape, sizes: Shape, once: bool = False) -> Selection:
-    """Select the window by coordinates. XLA's own dynamic slices would slide back, not wrap.
-
-    A window that is longer than its axis meets itself. With `once`, only its last lap counts.
-    """
+def _window(shape: Shape, index: Array, axes: Shape, sizes: Shape) -> Selection:
+    """Select the window by coordinates, or nothing if it overhangs. XLA would slide it back."""
     positions, starts = {}, index.ravel()
     if index.size != len(axes):  # Each row has starts of its own, so it is selected by number.
         column = (shape[0], *[1] * (len(shape) - 1))
@@ -78,10 +74,8 @@ def _window(shape: Shape, index: Array, axes: Shape, sizes: Shape, once: bool = 
         start = signed(start, length + size)
         along_axis = [size if other == axis else 1 for other in range(len(shape))]
         offsets = lax.broadcasted_iota(start.dtype, along_axis, axis)
-        counts = (start >= 0) & (start < length)
-        if once and size > length:
-            counts = counts & (offsets >= size - length)
-        positions[axis] = jnp.where(counts, (start + offsets) % max(length, 1), length)
+        is_inside = (start >= 0) & (start <= length - size)
+        positions[axis] = jnp.where(is_inside, start + offsets, length)
     return Selection(_window_shape(shape, axes, sizes), positions)
 
 
@@ -95,7 +89,6 @@ def _start_ranges(
 
 @takes_indices(_start_ranges)
 @linear_in((0,))
-@repeats_elements
 @define_op(infer=_window_type, check=_check_index, grad=(by_vjp(1), STOP))
 def _dynamic_slice(t: Array, index: Array, *, axes: Shape, sizes: Shape) -> Array:
     return _window(t.shape, index, axes, sizes).read(t)
@@ -106,8 +99,8 @@ def dynamic_slice(
 ) -> Tensor:
     """Return the window of `t` that covers `index[i] : index[i] + sizes[i]` along `axes[i]`.
 
-    The other axes are whole. A window that overhangs the end wraps around, and one that starts
-    outside `t` is zeros. `no_overlap` has no effect.
+    The other axes are whole. A run raises if the window is not wholly inside `t`. `no_overlap`
+    has no effect.
 
     Each row `t[r]` can have a window of its own, if axis 0 is not in `axes`. Then `index` has shape
     `(len(t), len(axes))`, or `(len(t),)` for one axis.
@@ -121,7 +114,7 @@ def dynamic_slice(
 @patches_with(operand=2)
 @define_op(infer=same_as_input, check=_check_update, grad=(by_vjp(1), STOP, by_vjp(1)))
 def _dynamic_update(t: Array, index: Array, t_update: Array, *, axes: Shape, sizes: Shape) -> Array:
-    return _window(t.shape, index, axes, sizes, once=True).write(t, t_update, unique_indices=True)
+    return _window(t.shape, index, axes, sizes).write(t, t_update, unique_indices=True)
 
 
 def dynamic_update(
@@ -134,9 +127,7 @@ def dynamic_update(
 ) -> Tensor:
     """Return a copy of `t` with `t_update` in the window that `dynamic_slice` would read.
 
-    `t_update` has the window's shape, or that shape without a leading 1. A window that overhangs
-    the end wraps around, with later elements written over earlier ones. One that starts outside `t`
-    writes nothing.
+    `t_update` has the window's shape, or that shape without a leading 1.
     """
     return emit(_dynamic_update, t, index, t_update, **_window_attrs(axes, sizes))
 

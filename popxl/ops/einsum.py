@@ -12,7 +12,7 @@ from popxl.core.gradient import Chosen, GradRule, by_vjp
 from popxl.core.ir import Node, Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
-from popxl.lowering.replicas.linearity import LINEAR
+from popxl.lowering.replicas.linearity import LINEAR, contracts
 from popxl.ops._shared.precision import widened
 from popxl.ops._shared.rules import broadcast_shapes, listed, require_numbers, require_same_dtype
 from popxl.tensor import Tensor
@@ -86,6 +86,7 @@ def _is_one_matmul(equation: str, ts: tuple[Array, ...]) -> bool:
     return len(ts) == 2 and summed[0] == summed[1]
 
 
+@contracts
 @LINEAR.declare(lambda operands, attrs: [(i,) for i in range(operands)])
 @define_op(infer=_infer, check=require_numbers, grad=Chosen(_saving_the_others))
 def _einsum(*ts: Array, equation: str) -> Array:

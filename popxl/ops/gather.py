@@ -67,12 +67,12 @@ def gather(
     indices: Tensor,
     axis: int = 0,
     available_memory_proportion: float | None = None,
-    zero_OOR: bool = False,
+    zero_OOR: bool | None = None,
 ) -> Tensor:
     """Return the slices of `t` at `indices` along `axis`, like `numpy.take`.
 
-    A negative or too large index gives zeros and receives no gradient. Unless `zero_OOR` is true,
-    `enableFloatingPointChecks` reports it.
+    A run raises for a negative or too large index. If `zero_OOR` is given, true or false, such an
+    index gives zeros instead, and receives no gradient.
     """
     return groupedgather(t, indices, axis, zero_OOR=zero_OOR)
 
@@ -82,7 +82,7 @@ def tied_gather(
     indices: Tensor,
     axis: int = 0,
     available_memory_proportion: float | None = None,
-    zero_OOR: bool = False,
+    zero_OOR: bool | None = None,
 ) -> Tensor:
     """The same as `gather`. On an IPU it lays out a table that a matmul also reads."""
     return groupedgather(t, indices, axis, zero_OOR=zero_OOR)
@@ -94,14 +94,14 @@ def groupedgather(
     axis: int = 0,
     group_size: int = 1,
     available_memory_proportion: float | None = None,
-    zero_OOR: bool = False,
+    zero_OOR: bool | None = None,
 ) -> Tensor:
     """Return `gather` for each of `group_size` groups, which have their own indices.
 
     With more than one group, axis 0 of both `t` and `indices` is the group, and `axis` counts it.
     """
     axis, groups = as_int("axis", axis), as_int("group_size", group_size)
-    asked: dict[str, Any] = {"zero_OOR": True} if zero_OOR else {}
+    asked: dict[str, Any] = {} if zero_OOR is None else {"zero_OOR": True}
     return emit(_gather, t, indices, axis=axis, groups=groups, **asked)
 
 
@@ -136,8 +136,8 @@ def _take_along_axis(t: Array, indices: Array, *, axis: int) -> Array:
 def take_along_axis(t: Tensor, indices: Tensor, axis: int = -1) -> Tensor:
     """Return one element of `t` for each of `indices`, like `numpy.take_along_axis`.
 
-    Both have the same number of axes, and broadcast along all but `axis`. As with `gather`, a
-    negative or too large index gives zero.
+    Both have the same number of axes, and broadcast along all but `axis`. A run raises for a
+    negative or too large index.
     """
     return emit(_take_along_axis, t, indices, axis=as_int("axis", axis))
 
@@ -171,7 +171,7 @@ def onehot(t: Tensor, num_classes: Tensor, values: Tensor, axis: int) -> Tensor:
     """Return the one-hot encoding of the indices `t`.
 
     Args:
-        t: The indices. A negative or too large one gives a row of off values.
+        t: The indices. A run raises for a negative or too large one.
         num_classes: A constant with one element, or a variable, whose first value is used.
         values: The two elements `[off, on]`. They give the result its dtype.
         axis: Where the result has its class axis. -1 makes it the last.

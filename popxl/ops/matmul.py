@@ -16,7 +16,8 @@ from popxl.core.ir import Node, Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
 from popxl.lowering.functionalise.faults import takes_log2_scale
-from popxl.lowering.replicas.linearity import SUMMED, linear_in
+from popxl.lowering.replicas.linearity import SUMMED, contracts, linear_in
+from popxl.lowering.saturation import Overflow, overflows
 from popxl.ops._shared.float8 import NO_GRADIENT, check_float8_operands, pow2scaled
 from popxl.ops._shared.rules import broadcast_shapes, listed, require_numbers, require_same_dtype
 from popxl.tensor import Tensor
@@ -84,6 +85,7 @@ def _summed(varying: Sequence[bool], lhs: Array, rhs: Array, **attrs: Any) -> Ar
     return _matmul.compute(lhs, rhs, **attrs)
 
 
+@contracts
 @linear_in((0,), (1,))
 @SUMMED.declare(_summed)
 @define_op(infer=_infer_matmul, check=_check_matmul, grad=(_saving(1), _saving(0)))
@@ -123,6 +125,7 @@ def matmul(
     return emit(_matmul, lhs, rhs, dtype=dtype if converts else None)
 
 
+@overflows(Overflow.NEVER_SATURATES)
 @takes_log2_scale(operand=2)
 @on_any_ipu(2)
 @define_op(

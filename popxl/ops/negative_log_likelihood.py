@@ -12,9 +12,10 @@ from popxl import dtypes
 from popxl._build.emit import check_operands, emit, emit_all
 from popxl.core.gradient import STOP, Refuse, by_hand
 from popxl.core.ir import Value
-from popxl.core.op import Spec, define_op
+from popxl.core.op import Op, Spec, define_op
 from popxl.errors import PopartError
 from popxl.lowering.functionalise.index_ranges import IndexRange, along, takes_indices
+from popxl.lowering.saturation import Overflow, overflows
 from popxl.ops._shared.choices import require_one_of
 from popxl.ops._shared.indices import bounded, one_hot_mask, signed
 from popxl.ops._shared.numbers import as_int
@@ -110,6 +111,7 @@ def _probs_grad(
     return jnp.where(is_label, slope[..., None], 0)
 
 
+@overflows(Overflow.IN_ROUNDING)
 @takes_indices(_label_range)
 @define_op(
     infer=_infer_nll_loss,
@@ -133,7 +135,7 @@ def nll_loss(
 ) -> Tensor:
     """Return `-log(p)`, where `p` is the probability of each label.
 
-    `p` counts as at least 1e-7 (6.104e-5 for float16), and as 0 for a label that is out of range.
+    `p` counts as at least 1e-7 (6.104e-5 for float16). A run raises for a label out of range.
 
     Args:
         probs: Probabilities, never logits, with the classes on the last axis.
@@ -166,6 +168,7 @@ def _logits_grad(
     return jnp.where((counted & _is_class(labels, logits))[..., None], errors * slope[..., None], 0)
 
 
+@overflows(Overflow.IN_ROUNDING)
 @takes_indices(_label_range)
 @define_op(
     infer=_infer_nll_loss,
@@ -187,8 +190,7 @@ def cross_entropy(
 ) -> Tensor:
     """Return `-log(softmax(logits))` at each label, computed in at least float32 with no floor.
 
-    The classes are on the **last** axis of `logits`. A label that is out of range has a loss of 0.
-    The other arguments are those of `nll_loss`.
+    The classes are on the **last** axis of `logits`. The other arguments are those of `nll_loss`.
     """
     return emit(_cross_entropy, logits, labels, **_loss_attrs(ignore_index, reduction))
 
@@ -215,15 +217,17 @@ def _check_loss_and_grad(
         raise PopartError(f"{loss_grad} must have one element, or the shape of the loss, {shape}.")
 
 
-_IS_A_GRADIENT = Refuse("it computes a gradient itself. Use `ops.nll_loss` with `autodiff`")
-
-
-@takes_indices(_label_range)
-@define_op(
+_IS_A_GRADIENT = Refuse("it computes a gradient itself. Use the plain loss with `autodiff`")
+_define_loss_and_grad = define_op(
     infer=_infer_loss_and_grad,
     check=_check_loss_and_grad,
     grad=(_IS_A_GRADIENT, STOP, _IS_A_GRADIENT),
 )
+
+
+@overflows(Overflow.IN_ROUNDING)
+@takes_indices(_label_range)
+@_define_loss_and_grad
 def _nll_loss_with_softmax_grad(
     probs: Array, labels: Array, loss_grad: Array, *, ignored: int | None, reduction: str
 ) -> tuple[Array, Array]:
@@ -234,6 +238,30 @@ def _nll_loss_with_softmax_grad(
     errors = widened(rows) - one_hot_mask(labels, probs.shape[-1]).astype(p.dtype)
     dx = jnp.where(counted[..., None], errors * _averaged(scale, counted, reduction)[..., None], 0)
     return loss.astype(probs.dtype), dx.reshape(probs.shape).astype(probs.dtype)
+
+
+@overflows(Overflow.IN_ROUNDING)
+@takes_indices(_label_range)
+@_define_loss_and_grad
+def _cross_entropy_with_grad(
+    logits: Array, labels: Array, loss_grad: Array, **attrs: Any
+) -> tuple[Array, Array]:
+    rows = logits.reshape(*labels.shape, logits.shape[-1])
+    scale = loss_grad.astype(widened(rows).dtype).reshape(
+        () if loss_grad.size == 1 else labels.shape
+    )
+    dx = _logits_grad(scale, rows, labels, **attrs).reshape(logits.shape)
+    return _cross_entropy.compute(rows, labels, **attrs), dx.astype(logits.dtype)
+
+
+def _emit_with_grad(
+    op: Op, scores: Tensor, labels: Tensor, loss_grad: float | Tensor, attrs: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    check_operands(**{op.operand_name(0): scores}, labels=labels)
+    if not isinstance(loss_grad, Tensor):
+        loss_grad = constant(loss_grad, dtypes.float32, "loss_grad")
+    loss, dx = emit_all(op, scores, labels, loss_grad, **attrs)
+    return loss, dx
 
 
 def nll_loss_with_softmax_grad(
@@ -250,8 +278,4 @@ def nll_loss_with_softmax_grad(
     of `probs`. The other arguments are those of `nll_loss`.
     """
     attrs = _loss_attrs(ignore_index, reduction)
-    check_operands(probs=probs, labels=labels)
-    if not isinstance(loss_grad, Tensor):
-        loss_grad = constant(loss_grad, dtypes.float32, "loss_grad")
-    loss, dx = emit_all(_nll_loss_with_softmax_grad, probs, labels, loss_grad, **attrs)
-    return loss, dx
+    return _emit_with_grad(_nll_loss_with_softmax_grad, probs, labels, loss_grad, attrs)

@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from popxl._build.emit import emit, emit_all
+from popxl._build.emit import check_operands, emit, emit_all
+from popxl._build.surprises import warn_of_flattening
 from popxl.core.gradient import STOP, by_hand, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.core.options import Option
 from popxl.errors import PopartError, PoplibsError
+from popxl.lowering.saturation import Overflow, overflows
 from popxl.ops._shared.numbers import as_int, as_number
 from popxl.ops._shared.precision import widened
 from popxl.ops._shared.rules import require_floats
@@ -45,7 +47,7 @@ def _check_group_norm(t: Value, weight: Value, bias: Value, *, groups: int, **at
         if parameter.nelms != channels:
             raise PopartError(
                 f"{parameter} must have shape ({channels},), to match axis 1 of {t}. To normalise "
-                "over the last axis, reshape the input to two axes first."
+                "over the last axis, use `ops.layer_norm` with `flatten=False`."
             )
 
 
@@ -110,6 +112,7 @@ def _group_norm_grad(
     return _standardised_grad(scaled, x, _Groups(x.shape, groups, strided), eps)
 
 
+@overflows(Overflow.IN_ROUNDING)
 @define_op(
     infer=_normalised_and_statistics,
     check=_check_group_norm,
@@ -124,7 +127,7 @@ def _group_norm(
     return y.astype(t.dtype), mean.ravel().astype(t.dtype), inverse_std.ravel().astype(t.dtype)
 
 
-_layer_norm = dataclasses.replace(_group_norm, name="layer_norm")
+_layer_norm = overflows(Overflow.IN_ROUNDING)(dataclasses.replace(_group_norm, name="layer_norm"))
 
 
 def group_norm(
@@ -143,12 +146,21 @@ def group_norm(
     )
 
 
-def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
-    """Return `group_norm` with one group.
+def layer_norm(
+    t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5, *, flatten: bool | None = None
+) -> Tensor:
+    """Return `(t - mean) / sqrt(var + eps) * weight + bias`, for each row of a matrix.
 
-    It normalises over **every axis but the first**, and `weight` and `bias` apply along axis 1. To
-    normalise over the last axis alone, reshape `t` to two axes.
+    For more than two axes, `flatten=False` normalises over the last, as PyTorch does. True is
+    PopXL's meaning, `group_norm` with one group: it normalises over **every axis but the first**,
+    and `weight` and `bias` apply along axis 1. Left out, it is True, with a warning.
     """
+    check_operands(t=t)
+    if flatten is None and t.rank > 2 and math.prod(t.shape[1:]) > 1:
+        warn_of_flattening("layer_norm", t._value, "all axes but the first", "the last axis")
+    elif flatten is not None and not flatten and t.rank not in (0, 2):
+        rows = t.reshape((math.prod(t.shape[:-1]), t.shape[-1]))
+        return layer_norm(rows, weight, bias, eps).reshape(t.shape)
     return emit(_layer_norm, t, weight, bias, groups=1, eps=as_number("eps", eps), strided=False)
 
 
@@ -158,6 +170,7 @@ def _infer_rms_norm(t: Value, weight: Value, *, eps: float) -> Spec:
     return Spec(t.shape, t.dtype)
 
 
+@overflows(Overflow.IN_ROUNDING)
 @define_op(infer=_infer_rms_norm, check=require_floats, grad=(by_vjp(0, 1), by_vjp(0)))
 def _rms_norm(t: Array, weight: Array, *, eps: float) -> Array:
     x = widened(t)
@@ -182,6 +195,7 @@ def _infer_batch_norm(t: Value, *parameters: Value, epsilon: float) -> Spec:
     return Spec(t.shape, t.dtype)
 
 
+@overflows(Overflow.IN_ROUNDING)
 @define_op(infer=_infer_batch_norm, check=require_floats, grad=by_vjp(0, 1, 3, 4))
 def _batch_norm_inference(
     t: Array, scale: Array, bias: Array, mean: Array, var: Array, *, epsilon: float
@@ -245,6 +259,7 @@ _scaled_by_batch.defvjp(
 )
 
 
+@overflows(Overflow.IN_ROUNDING)
 @define_op(
     infer=_infer_batch_norm_training,
     check=require_floats,

@@ -20,6 +20,7 @@ from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
 from popxl.lowering.replicas.linearity import linear_in
+from popxl.lowering.saturation import Overflow, overflows
 from popxl.ops._shared.choices import require_one_of
 from popxl.ops._shared.numbers import as_ints
 from popxl.ops._shared.precision import extreme, widened
@@ -190,6 +191,12 @@ def _pool_attrs(
             f"`kernel_size` is {sizes}, but needs an entry for each axis of {t._value} after the "
             "batch and the channels."
         )
+    padding = () if padding is None else as_ints("padding", padding)
+    if 0 < len(padding) < 2 * len(sizes):
+        raise PopartError(
+            f"`padding` is {padding}, but needs {2 * len(sizes)} entries for {t._value}: all the "
+            "starts, then all the ends."
+        )
     reshaping = _Reshaping(
         filled("in_dilations", in_dilations, len(sizes), 1),
         filled("out_pads", out_pads, 2 * len(sizes), 0),
@@ -230,6 +237,7 @@ def _average_pool_grad(
     return _window_mean_grad(grad, t.shape[2:], windows)
 
 
+@overflows(Overflow.IN_ROUNDING)
 @linear_in((0,))
 @define_op(
     infer=_pooled, check=_check_average_pool, grad=by_hand(_average_pool_grad, 0, results=(0,))

@@ -1,13 +1,13 @@
 """Random ops. A result depends only on the seed's value, and nothing advances the seed."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from jax.scipy.special import ndtri
 
 from popxl import dtypes
 from popxl._build.emit import check_operands, emit
@@ -19,7 +19,7 @@ from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
 from popxl.ops._shared.numbers import as_int, as_number, scalar
 from popxl.ops._shared.precision import widened
-from popxl.ops._shared.random_bits import is_seed, random_bits
+from popxl.ops._shared.random_bits import is_seed, random_bits, random_bits_at
 from popxl.ops._shared.ranking import highest
 from popxl.ops._shared.reduced_axes import reduced_shape, require_candidates
 from popxl.ops._shared.rules import broadcast_shapes, require_floats, resolve_axis
@@ -54,6 +54,27 @@ def _fractions(seed: Array, spec: Spec) -> Array:
     return (steps.astype(f"i{dtype.itemsize}").astype(dtype) + 0.5) * 2.0**-digits
 
 
+def _small_fractions(bits: Array, dtype: np.dtype) -> Array:
+    """Return `bits / 2**64` inside (0, 1). All the bits count, so a tail near 0 is not cut off."""
+    high, low = (bits >> 40).astype(np.int32), ((bits >> 9) & 0x7FFFFFFF).astype(np.int32)
+    fractions = (high.astype(dtype) + (low.astype(dtype) + 0.5) * 2.0**-31) * 2.0**-24
+    return jnp.minimum(fractions, 1 - jnp.finfo(dtype).epsneg)
+
+
+def _below(count: int, seed: Array, shape: Shape) -> Array:
+    """Return uint64 values spread evenly over `range(count)`."""
+    bits = random_bits(seed, shape)
+    if count == 2**64:
+        return bits
+    # The last, partial run of `count` values would favour small results, so it is drawn again.
+    strays, draws = 2**64 % count, 1
+    while (strays / 2**64) ** draws > 2**-32:
+        places = jnp.arange(bits.size, dtype=np.uint64).reshape(shape) + draws * bits.size
+        bits = jnp.where(bits < np.uint64(2**64 - strays), bits, random_bits_at(seed, places))
+        draws += 1
+    return bits % np.uint64(count)
+
+
 def _check_uniform(seed_tensor: Value, *, spec: Spec, low: float, high: float) -> None:
     if not spec.dtype.is_int:
         return _check_floats(seed_tensor, spec=spec)
@@ -73,8 +94,7 @@ def _random_uniform(seed_tensor: Array, *, spec: Spec, low: float, high: float) 
         # A draw that is close to `high` would round to it.
         last = np.nextafter(scalar(high, dtype), scalar(low, dtype))
         return jnp.minimum(drawn, last) if low <= high else jnp.maximum(drawn, last)
-    bits, count = random_bits(seed_tensor, spec.shape), int(high) - int(low) + 1
-    offsets = bits % np.uint64(count) if count < 2**64 else bits
+    offsets = _below(int(high) - int(low) + 1, seed_tensor, spec.shape)
     return offsets.astype(dtype) + scalar(low, dtype)
 
 
@@ -98,7 +118,10 @@ def random_uniform(
 
 @define_op(infer=_requested, check=_check_floats, grad=STOP)
 def _random_normal(seed_tensor: Array, *, spec: Spec, mean: float, std: float) -> Array:
-    standard = math.sqrt(2) * lax.erf_inv(2 * _fractions(seed_tensor, spec) - 1)
+    bits = random_bits(seed_tensor, spec.shape)
+    is_upper, dtype = bits >> 63 == 1, jnp.promote_types(spec.dtype._native, jnp.float32)
+    lower = ndtri(_small_fractions(jnp.where(is_upper, ~bits, bits), dtype))
+    standard = jnp.where(is_upper, -lower, lower)
     return (float(mean) + float(std) * standard).astype(spec.dtype._native)
 
 
@@ -126,9 +149,9 @@ def _drawn_classes(seed_tensor: Value, logits: Value, *, axis: int) -> Spec:
 def _random_categorical(seed_tensor: Array, logits: Array, *, axis: int) -> Array:
     # This is the Gumbel-max trick. The maximum goes first, since it could absorb the noise.
     x = jnp.moveaxis(widened(logits), axis, -1)
-    fractions = _fractions(seed_tensor, Spec(x.shape, dtypes.dtype.as_dtype(x.dtype)))
+    exponentials = -jnp.log1p(-_small_fractions(~random_bits(seed_tensor, x.shape), x.dtype))
     highest_logit = x.max(-1, keepdims=True)
-    scores = jnp.where(x == highest_logit, 0, x - highest_logit) - jnp.log(-jnp.log(fractions))
+    scores = jnp.where(x == highest_logit, 0, x - highest_logit) - jnp.log(exponentials)
     return highest(scores.reshape(-1, x.shape[-1]), 1).reshape(x.shape[:-1])
 
 

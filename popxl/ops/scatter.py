@@ -62,7 +62,7 @@ def scatter(
     """Return a copy of `t` with elements of `values` written into it, like `torch.scatter`.
 
     For `axis=0` and two axes, `result[indices[i, j], j] = values[i, j]`. All three operands have
-    the same rank, and `indices` may be smaller than the others. Negative and too large indices are
-    dropped. Of several writes to one element the last wins, but each of them gets its gradient.
+    the same rank, and `indices` may be smaller than the others. A run raises for an index out of
+    range. Of several writes to one element the last wins, but each of them gets its gradient.
     """
     return emit(_scatter, t, indices, values, axis=as_int("axis", axis))

@@ -177,7 +177,7 @@ def scatter_reduce(
 
     Args:
         data: The elements to place.
-        indices: The new coordinate along `axis` of each. Negative and too large ones are dropped.
+        indices: The new coordinate along `axis` of each. A run raises for one out of range.
         reduction: `"sum"`, `"min"`, `"max"`, or `"none"` to keep the last. In a tie for `"min"` or
             `"max"`, each of the elements gets the whole gradient.
         initial_values: What the result starts as. They take part in the reduction. Without them,

@@ -14,7 +14,7 @@ from popxl.core.gradient import STOP, by_hand, by_vjp, from_output
 from popxl.core.ir import Value
 from popxl.core.op import define_op
 from popxl.errors import PopartError
-from popxl.lowering.replicas.linearity import linear_in
+from popxl.lowering.replicas.linearity import NEGATES, linear_in
 from popxl.ops._shared.numbers import as_inexact, as_number, scalar
 from popxl.ops._shared.rules import require_inexact, require_numbers, require_reals, same_as_input
 from popxl.ops.arithmetic import div
@@ -43,6 +43,7 @@ __all__ = [
 _ZEROS = by_hand(lambda grad, t: jnp.zeros_like(grad))
 
 
+@NEGATES.declare(lambda attrs: True)
 @linear_in((0,))
 @define_op(infer=same_as_input, check=require_numbers, grad=by_hand(lambda grad, t: -grad))
 def _negate(t: Array) -> Array:

@@ -79,7 +79,7 @@ class EntryPoint:
         if self.fault_record is None or not results:
             return None
         records, lowered = results[self.fault_record].tolist(), self.lowered
-        return first_fault(records, lowered.landmarks, consequence, lowered.is_checked)
+        return first_fault(records, lowered.landmarks, consequence, lowered.floats.is_checked)
 
     def rows_stored(self, arrays: list[np.ndarray]) -> list[int | np.ndarray]:
         """Return, for each output of the run that gave `arrays`, how many rows it filled."""

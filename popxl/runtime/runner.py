@@ -74,7 +74,7 @@ class Runner:
                 self._last = point
             if self._suspect and self.condition is SOUND:
                 self._suspect = frozenset()
-            self._backup = copies_of(state.written) if point.lowered.is_checked else None
+            self._backup = copies_of(state.written) if point.lowered.floats.is_checked else None
             self.condition = UNKNOWN
             self._note_run()
             state.written, self._unread = point.call(state.written, state.read, inputs)

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from popxl._base.refusals import StandIn
 from popxl.core.display import dot
 from popxl.core.ipu_tags import ipus_needed
 from popxl.core.op import Shape
+from popxl.core.options import FloatMode
 from popxl.ir import Ir
 from popxl.lowering.entry import leading_axes, tracing_settings
 from popxl.lowering.pipeline import lower_roots
@@ -51,8 +52,8 @@ class Session:
 
     Args:
         ir: The program.
-        device_desc: `"cpu"` or `"ipu_model"` for the CPU, `"gpu"`, `"ipu_hw"` for the GPUs if
-            there are any and else the CPU, or a `popart.DeviceInfo`.
+        device_desc: `"cpu"` or `"ipu_model"` for the CPU, `"gpu"`, `"auto"` or `"ipu_hw"` for the
+            GPUs if there are any and else the CPU, or a `popart.DeviceInfo`.
         weights_to_host_on_exit: Whether leaving the `with` block downloads the variables.
         placement: How replicas are laid over devices: `"auto"`, `"spread"` (a device each),
             `"folded"` (all on one), `"mixed"` (the fewest devices above one), or a number of
@@ -60,6 +61,10 @@ class Session:
             variable `POPXL_PLACEMENT`, or `"auto"`.
         allow_tf32: Whether a GPU may round the operands of float32 matmuls and convolutions to 10
             bits of mantissa, which is several times as fast. It has no effect on a CPU.
+        float16_overflow: What a float16 result that is too large becomes: ±65504 with
+            `"saturate"`, or an infinity with `"inf"`. By default only `"ipu_hw"` saturates.
+        check_nans: Whether a run raises at the first op that makes a NaN or an infinity, or reads
+            a NaN from a variable or an input. The run is then undone.
     """
 
     # Programs subclass this and add attributes of any name, so ours have two underscores. Those
@@ -73,6 +78,8 @@ class Session:
         placement: str | int | None = None,
         *,
         allow_tf32: bool = False,
+        float16_overflow: Literal["saturate", "inf"] | None = None,
+        check_nans: bool = False,
     ) -> None:
         if not isinstance(ir, Ir):
             raise TypeError(f"A Session takes a `popxl.Ir`, not {type(ir).__name__}.")
@@ -83,9 +90,11 @@ class Session:
         self._was_attached_stack: list[bool] = []
         self.__lock = threading.RLock()
 
+        is_an_ipu = device_desc._kind == "ipu_hw"
+        floats = FloatMode.of(program.options, is_an_ipu, float16_overflow, check_nans)
         layout, mesh = select_devices(program, device_desc, placement)
         _log.info(f"Placement: {layout} ({mesh.devices.flat[0].device_kind})")
-        lowered = lower_roots(program, layout)
+        lowered = lower_roots(program, layout, floats)
         dot.checkpoint(program, "Final")
         points = self.__entry_points = EntryPoints(program, lowered, mesh, allow_tf32)
         program.has_session = True

@@ -11,6 +11,7 @@ from numpy import ndarray
 from popxl import dtypes
 from popxl._base.host_data import as_array
 from popxl._base.log import Logger
+from popxl._build.conversion import require_held
 from popxl.core.ir import Program, Value
 from popxl.core.op import Shape
 from popxl.errors import PopartError, PopartRuntimeError
@@ -42,6 +43,7 @@ class HostStreams:
         self._root = entry.lowered.root
         self.others: Sequence[HostStreams] = ()
         self.transfers, self.replicas = entry.lowered.transfers, program.local_replicas
+        self._instances, self._has_warned_of_rows = entry.lowered.placement.instances, False
         self.leading = leading_axes(self.transfers, self.replicas)
 
         def port(stream: Value) -> Port:
@@ -162,11 +164,13 @@ class HostStreams:
             kind = ValueError if isinstance(error, ValueError) else TypeError
             raise kind(f"The input for '{port.stream.tensor_id}' is no array: {error}") from None
         self._check_shape(array, port)
+        self._check_rows(array, port)
         array, wanted = self._trimmed(array, port), port.host_dtype
-        if downcast and downcast_np_dtypes.get(array.dtype, object) == wanted:
-            array = array.astype(wanted)
-        elif array.dtype == np.int64 and wanted == np.int32:
-            _warn_of_truncation()
+        is_narrowed = downcast_np_dtypes.get(array.dtype, object) == wanted
+        if is_narrowed and (downcast or wanted == np.int32):
+            require_held(array, wanted, f"The input for '{port.stream.tensor_id}'")
+            if not downcast:
+                _warn_of_truncation()
             array = array.astype(wanted)
         elif array.dtype not in (wanted, *_raw_dtypes(port)):
             raise PopartRuntimeError(
@@ -192,6 +196,20 @@ class HostStreams:
             f"The array for stream '{port.stream.tensor_id}' has shape {array.shape}, but "
             f"{problem}. Pass an array of shape {port.shape}."
         )
+
+    def _check_rows(self, array: np.ndarray, port: Port) -> None:
+        if self.transfers == 1 or len(array) == self.transfers:
+            return
+        problem = (
+            f"The input for '{port.stream.tensor_id}' has {len(array)} rows, but a run takes only "
+            f"num_host_transfers, {self.transfers}."
+        )
+        # Training scripts give each instance the rows of all.
+        if self._instances == 1 or len(array) % self.transfers:
+            raise ValueError(f"{problem} Pass an array of shape {port.shape}.")
+        if not self._has_warned_of_rows:
+            self._has_warned_of_rows = True
+            _log.warn(f"{problem} The others are ignored. This is reported only once.")
 
     def _trimmed(self, array: np.ndarray, port: Port) -> np.ndarray:
         return (array[: self.transfers] if self.transfers > 1 else array).reshape(port.shape)

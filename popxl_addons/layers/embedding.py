@@ -17,7 +17,8 @@ class Embedding(Module):
 
     Each group of `replica_grouping` holds one shard of the vocabulary. With several, the caller
     subtracts the shard's entry of `offsets` from the ids, and sums the results over the shards:
-    an id that belongs to another shard gives zeros.
+    an id that belongs to another shard gives zeros. Without a grouping, a run raises for an id
+    outside the table.
     """
 
     def __init__(
@@ -55,4 +56,5 @@ class Embedding(Module):
         self.weight = add_variable(
             self, "weight", truncated_normal, shape, self.dtype, self.replica_grouping
         )
-        return ops.gather(self.weight, indices, self.axis, zero_OOR=self.n_shards > 1)
+        is_sharded = self.replica_grouping is not None
+        return ops.gather(self.weight, indices, self.axis, zero_OOR=is_sharded or None)

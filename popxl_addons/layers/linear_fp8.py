@@ -7,7 +7,6 @@ import popxl
 from popxl import ReplicaGrouping, Tensor, ops
 from popxl.ops._shared.choices import require_one_of
 from popxl_addons.layers.linear import Linear
-from popxl_addons.ops._float32 import converted
 from popxl_addons.ops.fp8_amax_scale import fp8_amax_scale
 from popxl_addons.ops.fp8_mse_scale import fp8_mse_scale
 from popxl_addons.ops.fp8_utils import _LARGEST_SCALE
@@ -55,8 +54,7 @@ class LinearFP8(Linear):
 
     def _product(self, x: Tensor) -> Tensor:
         weight = self._rounded_and_saved("w", self._add_weight(x))
-        product = ops.matmul(self._rounded_and_saved("x", x), weight, output_type=popxl.float16)
-        return converted(product, x.dtype)
+        return ops.matmul(self._rounded_and_saved("x", x), weight, output_type=x.dtype)
 
     def _rounded_and_saved(self, key: str, t: Tensor) -> Tensor:
         scale = self.aux[f"{key}_log2scale"] = self.fp8_scale(t, self.forward_fp8_type)

@@ -11,6 +11,7 @@ from popxl import ReplicaGrouping, Tensor, TensorByRef, ops
 from popxl.ops import var_updates
 from popxl_addons.module import Module
 from popxl_addons.ops._float32 import converted, float32_scalar
+from popxl_addons.variable_factory import VariableFactory
 
 __all__ = ["AdamOptimizerStep"]
 
@@ -36,7 +37,7 @@ class AdamOptimizerStep(Module):
         beta2: float | Tensor = 0.999,
         eps: float | Tensor = 1e-5,
         weight_decay: float | Tensor = 0.01,
-        first_order_dtype: popxl.dtype = popxl.float16,
+        first_order_dtype: popxl.dtype = popxl.float32,
         bias_correction: bool = True,
         loss_scaling: float | Tensor = 1,
         global_norm: Tensor | None = None,
@@ -56,7 +57,8 @@ class AdamOptimizerStep(Module):
             beta2: The decay of the second moment, `v`.
             eps: Added outside the root.
             weight_decay: Decoupled from the gradient, as in `torch.optim.AdamW`.
-            first_order_dtype: What `m` is stored as. `v` is float32.
+            first_order_dtype: What `m` is stored as. `v` is float32. In float16 a small `m` stops
+                decaying, and moves its weight for ever. A float32 one also loads from float16.
             bias_correction: Whether to correct the moments for having started as zeros.
             loss_scaling: What the gradient is divided by.
             global_norm: The norm of all the **unscaled** gradients, to clip by.
@@ -66,8 +68,12 @@ class AdamOptimizerStep(Module):
             raise AssertionError("Clipping by `global_norm` needs `global_norm_max` too.")
         if grad.shape != var.shape:
             raise ValueError(f"The gradient {grad._value} must have the shape of {var._value}.")
-        first_order = self._add_moment("first_order", var, first_order_dtype, replica_grouping)
-        second_order = self._add_moment("second_order", var, popxl.float32, replica_grouping)
+        first = _moment("first_order", var, first_order_dtype, replica_grouping)
+        if first.dtype is popxl.float32:
+            first._widens = popxl.float16  # That is the default of Graphcore's optimizer.
+        first_order = self.add_variable_factory(first)
+        second = _moment("second_order", var, popxl.float32, replica_grouping)
+        second_order = self.add_variable_factory(second)
         step = None
         if bias_correction:
             zero = partial(np.zeros, (), np.float32)
@@ -87,14 +93,13 @@ class AdamOptimizerStep(Module):
             update = var_updates.adam_updater(m, v, weight, step, weight_decay, beta1, beta2, eps)
             ops.scaled_add_(var, update, b=-float32_scalar("lr", lr))
 
-    def _add_moment(
-        self, name: str, var: Tensor, dtype: popxl.dtype, grouping: ReplicaGrouping | None
-    ) -> Tensor:
-        shards = math.prod(var.meta_shape) // var.nelms if var.meta_shape else 1
-        zeros = partial(np.zeros, var.meta_shape if shards > 1 else var.shape, dtype.as_numpy())
-        return self.add_replica_sharded_variable_input(
-            name, zeros, dtype, by_ref=True, replica_grouping=grouping, shard_over=shards
-        )
+
+def _moment(
+    name: str, var: Tensor, dtype: popxl.dtype, grouping: ReplicaGrouping | None
+) -> VariableFactory:
+    shards = math.prod(var.meta_shape) // var.nelms if var.meta_shape else 1
+    zeros = partial(np.zeros, var.meta_shape if shards > 1 else var.shape, dtype.as_numpy())
+    return VariableFactory(zeros, dtype, name, True, grouping, shards)
 
 
 def _update_first_order(stored: Tensor, grad: Tensor, beta1: float | Tensor) -> Tensor:

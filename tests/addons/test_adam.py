@@ -40,7 +40,9 @@ def test_first_step_is_exact_although_the_moment_is_stored_as_float16(weight_dec
     grad = (normal(*SHAPE, seed=1) * 0.01).astype(np.float16)
 
     def build(var, g):
-        state = add_steps(var, [g], lr=LR, weight_decay=weight_decay)
+        state = add_steps(
+            var, [g], lr=LR, weight_decay=weight_decay, first_order_dtype=popxl.float16
+        )
         return var, g, state.first_order, state.second_order, state.step
 
     var, unchanged, m, v, step = run(build, WEIGHT, grad)
@@ -90,7 +92,7 @@ def test_float16_weights_are_rounded_once_and_bias_correction_can_be_left_out():
 @pytest.mark.parametrize("stochastic", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_steps_too_small_for_float16_survive_only_stochastic_rounding(stochastic):
     def build(var, g):
-        popxl.gir()._pb_ir.getSessionOptions().enableStochasticRounding = stochastic
+        popxl.gir().options.enableStochasticRounding = stochastic
         add_steps(var, [g], lr=1e-4, weight_decay=0)
         return var
 

@@ -41,7 +41,7 @@ def test_each_graph_with_ops_gets_a_file(tmp_path):
     ir.dot_checkpoint("Start")
     assert {"Start_.dot", "Start_1.dot", "Start_2.dot"} < set(files(tmp_path))
     assert len(files(tmp_path)) == 4
-    assert ir._pb_ir.getSessionOptions().dotChecks == {"ALL"}
+    assert ir.options.dotChecks == {"ALL"}
 
 
 def test_the_folder_is_created_and_kept_for_later_checkpoints_and_the_session(tmp_path):
@@ -72,7 +72,7 @@ def test_only_active_checkpoints_are_written(monkeypatch, tmp_path, variable, op
     if variable is not None:
         monkeypatch.setenv("POPART_DOT_CHECKS", variable)
     ir = small_ir()
-    ir._pb_ir.getSessionOptions().dotChecks = option
+    ir.options.dotChecks = option
     ir.dot_checkpoint("Foo")
     ir.dot_checkpoint("bar")
     assert files(tmp_path) == [f"{check}_{k}.dot" for check in written for k in ("", "1")]

@@ -59,7 +59,7 @@ def test_a_gradient_graph_lists_the_forward_ops_attributes():
     spec = popxl.TensorSpec((2, 3), popxl.float32)
     graph = popxl.Ir().create_graph(lambda x: ops.softmax(x, axis=1), spec)
     listing = popxl.transforms.autodiff(graph).graph.listing()
-    assert re.search(r"softmax_grad\([^=]*, axis=1\)", listing)
+    assert re.search(r"softmax_grad\([^=]*, axis=1, flatten=True\)", listing)
 
 
 def test_attributes_that_repeat_a_type_are_left_out():

@@ -20,13 +20,13 @@ INF = np.inf
 
 def checked(replicas=1):
     ir = popxl.Ir(replicas)
-    ir._pb_ir.getSessionOptions().enableFloatingPointChecks = True
+    ir.options.enableFloatingPointChecks = True
     return ir
 
 
 def run_checked(build, *arrays, **settings):
     def with_checks(*tensors):
-        popxl.gir()._pb_ir.getSessionOptions().enableFloatingPointChecks = True
+        popxl.gir().options.enableFloatingPointChecks = True
         return build(*tensors)
 
     return run(with_checks, *arrays, **settings)
@@ -112,7 +112,7 @@ def test_a_mask_hides_no_overflow_beside_it_and_may_not_cover_a_whole_row():
 
 
 @pytest.mark.long
-def test_an_infinity_that_an_op_spells_out_is_no_fault_and_nor_is_a_nan_from_the_host():
+def test_an_infinity_that_an_op_spells_out_is_no_fault_and_nor_is_one_from_the_host():
     @popxl.custom_op
     def scaled_and_masked(x):
         return jnp.where(x > 0, 2 * x, -jnp.inf)
@@ -120,10 +120,10 @@ def test_an_infinity_that_an_op_spells_out_is_no_fault_and_nor_is_a_nan_from_the
     def build(x):
         return ops.pad(x, [(1, 0)], value=-INF), scaled_and_masked(x), x * x
 
-    padded, masked, squares = run_checked(build, np.float32([-1, 2, np.nan]))
-    assert_array_equal(padded, [-INF, -1, 2, np.nan])
+    padded, masked, squares = run_checked(build, np.float32([-1, 2, -INF]))
+    assert_array_equal(padded, [-INF, -1, 2, -INF])
     assert_array_equal(masked, [-INF, 4, -INF])
-    assert_array_equal(squares, [1, 4, np.nan])
+    assert_array_equal(squares, [1, 4, INF])
 
 
 @pytest.mark.long
@@ -309,7 +309,7 @@ def test_an_index_that_was_asked_for_is_no_fault(dtype):
 def test_the_option_is_part_of_the_cache_key_and_adds_nothing_when_off(tmp_path):
     def session(is_on):
         ir = popxl.Ir()
-        options = ir._pb_ir.getSessionOptions()
+        options = ir.options
         options.enableEngineCaching, options.cachePath = True, str(tmp_path)
         options.enableFloatingPointChecks = is_on
         with ir.main_graph:
@@ -324,3 +324,22 @@ def test_the_option_is_part_of_the_cache_key_and_adds_nothing_when_off(tmp_path)
         with session(True) as on, pytest.raises(ApplicationRuntimeError, match="iteration 0"):
             assert on.report().cache_hit == is_hit
             on.run()
+
+
+def test_a_nan_in_a_variable_or_an_input_is_named_at_the_first_op_that_reads_it():
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        stream, x = load(np.zeros(2, np.float32), "pixels")
+        weights = [popxl.variable([1.0, 2.0], name=name) for name in ("first", "second")]
+        layer = graph_of(lambda x, w: ops.maximum(x, w.reshape_((1, 2))).flatten(), x, x)
+        line = here(-1)
+        for w in weights:
+            (x,) = ops.call(layer, x, w)
+        store(x)
+    damaged = np.float32([0, np.nan])
+    with popxl.Session(ir, check_nans=True) as session:
+        with pytest.raises(ApplicationRuntimeError, match=f"^`maximum` at {line}.*stream 'pixels'"):
+            session.run({stream: damaged})
+        session.write_variable_data(weights[1], damaged)
+        with pytest.raises(ApplicationRuntimeError, match="NaN, which came from the variable 'sec"):
+            session.run({stream: np.float32([INF, 1])})

@@ -97,7 +97,7 @@ def test_a_gradient_has_the_scope_of_its_op_and_a_branch_not_taken_no_time(tmp_p
             return x @ x
 
     ir = popxl.Ir()
-    options = ir._pb_ir.getSessionOptions()
+    options = ir.options
     options.enableEngineCaching, options.cachePath = True, str(tmp_path / "cache")
     with ir.entry_point("train"):
         (flags, flag), (stream, x) = load(np.array(True)), load(np.ones((64, 64), np.float32))

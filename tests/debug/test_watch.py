@@ -132,7 +132,7 @@ def test_what_cannot_be_watched_is_explained():
 
 def test_a_fault_only_warns(capfd):
     ir = popxl.Ir()
-    ir._pb_ir.getSessionOptions().enableFloatingPointChecks = True
+    ir.options.enableFloatingPointChecks = True
     with ir.main_graph:
         stream, x = load(np.float32([0, 0]))
         y = ops.sqrt(x)

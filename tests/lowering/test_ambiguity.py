@@ -248,7 +248,7 @@ def test_the_error_names_both_ops_and_both_lines():
 
 def test_with_the_check_off_ops_run_in_the_order_they_were_made():
     ir = popxl.Ir()
-    ir._pb_ir.getSessionOptions().enableInplaceAmbiguityChecking = False
+    ir.options.enableInplaceAmbiguityChecking = False
     with ir.main_graph:
         x = popxl.variable(1.0)
         before = store(x * 2)

@@ -29,7 +29,7 @@ def test_an_overrun_with_fixed_trip_counts_is_raised_before_anything_runs(op):
         line = here(-2)
         ops.repeat(graph_of(body, counter), 3, counter)
     with popxl.Session(ir) as session:
-        inputs = {s: np.zeros(9, np.int32) for s in session.expected_inputs()}
+        inputs = {s: np.zeros(5, np.int32) for s in session.expected_inputs()}
         with pytest.raises(PopartRuntimeError, match=f"^`{op}` at {line}: .*'s'.*Nothing has run"):
             session.run(inputs)
         session.weights_to_host()
@@ -75,7 +75,7 @@ def test_a_float8_scale_out_of_range(placement):
 
 def test_the_check_of_float8_scales_can_be_turned_off():
     ir, scales, out, _ = scaled_cast()
-    ir._pb_ir.getSessionOptions().throwIfLog2ScaleTensorNotInRange = False
+    ir.options.throwIfLog2ScaleTensorNotInRange = False
     with popxl.Session(ir) as session:
         assert session.run({scales: np.int32(-40)})[out] == 0
 

@@ -156,17 +156,17 @@ def test_other_writes_to_a_constant_are_refused(through_a_call):
         popxl.Session(ir)
 
 
-def test_only_plus_equals_updates_a_variable_and_it_lasts_from_run_to_run():
+def test_an_augmented_assignment_updates_a_variable_and_it_lasts_from_run_to_run():
     ir = popxl.Ir()
     with ir.main_graph, popxl.in_sequence():
-        kept, rebound = popxl.variable([1, 2]), popxl.variable([1, 2])
-        view, name = ops.slice_(kept, 1, 2), rebound
+        viewed, assigned = popxl.variable([1, 2]), popxl.variable([1, 2])
+        view, name = ops.slice_(viewed, 1, 2), assigned
         view += 10
         name -= 10
     with popxl.Session(ir) as session:
         session.run()
         session.run()
-    assert lists(session.get_tensors_data([kept, rebound]).values()) == [[1, 22], [1, 2]]
+    assert lists(session.get_tensors_data([viewed, assigned]).values()) == [[1, 22], [-19, -18]]
 
 
 @pytest.mark.parametrize(("callee", "parent"), [(bump, 12), (bump_a_copy, 2)])

@@ -128,5 +128,5 @@ def test_an_option_that_is_set_after_the_session_is_made_has_no_effect():
             store(t)
     session = popxl.Session(ir)
     before = session.stablehlo()
-    ir._pb_ir.getSessionOptions().groupNormStridedChannelGrouping = True
+    ir.options.groupNormStridedChannelGrouping = True
     assert session.stablehlo() == before != popxl.Session(ir).stablehlo()

@@ -268,8 +268,8 @@ def test_gradients(placement, grouping):
 
         return numbers(*result_shape), gradient, expected
 
-    def gathering(axis, output_shape):
-        return lambda t, g: replicated_all_gather(t, axis, g, output_shape)
+    def gathering(axis, output_shape, grad="slice"):
+        return lambda t, g: replicated_all_gather(t, axis, g, output_shape, grad=grad)
 
     cases = [
         case(lambda t, g: replicated_all_reduce(t, "add", g), (3,), (3,), lambda gs, i: gs.sum(0)),
@@ -279,6 +279,10 @@ def test_gradients(placement, grouping):
         case(gathering(1, "concat"), (3, 1), (3, 4), lambda gs, i: gs[i][:, i : i + 1]),
         case(gathering(1, "new_axis"), (3, 2), (3, 4, 2), lambda gs, i: gs[i][:, i]),
         case(gathering(0, "auto"), (2,), (2, 3), lambda gs, i: piece(gs[i], 4, i), (2, 3)),
+        case(gathering(1, "new_axis", "sum"), (3, 2), (3, 4, 2), lambda gs, i: gs.sum(0)[:, i]),
+        case(
+            gathering(0, "auto", "sum"), (2,), (2, 3), lambda gs, i: piece(gs.sum(0), 4, i), (2, 3)
+        ),
         case(gathering(0, "auto"), (), (4,), lambda gs, i: gs[i][i]),
         case(lambda t, g: replicated_slice(t, 1, g), (3, 4), (3,), lambda gs, i: gs.T),
         case(lambda t, g: replicated_slice(t, 1, g), (3, 8), (3, 2), lambda gs, i: np.hstack(gs)),

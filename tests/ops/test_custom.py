@@ -185,7 +185,7 @@ def sampled(x):
 
 
 @pytest.mark.parametrize(
-    "fn", [halving, doubled_until_ten, counted, chosen, decayed, through_a_ref, solved, sampled]
+    "fn", [halving, doubled_until_ten, counted, chosen, decayed, solved, sampled]
 )
 @pytest.mark.parametrize("placement", ["folded", pytest.param("spread", marks=pytest.mark.long)])
 def test_ordinary_jax_code_gives_what_jax_gives(fn, placement):
@@ -198,6 +198,13 @@ def test_ordinary_jax_code_gives_what_jax_gives(fn, placement):
         np.testing.assert_allclose(y[i], jax.jit(fn)(x[i]), rtol=1e-5, atol=1e-6)
         expected = jax.jit(jax.grad(lambda x: fn(x).sum()))(x[i])
         np.testing.assert_allclose(grad[i], expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("placement", ["folded", "spread"])
+def test_refs_may_be_written_in_loops_and_branches(placement):
+    x = np.stack([X, np.abs(X)])
+    found = run(popxl.custom_op(through_a_ref), x, replicas=2, placement=placement)
+    np.testing.assert_array_equal(found, np.cumsum(x * x, 1) * [[1], [7]])
 
 
 def test_arguments_and_results_may_be_pytrees():

@@ -42,7 +42,7 @@ def seed():
 
 
 def matmul_with_option(partials):
-    popxl.gir()._pb_ir.getSessionOptions().partialsTypeMatMuls = partials
+    popxl.gir().options.partialsTypeMatMuls = partials
     return t(2) @ t(2)
 
 

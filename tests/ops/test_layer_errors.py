@@ -122,7 +122,7 @@ SESSION_ERRORS = {
         (lambda: ops.interpolate(ints(2), (2,), "linear"), "not of a floating-point type"),
         (lambda: ops.interpolate(t(2), (2,), "nearest", "ceil", "tf_crop_and_resize"), "region"),
         (lambda: roi_align(rois=(2, 5)), "x1, y1, x2, y2"),
-        (lambda: ops.layer_norm(t(2, 3, 4), t(4), t(4)), "to match axis 1"),
+        (lambda: ops.layer_norm(t(2, 3, 4), t(4), t(4), flatten=True), "to match axis 1"),
         (lambda: ops.group_norm(ints(2, 2), t(2), t(2), 1), "not of a floating-point type"),
         (lambda: ops.nll_loss(ints(2), ints()), "not of a floating-point type"),
         (lambda: ops.nll_loss_with_softmax_grad(t(2, 2), t(2)), "not of an integer type"),

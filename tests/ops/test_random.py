@@ -2,11 +2,14 @@
 
 import itertools
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.stats
 
 import popxl
 from popxl import ops
+from popxl.ops import random
 from popxl.ops.random_seed import create_random_seed
 from tests.programs import run
 
@@ -69,3 +72,22 @@ def test_split_seeds_keep_the_first_word_and_their_parent():
     for one, other in itertools.combinations([parent, *children], 2):
         assert one[0] == other[0]
         assert one[1] != other[1]
+
+
+def test_the_tails_are_not_cut_off(monkeypatch):
+    """The generator is made to give the rarest bits, which no test could wait for."""
+    rare = np.uint64([1 << 24, 2**64 - 1 - (1 << 24)])  # Each has a probability of 2**-40.
+    monkeypatch.setattr(random, "random_bits", lambda seed, shape: jnp.asarray(rare).reshape(shape))
+
+    def build(seed, logits):
+        return ops.random_normal(seed, (2,)), ops.random_categorical(seed, logits)
+
+    normal, drawn = run(build, np.uint32([0, 0]), np.float32([0, -25]))
+    np.testing.assert_allclose(normal, scipy.stats.norm.ppf(2.0**-40) * np.array([1, -1]), 1e-4)
+    assert drawn == 1
+
+
+def test_integers_are_even_over_most_of_the_64_bit_range():
+    high = 3 * 2**62 - 1
+    drawn = run(lambda s: ops.random_uniform(s, (9000,), 0, high, popxl.uint64), np.uint32([1, 2]))
+    np.testing.assert_allclose(np.bincount((drawn >> np.uint64(62)).astype(int)), 3000, rtol=0.05)

@@ -143,7 +143,7 @@ def test_a_fault_ends_a_loop_that_would_go_on_for_ever(replicas, placement):
 @pytest.mark.long
 def test_the_floating_point_checks_name_the_iteration_and_spare_a_finished_replica():
     ir = popxl.Ir(2)
-    ir._pb_ir.getSessionOptions().enableFloatingPointChecks = True
+    ir.options.enableFloatingPointChecks = True
     with ir.main_graph:
         (counts, turns), (values, x) = load(TURNS[0]), load(np.float32(0))
         (y,) = count_down(turns, lambda _, x: [ops.sqrt(x) - 2], x)
@@ -182,7 +182,7 @@ def test_replicas_round_alike_after_they_have_looped_apart():
         ops.var_updates.accumulate_(t, popxl.constant(np.full(t.shape, 2.0**-8), t.dtype))
 
     ir = popxl.Ir(4)
-    ir._pb_ir.getSessionOptions().enableStochasticRounding = True
+    ir.options.enableStochasticRounding = True
     with ir.main_graph, popxl.in_sequence():
         inside, after = (popxl.variable(np.ones(20_000), popxl.bfloat16) for _ in range(2))
         counts, turns = load(TURNS[0])

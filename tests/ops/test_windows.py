@@ -56,9 +56,9 @@ def test_output_shape_crops_a_transposed_convolution():
     assert_all_close(run(build, x, w), [expected for _, expected in cases])
 
 
-def test_short_pooling_arguments_are_filled_with_neutral_values():
+def test_a_short_stride_of_pooling_is_filled_with_ones():
     x = sample((1, 1, 5, 4))
-    actual = run(lambda x: [ops.max_pool(x, (2, 2), (2,), (1,), storage_order="any")], x)
+    actual = run(lambda x: [ops.max_pool(x, (2, 2), (2,), (1, 0, 0, 0), storage_order="any")], x)
     assert_all_close(actual, [pool(np.max, x, (2, 2), (2, 1), (1, 0, 0, 0))])
 
 

@@ -106,7 +106,7 @@ class Program:
 
     def is_refused(self):
         try:
-            lower(self.ir._program, Placement(1, 1))
+            lower(self.ir._program.main, Placement(1, 1))
         except PopartError as error:
             assert str(error).startswith("Inplacing ambiguity detected.")
             return True

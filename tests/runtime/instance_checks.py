@@ -157,7 +157,7 @@ def entry_points_share_their_state():
 
 def the_debugger_sees_every_instance():
     ir = popxl.Ir("popdist")
-    ir._pb_ir.getSessionOptions().enableFloatingPointChecks = True
+    ir.options.enableFloatingPointChecks = True
     with ir.main_graph, popxl.in_sequence():
         stream, x = load(np.float32(0))
         total = popxl.variable(0.0)

@@ -34,7 +34,7 @@ def attempt(capfd):
 
     def attempt(start=0, **options):
         model = summer(np.full(2, start, "f"))
-        vars(model.ir._pb_ir.getSessionOptions()).update(options)
+        vars(model.ir.options).update(options)
         with popxl.Session(model.ir) as session:
             assert model.step(session).tolist() == [start + 1] * 2
         log = capfd.readouterr().err
@@ -78,7 +78,7 @@ def program(
 ):
     ir = popxl.Ir(replicas)
     ir.num_host_transfers = transfers
-    vars(ir._pb_ir.getSessionOptions()).update(options)
+    vars(ir.options).update(options)
     with ir.main_graph, popxl.in_sequence():
         grouping = ir.replica_grouping(group_size=2) if grouped else None
         w = popxl.variable(np.ones((2, 3) if grouped else 3), dtype, replica_grouping=grouping)

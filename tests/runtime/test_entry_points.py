@@ -105,7 +105,7 @@ def test_there_is_one_device_copy():
 def test_an_edit_of_one_entry_point_leaves_the_others_in_the_cache(tmp_path):
     def hits(edit):
         ir = popxl.Ir(2)
-        options = ir._pb_ir.getSessionOptions()
+        options = ir.options
         options.enableEngineCaching, options.cachePath = True, str(tmp_path)
         with ir.entry_point("edited"):
             w = popxl.variable([1.0, 2.0])
@@ -177,7 +177,7 @@ def test_state_that_one_entry_point_loses_is_restored_for_all():
 
 def test_entry_points_never_round_with_the_same_bits():
     ir = popxl.Ir()
-    ir._pb_ir.getSessionOptions().enableStochasticRounding = True
+    ir.options.enableStochasticRounding = True
     for name in "ab":
         with ir.entry_point(name):
             w = popxl.variable(np.ones(20_000), popxl.bfloat16, name)

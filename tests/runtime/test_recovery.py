@@ -75,7 +75,7 @@ def test_a_certain_fault_changes_nothing():
     model = summer()
     with model.ir.main_graph, popxl.in_sequence():
         ops.host_store(model.y, popxl.constant([0.0, 0.0]))
-    model.ir._pb_ir.getSessionOptions().enableInplaceAmbiguityChecking = False
+    model.ir.options.enableInplaceAmbiguityChecking = False
     with popxl.Session(model.ir) as session:
         with pytest.raises(popart.popart_runtime_error, match="Nothing has run"):
             model.step(session)

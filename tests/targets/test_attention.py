@@ -12,6 +12,7 @@ from popxl.lowering import entry
 from popxl.lowering.pipeline import optimise
 from popxl.ssa.ir import all_steps
 from popxl.targets import CPU
+from popxl.targets.attention import redo
 from popxl.targets.attention.form import Causal
 from popxl.targets.attention.fusion import attention_pass
 from popxl.targets.cpu import attention, attention_tiles
@@ -41,6 +42,10 @@ AS_WRITTEN = dataclasses.replace(CPU, early=(), xla_options=attentions.quick_to_
 EAGER = dataclasses.replace(AS_WRITTEN, early=(attention_pass(SMALL),))
 
 
+def is_a_kernel(step):
+    return "form" in step.attrs and step.op not in (redo.redone, redo.redone_grads)
+
+
 @pytest.fixture(autouse=True)
 def few_keys_will_do(monkeypatch):
     monkeypatch.setattr(attention, "_pays", lambda form, depth: True)
@@ -53,7 +58,7 @@ def fused(monkeypatch):
 
     def recording(*arguments):
         function = optimise(*arguments)
-        kernels.extend(s.op.name for s in all_steps(function) if "form" in s.attrs)
+        kernels.extend(s.op.name for s in all_steps(function) if is_a_kernel(s))
         return function
 
     monkeypatch.setattr(attention_tiles, "BLOCK", 16)
@@ -81,16 +86,14 @@ def steps_of(build, *arrays, target=EAGER):
 
 
 def kernels_of(build, *arrays, target=EAGER):
-    return [
-        step.op.name for step in steps_of(build, *arrays, target=target) if "form" in step.attrs
-    ]
+    return [step.op.name for step in steps_of(build, *arrays, target=target) if is_a_kernel(step)]
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_each_way_of_writing_it_is_found_and_leaves_no_scores(way):
     function, arrays = operands_of(way, np.float16)
     steps = steps_of(training(function), *arrays)
-    kernels = [step for step in steps if "form" in step.attrs]
+    kernels = [step for step in steps if is_a_kernel(step)]
     assert [step.op.name for step in kernels] == FUSED
     form = kernels[0].attrs["form"]
     assert all(temp.nelms < np.prod(form.shape) for step in steps for temp in step.outputs)
@@ -251,7 +254,7 @@ def two_layers(recomputes):
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_layers_that_share_a_graph_are_found(recomputes):
     steps = steps_of(two_layers(recomputes), *normal(SHAPE, SHAPE))
-    kernels = [step for step in steps if "form" in step.attrs]
+    kernels = [step for step in steps if is_a_kernel(step)]
     assert [step.op.name for step in kernels].count(FUSED[1]) == 2
     assert all(isinstance(step.attrs["form"].on_scores[0], Causal) for step in kernels)
     assert not any(step.op.name == "softmax" for step in steps)
@@ -318,7 +321,7 @@ def sums_over_the_queries(q, k, v):
 
 
 def normalises_two_axes(q, k, v):
-    return [ops.softmax(q @ swapped(IN_POPXL, k), -2) @ v]
+    return [ops.softmax(q @ swapped(IN_POPXL, k), -2, flatten=True) @ v]
 
 
 def in_float64(*tensors):
@@ -333,7 +336,7 @@ def in_float64(*tensors):
         (saves_remotely, "also read by `store_entry`"),
         (rounds_probabilities, "rounded by a cast"),
         (sums_over_the_queries, "does not sum over the axis of the softmax"),
-        (normalises_two_axes, "over several axes"),
+        (normalises_two_axes, "not over the last axis alone"),
         (in_float64, "not all in float32"),
         (lambda q, k, v: [ops.softmax(q @ swapped(IN_POPXL, k), -1) * 2], "read by"),
     ],

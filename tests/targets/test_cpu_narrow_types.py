@@ -45,7 +45,7 @@ def in_calls_in_a_loop(table, row, at):
     def step(table: popxl.TensorByRef, row, at):
         callee = graph_of(write, table, row, at)
         ops.call(callee, table, row, at)
-        ops.call(callee, table, row, at + ROWS)
+        ops.call(callee, table, row, at * 1)
 
     ops.repeat(graph_of(step, table, row, at), 3, table, row, at)
 
@@ -111,7 +111,7 @@ def test_entry_points_share_a_buffer_that_only_one_of_them_patches():
 
 def test_a_lookup_in_a_loop_makes_no_copy_of_the_table():
     def step(total, at, table):
-        return total + ops.gather(table, at), at + 1
+        return total + ops.gather(table, at, zero_OOR=True), at + 1
 
     ir, table = popxl.Ir(), table_of(popxl.bfloat16)
     with ir.main_graph:

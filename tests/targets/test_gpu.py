@@ -37,7 +37,7 @@ def as_gpu(monkeypatch):
 def for_cuda(ir, placement=None):
     """Return the lines of the program as CUDA's compiler would be given it."""
     layout, mesh = select_devices(ir._program, _to_device_info("cpu"), placement)
-    entry = Entry(lower(ir._program, layout), mesh, GPU)
+    entry = Entry(lower(ir._program.main, layout), mesh, GPU)
     with tracing_settings(GPU):
         export = jax.export.export(entry.jitted("program"), platforms=["cuda"])
         return export(*entry.argument_types()).mlir_module().splitlines()

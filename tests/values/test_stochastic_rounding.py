@@ -24,7 +24,7 @@ halves = pytest.mark.parametrize("dtype", [np.float16, long(BFLOAT16)])
 
 def new_ir(replicas=1, stochastic=True):
     ir = popxl.Ir(replicas)
-    ir._pb_ir.getSessionOptions().enableStochasticRounding = stochastic
+    ir.options.enableStochasticRounding = stochastic
     return ir
 
 
@@ -196,7 +196,7 @@ def test_the_option_is_part_of_the_cache_key_and_adds_no_state_when_off(tmp_path
     tosses, sizes = [], []
     for stochastic in (False, True, True):
         ir = new_ir(stochastic=stochastic)
-        options = ir._pb_ir.getSessionOptions()
+        options = ir.options
         options.enableEngineCaching, options.cachePath = True, str(tmp_path)
         with ir.main_graph, popxl.in_sequence():
             stream = store(toss())

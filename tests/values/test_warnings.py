@@ -37,11 +37,11 @@ SURPRISES = {
     "mask & (ints == np.arange(2))": "ops.equal",
     "same = x == w; y = x + 1; y * same": "Python bool False",
     "popxl.constant(ints != 0)": "Python bool True",
-    "w -= x": "`-=` does not update 'w'",
-    "w *= 2": "`*=` does not update 'w'",
-    "w /= 2": "`/=` does not",
-    "w **= 2": "`**=` does not",
-    "by_ref -= by_ref": "`-=` does not",
+    "w **= 2": "`**=` does not update 'w'",
+    "by_ref %= by_ref": "`%=` does not",
+    "ops.softmax(cube, 1)": "axis 1 and all later ones together. Pass `flatten=False`",
+    "ops.log_softmax(cube, -3)": "`log_softmax` of",
+    "ops.layer_norm(cube, x, x)": "all axes but the first",
 }
 
 CORRECT = [
@@ -51,8 +51,10 @@ CORRECT = [
     "ops.clip(ints, 0); ops.clip(half, -1e9, 1e9); ops.clip(ints, -1e20, 5.0); ops.clip(x)",
     "ops.scaled_add(half, half, 1e6, 1e-9); ops.scaled_add(ints, ints, 0.5, 0.5)",
     "ops.var_updates.adam_updater(half, half, epsilon=1e-12)",
-    "ops.pad(ints, 1, 'edge', 0.5); ops.pow(half, 0.1); popxl.constant(0.5, popxl.int32)",
-    "x -= 1; x *= 2; w += 1; w = w - 1",
+    "ops.pad(ints, 1, 'edge', 0.5); ops.pow(half, 0.1); popxl.constant(1e-50, popxl.float32)",
+    "x -= 1; x *= 2; w += 1; w -= 1; w *= 2; w /= 2; w = w - 1",
+    "ops.softmax(cube, 2); ops.softmax(cube[..., :1], 1); ops.layer_norm(cube[0], x, x)",
+    "ops.softmax(cube, 1, flatten=True); ops.layer_norm(cube, x, x, flatten=False)",
     "x * True; x * False",
     "y = 1 if x == w else 2; found = x in [w, 0]; none = x != None; x * False; x * True",
 ]
@@ -67,6 +69,7 @@ def warnings_of(code):
         types = {"x": popxl.float32, "half": popxl.float16, "ints": popxl.int32, "mask": popxl.bool}
         names = {name: ops.init((2,), dtype) for name, dtype in types.items()}
         names |= {"w": popxl.variable([1.0, 2.0], name="w"), "np": np, "ops": ops, "popxl": popxl}
+        names["cube"] = ops.init((2, 2, 2), popxl.float32)
         graph = ir.create_empty_graph() if "by_ref" in code else ir.main_graph
         with graph:
             if graph is not ir.main_graph:
@@ -95,9 +98,9 @@ def test_a_correct_line_is_quiet(code):
 def test_the_values_stay_as_they_are():
     def build(ints, half):
         w = variable = popxl.variable([5, 5])
-        w -= ints
+        w %= ints + 2
         return ints * 0.5, half * -1e9, ints * (ints != 0), w, variable
 
     with pytest.warns(SurprisingValueWarning):
         results = run(build, np.int32([0, 4]), np.float16([1, 2]))
-    np.testing.assert_array_equal(results, [[0, 0], [-np.inf] * 2, [0, 4], [5, 1], [5, 5]])
+    np.testing.assert_array_equal(results, [[0, 0], [-np.inf] * 2, [0, 4], [1, 5], [5, 5]])

@@ -10,7 +10,7 @@ from jax import Array
 from popxl.core import builtins
 from popxl.core.aliasing import Aliases
 from popxl.core.checks.validation import blame, unwritable
-from popxl.core.ir import Body, Buffer, Kind, Mode, Node, Program, Value
+from popxl.core.ir import Body, Buffer, Kind, Mode, Node, Value
 from popxl.core.op import Forward, Op, OpTable
 from popxl.core.options import Option, SessionOptions
 from popxl.lowering.functionalise import checks, faults, loops, masks, rounding, sites, tables
@@ -20,6 +20,7 @@ from popxl.lowering.functionalise.scope import COUNTER, FLAG, Cursor, Register, 
 from popxl.lowering.functionalise.storage import Storage
 from popxl.lowering.functionalise.survey import Survey, constant_integer
 from popxl.lowering.functionalise.watching import Watcher, message_for
+from popxl.lowering.replicas.agreement import disagreement
 from popxl.lowering.replicas.collectives import COLLECTIVES, Group, Receives
 from popxl.lowering.replicas.placement import Placement
 from popxl.ssa.ir import Temp, primitive
@@ -34,20 +35,21 @@ class Functionaliser:
 
     Attributes:
         watchers: The values to send to the host, each time that they are computed.
-        checked: The nodes that get the checks of `enableFloatingPointChecks`.
+        checked: The nodes that get the floating-point checks.
+        compared: The nodes that check that the members of their group agree.
         landmarks: What the fault record can refer to. It numbers them from 1.
     """
 
     def __init__(
         self,
-        program: Program,
         survey: Survey,
         placement: Placement,
         watchers: Mapping[Value, Watcher],
-        checked: Collection[Node] = (),
+        checked: Collection[Node],
+        compared: Collection[Node],
     ) -> None:
-        self.program, self.survey, self.placement = program, survey, placement
-        self.watchers, self.checked = watchers, checked
+        self.program, self.survey, self.placement = survey.root.program, survey, placement
+        self.watchers, self.checked, self.compared = watchers, checked, compared
         self.fault_record = checks.record_for(survey.root) if checked else faults.FAULT_RECORD
         self.callees: dict[Body, sites.Callee] = {}
         self.landmarks: list[faults.Bound | Node] = []
@@ -107,12 +109,14 @@ class _BodyPass:
         op, operands = node.op, self._operands(node)
         given, is_checked = operands, node in self._whole.checked
         self._check_operand(node)
-        if is_checked:
-            self._checker.indices(node, operands)
+        self._checker.indices(node, operands)
+        self._check_reads(node, operands)
         if printing := PRINTING_OPS.get(op):
             self._show(printing.show, operands[0], node.attrs)
         if receives := COLLECTIVES.get(op):
             group = self._group(node, communicates=receives is not Receives.RANK)
+            if node in self._whole.compared:
+                self._check(disagreement(group, operands[0]), faults.agreement_bound(node))
             operands = group.exchange(receives, operands[0], node.attrs.get("reduction"))
         if stochastic := rounding.stochastic_form(node, self._whole.program.options):
             op, operands = stochastic, (*operands, rounding.take_count(self._scope))
@@ -199,9 +203,9 @@ class _BodyPass:
     def _callees(self, site: Node) -> list[sites.Callee]:
         whole = self._whole
         callees = [whole.callees[body] for body in site.callees]
+        self._checker.flush(self._active)
         if not whole.checked:
             return callees
-        self._checker.flush(self._active)
         whole.landmarks.append(site)
         number = len(whole.landmarks) if site in whole.checked else None
         return [checks.leaving_a_trail(self._scope, callee, site, number) for callee in callees]
@@ -212,6 +216,7 @@ class _BodyPass:
         self._define_from_row(node.outputs[0], row)
 
     def _host_store(self, node: Node) -> None:
+        self._check_reads(node, self._read(node.inputs))
         table, cursor, allowed = self._next_transfer(node)
         self._scope.write(
             node.attrs["stream"],
@@ -242,6 +247,7 @@ class _BodyPass:
         self._define_from_row(node.outputs[0], row)
 
     def _remote_store(self, node: Node) -> None:
+        self._check_reads(node, self._read(node.inputs))
         allowed = self._check_operand(node) or self._mask()
         offset = self._storage.read(node.inputs[1])
         buffer, table = node.attrs["buffer"], self._buffer(node)
@@ -295,6 +301,10 @@ class _BodyPass:
             if known is None or known not in bound.allowed:
                 return self._check(self._storage.read(operand), bound)
         return None
+
+    def _check_reads(self, node: Node, operands: Sequence[Temp]) -> None:
+        if node in self._whole.checked:
+            self._checker.reads(self._body, node, operands, self._whole.survey.sources)
 
     def _check(self, value: Temp, bound: faults.Bound) -> Temp:
         self._checker.flush(self._active)

@@ -1,4 +1,6 @@
-"""What `enableFloatingPointChecks` adds: a check of each op, and a trail that leads to the fault.
+"""The checks of an op's operands and results, and the trail that leads to a fault.
+
+Indices are always checked. The floating-point checks add all the rest.
 
 A graph does not know who runs it, so the trail is laid on the way out, like a traceback. Each site
 under which the fault arose puts its own number and its iteration in front of what is there:
@@ -20,15 +22,18 @@ from popxl.core.ir import Body, Node, Value
 from popxl.core.op import Op, Spec
 from popxl.errors import ApplicationRuntimeError
 from popxl.lowering.functionalise import non_finite
-from popxl.lowering.functionalise.faults import FAULT_RECORD, NOT_A_LOOP, Bound
+from popxl.lowering.functionalise.faults import FAULT_RECORD, NOT_A_LOOP, Bound, check
 from popxl.lowering.functionalise.index_ranges import INDEX_RULES, IndexRange, first_out_of_range
 from popxl.lowering.functionalise.non_finite import SEVERITY
 from popxl.lowering.functionalise.scope import Register, Scope, full
 from popxl.lowering.functionalise.sites import Callee
+from popxl.lowering.functionalise.sources import Sources
 from popxl.lowering.replicas.collectives import Group
 from popxl.ssa.ir import CALL, Temp, primitive
 
 _INTEGER = Spec((), dtypes.int64)
+# This many verdicts are recorded without a barrier, which would slow a small loop down.
+_FEW = 4
 
 
 def record_for(root: Body) -> Spec:
@@ -48,21 +53,30 @@ class Checker:
     def __init__(self, scope: Scope, landmarks: list[Bound | Node], record: Spec) -> None:
         self._scope, self._landmarks, self._record = scope, landmarks, record
         self._pending: list[tuple[Temp, Bound]] = []
+        self._done: set[object] = set()
+
+    def _is_new(self, *check: object) -> bool:
+        """Only the first fault is recorded, so making a check again would find nothing."""
+        is_new = check not in self._done
+        self._done.add(check)
+        return is_new
 
     def indices(self, node: Node, operands: Sequence[Temp]) -> None:
         """Check that the indices among the `operands` of `node` are in range."""
         rule = INDEX_RULES.get(node.op)
         for expected in rule(*node.inputs, **node.attrs) if rule else ():
-            if expected.indices.nelms:
-                index = self._scope.emit(
-                    first_out_of_range,
-                    operands[node.inputs.index(expected.indices)],
-                    size=expected.size,
-                    ignored=expected.ignored,
-                    part=expected.part,
-                    out=_INTEGER,
-                )
+            indices = operands[node.inputs.index(expected.indices)]
+            attrs = {"size": expected.size, "ignored": expected.ignored, "part": expected.part}
+            if not expected.is_known_to_hold() and self._is_new(indices, repr(attrs)):
+                index = self._scope.emit(first_out_of_range, indices, out=_INTEGER, **attrs)
                 self._pending.append((index, _index_bound(node, expected)))
+
+    def reads(self, body: Body, node: Node, operands: Sequence[Temp], sources: Sources) -> None:
+        """Check that no NaN comes to `node` from a variable or an input."""
+        for value, operand in zip(node.inputs, operands, strict=True):
+            if _is_inexact(value) and sources.of(body, value) and self._is_new(operand):
+                found = self._scope.emit(non_finite.severity, operand, out=SEVERITY)
+                self._pending.append((found, _read_bound(body, node, value, sources)))
 
     def results(
         self,
@@ -110,6 +124,11 @@ def _record_first(
     record: Array, active: Array, *values: Array, first: int, stops: tuple[int, ...]
 ) -> Array:
     """Record the first of `values` that is negative or has reached its stop."""
+    if len(values) <= _FEW:
+        for position, (value, stop) in enumerate(zip(values, stops, strict=True)):
+            attrs = {"number": first + position, "allowed": range(max(stop, 0))}
+            record, _ = check.compute(record, active, value, **attrs)
+        return record
     stacked = lax.optimization_barrier(jnp.stack(values).astype(jnp.int64))
     is_broken = (stacked < 0) | (stacked >= np.array(stops, np.int64))
     position = lax.argmax(is_broken, 0, np.int32)
@@ -127,6 +146,16 @@ def _index_bound(node: Node, expected: IndexRange) -> Bound:
         return f"{problem} for {expected.within}. {expected.way_out}".rstrip()
 
     return Bound(node, range(expected.size), ApplicationRuntimeError, describe)
+
+
+def _read_bound(body: Body, node: Node, value: Value, sources: Sources) -> Bound:
+    return Bound(
+        node,
+        range(non_finite.NAN),
+        ApplicationRuntimeError,
+        lambda severity: f"its operand {value} holds a NaN",
+        lambda sites: f", which came from {sources.describe(body, value, sites)}.",
+    )
 
 
 def _finite_bound(node: Node) -> Bound:

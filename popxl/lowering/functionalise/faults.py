@@ -12,10 +12,11 @@ from popxl.core.checks.validation import transfers_of
 from popxl.core.ir import Body, Node, Program, Value
 from popxl.core.op import Op, OpTable, Spec
 from popxl.errors import ApplicationRuntimeError, PopartRuntimeError
+from popxl.lowering.replicas.agreement import NEEDS_AGREEMENT
 from popxl.ssa.ir import primitive
 
 # The number of the first `Bound` that was broken, counted from 1, and the value that broke it.
-# With `enableFloatingPointChecks` a trail follows: the number and iteration of each site.
+# With the floating-point checks a trail follows: the number and iteration of each site.
 FAULT_RECORD = Spec((2,), dtypes.int64)
 NOT_A_LOOP = -1
 
@@ -29,12 +30,17 @@ def takes_log2_scale(operand: int) -> Callable[[Op], Op]:
 
 @dataclass(frozen=True)
 class Bound:
-    """A node's promise that some integer is in `allowed`."""
+    """A node's promise that some integer is in `allowed`.
+
+    Attributes:
+        trace: Says more, given the sites that led to the node, from the outermost in.
+    """
 
     node: Node
     allowed: range
     error: type[Exception]
     describe: Callable[[int], str]
+    trace: Callable[[Sequence[Node]], str] = lambda sites: ""
 
     def broken_by(self, value: int, consequence: str) -> Exception:
         """Return the error for the integer being `value`."""
@@ -62,14 +68,17 @@ def first_fault(
 
     others = sum(_moment(records[r]) == _moment(records[first]) for r in faulted) - 1
     lines = [f"on replica {first}{f' and {others} more' * bool(others)}{_in_scope(bound.node)}"]
+    sites: list[Node] = []
     for site, iteration in reversed(_trail(records[first])):
         node = landmarks[site - 1]
         assert isinstance(node, Node)
+        sites.insert(0, node)
         graphs = " or ".join(f"'{body.name}'" for body in node.callees)
         when = "" if iteration == NOT_A_LOOP else f"iteration {iteration} of "
         lines.append(f"in {when}{node}, which runs {graphs}{_in_scope(node)}")
     where = "".join(f"\n  {line}" for line in lines)
-    return bound.error(f"{bound.node}: {bound.describe(value)}{where}\n{consequence}")
+    problem = bound.describe(value) + bound.trace(sites)
+    return bound.error(f"{bound.node}: {problem}{where}\n{consequence}")
 
 
 def _trail(record: list[int]) -> list[tuple[int, int]]:
@@ -139,6 +148,12 @@ def attendance_bound(node: Node, members: int) -> Bound:
             "condition on all of them."
         ),
     )
+
+
+def agreement_bound(node: Node) -> Bound:
+    """Return the bound on whether the members of a group give `node` different operands."""
+    problem = str(NEEDS_AGREEMENT.get(node.op))
+    return Bound(node, range(1), PopartRuntimeError, lambda value: problem)
 
 
 @primitive

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from popxl.core.op import Op, OpTable
-from popxl.lowering.replicas.axes import repeated
+from popxl.lowering.replicas.axes import looped
 from popxl.ssa.ir import FoldOp, Varying, union
 
 NEEDS_A_GUARD = OpTable[bool]("ops that need a guard")
@@ -24,15 +24,11 @@ def _guarded(varying: Varying, *arrays: Array, op: Op, attrs: dict[str, Any], re
     def skip(*operands: Array) -> Any:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(compute, *operands))
 
-    def for_one_replica(own: dict[int, Array]) -> Any:
-        active, *operands = (own.get(i, shared) for i, shared in enumerate(arrays))
+    def if_active(active: Array, *operands: Array) -> Any:
         return lax.cond(active, compute, skip, *operands)
 
-    # A loop and not `vmap`, which would run both sides of the `cond` again.
-    stacks = {
-        i: repeated(x, varying[i], union(varying)) for i, x in enumerate(arrays) if varying[i]
-    }
-    return lax.map(for_one_replica, stacks) if stacks else for_one_replica({})
+    # `vmap` would run both sides of the `cond` again.
+    return looped(if_active, varying, arrays)
 
 
 # Takes the mask `ACTIVE` and then the operands of `op`. Where the mask is false it gives zeros.

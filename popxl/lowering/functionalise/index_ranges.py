@@ -1,4 +1,4 @@
-"""The indices that an op can use as they are. It wraps or drops any others without a word."""
+"""The indices that an op can use as they are. A run that gives it any other raises."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from popxl.core.ir import Value
+from popxl.core.ir import Kind, Value
 from popxl.core.op import Op, OpTable
 from popxl.ssa.ir import primitive
 
@@ -30,6 +30,14 @@ class IndexRange(NamedTuple):
     ignored: int | None = None
     part: slice = slice(None)
 
+    def is_known_to_hold(self) -> bool:
+        """Whether there are no indices, or they are constants that are all in range."""
+        data = self.indices.data if self.indices.kind is Kind.CONSTANT else None
+        if data is None:
+            return not self.indices.nelms
+        data = data.ravel()[self.part]
+        return bool(((data >= 0) & (data < self.size)).all())
+
 
 # Like a shape rule, this takes an op's operands and attributes.
 IndexRule = Callable[..., Iterable[IndexRange]]
@@ -37,7 +45,7 @@ INDEX_RULES = OpTable[IndexRule]("index ranges")
 
 
 def takes_indices(rule: IndexRule) -> Callable[[Op], Op]:
-    """Declare the ranges of an op's indices, which `enableFloatingPointChecks` holds it to."""
+    """Declare the ranges of an op's indices, which every run holds it to."""
     return INDEX_RULES.declare(rule)
 
 
@@ -56,4 +64,8 @@ def first_out_of_range(indices: Array, *, size: int, ignored: int | None, part: 
         # As in the losses, -100 also matches a -100 that was stored as uint32.
         signed = np.int64 if indices.dtype.itemsize == 8 else np.int32
         is_outside &= indices.astype(signed) != np.array(ignored).astype(signed)
-    return jnp.where(is_outside, wide, 0)[lax.argmax(is_outside, 0, np.int32)]
+    if indices.size == 1:
+        return jnp.where(is_outside, wide, 0).reshape(())
+    # XLA vectorises a minimum, but not an `argmax`.
+    first = jnp.where(is_outside, lax.iota(np.uint32, indices.size), np.uint32(indices.size)).min()
+    return jnp.where(first < indices.size, lax.dynamic_index_in_dim(wide, first, 0, False), 0)

@@ -1,5 +1,6 @@
 """What is known about a run before it starts: how often streams are used, and what must fail."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -8,6 +9,7 @@ from popxl.core.builtins import HOST_LOAD, HOST_STORE, MAY_BE_SKIPPED, REMOTE_ST
 from popxl.core.ir import Body, Buffer, Kind, Node, Program, Value
 from popxl.lowering.functionalise.faults import Bound, cursor_bound, operand_bound
 from popxl.lowering.functionalise.masks import masked_inputs
+from popxl.lowering.functionalise.sources import Sources
 
 
 class Survey:
@@ -27,6 +29,7 @@ class Survey:
         self, program: Program, bodies: Sequence[Body], aliases: Mapping[Body, Aliases]
     ) -> None:
         self._program, self.root = program, bodies[-1]
+        self._bodies, self._aliases = bodies, aliases
         self._fewest: dict[Body, Counter[Value]] = {}
         self._most: dict[Body, Counter[Value]] = {}
         self._broken: dict[Body, tuple[Bound, int]] = {}
@@ -43,6 +46,11 @@ class Survey:
                 if node.op in MAY_BE_SKIPPED or body in self.conditional:
                     self.conditional.update(node.callees)
         self.masked = masked_inputs(bodies, aliases) if program.replicas > 1 else set()
+
+    @functools.cached_property
+    def sources(self) -> Sources:
+        """Where the data that no op makes goes."""
+        return Sources(self._bodies, self._aliases)
 
     def _visit(self, body: Body) -> None:
         fewest, most = self._fewest[body], self._most[body] = Counter[Value](), Counter[Value]()

@@ -15,7 +15,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from popxl.core.op import OpTable
 from popxl.ssa.ir import Axes, FoldAxis, Temp, Varying, union
+
+LOOPED = OpTable[bool]("ops that cannot be mapped")
+# Declares that an op is to be `looped` over the fold, and not `mapped`.
+one_replica_at_a_time = LOOPED.declare(True)
 
 
 def rows(axes: Axes) -> int:
@@ -87,6 +92,18 @@ def mapped(function: Callable[..., Any], varying: Varying, arrays: Sequence[Arra
     ]
     merge = functools.partial(jax.lax.collapse, start_dimension=0, stop_dimension=len(levels))
     return jax.tree.map(merge, function(*operands))
+
+
+def looped(function: Callable[..., Any], varying: Varying, arrays: Sequence[Array]) -> Any:
+    """Like `mapped`, but in a loop over the rows."""
+
+    def for_one_row(own: dict[int, Array]) -> Any:
+        return function(*(own.get(i, shared) for i, shared in enumerate(arrays)))
+
+    stacks = {
+        i: repeated(x, varying[i], union(varying)) for i, x in enumerate(arrays) if varying[i]
+    }
+    return jax.lax.map(for_one_row, stacks) if stacks else for_one_row({})
 
 
 def _sizes(axes: Sequence[FoldAxis]) -> tuple[int, ...]:

@@ -22,11 +22,14 @@ from popxl.core.op import Op, Spec
 from popxl.lowering.replicas.axes import mapped, regrouped, rows
 from popxl.lowering.replicas.linearity import (
     HALVES,
+    NOTHING_KNOWN,
     SUMMABLE,
     SUMMED,
+    Analysis,
+    Fact,
+    Facts,
     Joinability,
     is_a_sum_of_products,
-    terms_of,
     varying_along,
 )
 from popxl.lowering.replicas.primitives import (
@@ -55,7 +58,7 @@ from popxl.ssa.ir import (
 def hoist_sums(main: Function) -> Function:
     """Return `main`, which is already folded, with its sums moved up, one grouping at a time."""
     for axes in dict.fromkeys(filter(None, map(_summed_axes, all_steps(main)))):
-        main = _Hoister(axes).unchanged_signature(main)
+        main = _Hoister(axes).unchanged_signature(main, Fact.UNSIGNED)
     return main
 
 
@@ -108,10 +111,10 @@ _PASS_ON = Op("pass_on", lambda total: total, NotImplemented)
 
 
 class _Callee(NamedTuple):
-    """A function, and which of its parameters are joinable at some site."""
+    """A function, and what is known about its parameters at some site."""
 
     function: Function
-    joinable: Flags
+    facts: Facts
 
 
 @dataclass
@@ -149,19 +152,19 @@ def _none(temps: Sequence[Temp]) -> Flags:
 class _Hoister:
     def __init__(self, axes: Axes) -> None:
         self._axes = axes
-        self._joinability = Joinability(axes)
+        self._analysis = Analysis(axes)
         self._demands: dict[tuple[_Callee, Flags], _Demand] = {}
         self._functions: dict[tuple[_Callee, Flags, Flags], Function] = {}
 
-    def unchanged_signature(self, function: Function) -> Function:
-        params = _none(function.params)
-        return self._rewritten(_Callee(function, params), params, _none(function.results))
+    def unchanged_signature(self, function: Function, known: Fact = NOTHING_KNOWN) -> Function:
+        callee = _Callee(function, (known,) * len(function.params))
+        return self._rewritten(callee, _none(function.params), _none(function.results))
 
     def _demand(self, callee: _Callee, results: Flags) -> _Demand:
         """Find what each step must provide, given the results of which only the sum is used."""
         if (callee, results) not in self._demands:
             demand = self._demands[callee, results] = _Demand(self._axes)
-            function, joinable = callee.function, self._joinability.within(*callee)
+            function, joinable = callee.function, self._analysis.of(*callee)
             demand.add(function.results, results)
             for step in reversed(function.steps):
                 rewrite = self._rewrite(step, demand, joinable)
@@ -169,20 +172,20 @@ class _Hoister:
                 demand.rewrites.append(rewrite)
         return self._demands[callee, results]
 
-    def _rewrite(self, step: Step, demand: _Demand, joinable: set[Temp]) -> _Rewrite:
+    def _rewrite(self, step: Step, demand: _Demand, joinable: Joinability) -> _Rewrite:
         if _summed_axes(step) == self._axes:
             return _Rewrite(replace(step, op=_PASS_ON, attrs={}), (True,), (False,))
         outputs = demand.sum_suffices(step.outputs)
         is_wanted = not demand.summed.isdisjoint(itertools.compress(step.outputs, outputs))
         if step.op is CALL or step.op is LOOP:
             # Even if no result is a sum, the callee may need only the sum of an argument.
-            callee = _Callee(step.functions[0], self._joinability.passed(step, joinable))
+            callee = _Callee(step.functions[0], joinable.passed(step))
             return self._rewrite_site(step, callee, outputs if is_wanted else _none(step.outputs))
         if is_wanted:
             if step.op is REPEAT_OVER_FOLD:
                 attrs = {"axes": step.attrs["axes"] - self._axes}
                 return _Rewrite(replace(step, attrs=attrs), (True,), outputs)
-            if inputs := terms_of(step, self._axes, joinable):
+            if inputs := joinable.terms_of(step):
                 return _Rewrite(
                     replace(step, attrs=widened(step.attrs)), inputs, outputs, widens_factors=True
                 )

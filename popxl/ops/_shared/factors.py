@@ -13,7 +13,7 @@ from jax import Array
 from popxl import dtypes
 from popxl._build.emit import check_operands
 from popxl._build.surprises import warn_if_comparison, warn_unless_held
-from popxl.core.ir import Value
+from popxl.core.ir import Kind, Value
 from popxl.errors import PopartError
 from popxl.ops._shared.numbers import as_number, scalar
 from popxl.ops._shared.rules import require_reals
@@ -54,6 +54,14 @@ def read_factors(dtype: np.dtype, operands: Sequence[Array], *factors: Factor) -
     return [read(factor) for factor in factors]
 
 
+def carried_over(factor: Array | np.ndarray, old: Array) -> Array:
+    """Return `factor * old`, which is 0 for a factor of 0 even where `old` is not finite."""
+    if jnp.issubdtype(old.dtype, jnp.inexact) and (isinstance(factor, Array) or factor == 0):
+        # Finite elements stay, for the sake of the factor's gradient.
+        old = jnp.where((factor == 0) & ~jnp.isfinite(old), 0, old)
+    return factor * old
+
+
 def update_dtype(t: Array, operands: Sequence[Array] = (), *factors: Factor) -> np.dtype:
     """Return the dtype to update `t` in. Integers stay exact unless a factor can be a fraction."""
     if jnp.issubdtype(t.dtype, jnp.inexact):
@@ -61,6 +69,16 @@ def update_dtype(t: Array, operands: Sequence[Array] = (), *factors: Factor) -> 
     whole_numbers = all(f.is_integer() for f in factors if isinstance(f, float))
     whole_tensors = all(jnp.issubdtype(x.dtype, jnp.integer) for x in operands)
     return t.dtype if whole_numbers and whole_tensors else np.dtype(np.float64)
+
+
+def require_counter(step: Value) -> None:
+    """A count of steps must be able to grow."""
+    if step.kind is not Kind.CONSTANT and step.dtype in (dtypes.float16, dtypes.bfloat16):
+        last = 2 ** (jnp.finfo(step.dtype._native).nmant + 1)
+        raise PopartError(
+            f"{step} counts steps, but adding 1 in {step.dtype.name} stops at {last}. Make it "
+            "float32 or an integer."
+        )
 
 
 def require_scalars(*factors: Value) -> None:

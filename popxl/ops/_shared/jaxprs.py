@@ -8,20 +8,14 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from popxl.lowering.equations import nested_equations
+
 _CALLBACKS = frozenset({"debug_callback", "debug_print", "io_callback"})
-
-
-def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    """Yield every equation, including those of nested functions, loops and branches."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from equations(inner)
 
 
 def has_callbacks(jaxpr: core.Jaxpr) -> bool:
     """Whether running `jaxpr` has side effects on the host."""
-    return any(equation.primitive.name in _CALLBACKS for equation in equations(jaxpr))
+    return any(equation.primitive.name in _CALLBACKS for equation in nested_equations(jaxpr.eqns))
 
 
 def silenced(item: Any) -> Any:
@@ -104,7 +98,7 @@ def constants(closed: core.ClosedJaxpr) -> Iterator[Any]:
     """Yield every array that is part of `closed`, at any depth."""
     yield from closed.consts
     atoms = list(closed.jaxpr.outvars)
-    for equation in equations(closed.jaxpr):
+    for equation in nested_equations(closed.jaxpr.eqns):
         atoms += equation.invars
         for inner in jax.tree.leaves(equation.params):
             if isinstance(inner, core.ClosedJaxpr):

@@ -1,8 +1,8 @@
 """Collectives over groups of replicas.
 
-The lowering does the communication, as each op's `receives` asks; what is left is local. The
-gradients of the gathers and slices are each other, with no sum: they assume that a full-size
-tensor and its gradient are the same on all members.
+The lowering does the communication, as each op's `receives` asks; what is left is local. As in
+PopXL, the gradients of the gathers and slices are each other, with no sum. That is right if a
+full-size tensor and its gradient are the same on all members.
 
 A result is named after its operand, because programs pair tensors by sorting their names.
 """
@@ -10,6 +10,7 @@ A result is named after its operand, because programs pair tensors by sorting th
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ from popxl.core.gradient import Built, Chosen, GradRule, Refuse
 from popxl.core.ir import Node, Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
+from popxl.lowering.replicas.agreement import NEEDS_AGREEMENT
 from popxl.lowering.replicas.collectives import Receives, collective
 from popxl.ops._shared.choices import require_one_of
 from popxl.ops._shared.rules import resized, same_as_input
@@ -30,6 +32,7 @@ from popxl.replica_grouping import Assignment, ReplicaGrouping
 from popxl.tensor import Tensor
 
 _Add = Callable[..., Sequence[Value]]
+_GatherGrad = Literal["slice", "sum"]
 _OutputShape = Literal["new_axis", "concat", "meta_shape", "auto"]
 
 
@@ -60,9 +63,17 @@ def _replicated_reduce_scatter(t: Array, *, group: Assignment, reduction: str, o
     return t
 
 
-def _opposite(add: _Add, node: Node, operand: int, grads: Sequence[Value]) -> Value:
-    op = _replicated_all_gather if node.op is _replicated_slice else _replicated_slice
-    return add(op, *grads, **{**node.attrs, "out": node.inputs[0].spec})[0]
+def _gather_grad(add: _Add, node: Node, operand: int, grads: Sequence[Value]) -> Value:
+    group, axis, how = (node.attrs[name] for name in ("group", "axis", "grad"))
+    if how == "sum":
+        grads = add(_replicated_all_reduce, *grads, group=group, reduction="add")
+    op = _replicated_slice if how else _slice_of_equal_gradients
+    return add(op, *grads, group=group, axis=axis, out=node.inputs[0].spec)[0]
+
+
+def _slice_grad(add: _Add, node: Node, operand: int, grads: Sequence[Value]) -> Value:
+    attrs = {**node.attrs, "out": node.inputs[0].spec, "grad": "slice"}
+    return add(_replicated_all_gather, *grads, **attrs)[0]
 
 
 def _check_shards_fill_the_whole(t: Value, *, group: Assignment, out: Spec, **attrs: Any) -> None:
@@ -78,15 +89,17 @@ def _check_shards_fill_the_whole(t: Value, *, group: Assignment, out: Spec, **at
 
 
 @collective(Receives.GATHERED)
-@define_op(infer=_declared, check=_check_shards_fill_the_whole, grad=Built(_opposite))
-def _replicated_all_gather(t: Array, *, group: Assignment, axis: int | None, out: Spec) -> Array:
+@define_op(infer=_declared, check=_check_shards_fill_the_whole, grad=Built(_gather_grad))
+def _replicated_all_gather(
+    t: Array, *, group: Assignment, axis: int | None, out: Spec, grad: str | None
+) -> Array:
     if axis is None:
         return t.reshape(-1)[: math.prod(out.shape)].reshape(out.shape)
     return jnp.moveaxis(t, 0, axis).reshape(out.shape)
 
 
 @collective(Receives.RANK)
-@define_op(infer=_declared, check=_check_group, grad=Built(_opposite))
+@define_op(infer=_declared, check=_check_group, grad=Built(_slice_grad))
 def _replicated_slice(
     t: Array, rank: Array, *, group: Assignment, axis: int | None, out: Spec
 ) -> Array:
@@ -95,6 +108,16 @@ def _replicated_slice(
         t, axis = jnp.pad(t.reshape(-1), (0, members * math.prod(out.shape) - t.size)), 0
     blocks = t.reshape(*t.shape[:axis], members, t.shape[axis] // members, *t.shape[axis + 1 :])
     return lax.dynamic_index_in_dim(blocks, rank, axis).reshape(out.shape)
+
+
+_slice_of_equal_gradients = collective(Receives.RANK)(
+    replace(_replicated_slice, name="replicated_all_gather_grad")
+)
+NEEDS_AGREEMENT.declare(
+    "the replicas of a group use the gathered tensor differently, so each one's slice of its own "
+    'gradient lacks the terms of the others. Give `replicated_all_gather` `grad="sum"` to add '
+    'those, or `grad="slice"` if they are meant to be left out.'
+)(_slice_of_equal_gradients)
 
 
 def replicated_all_reduce(
@@ -148,12 +171,17 @@ def replicated_all_gather(
     axis: int = 0,
     group: ReplicaGrouping | None = None,
     output_shape: _OutputShape = "auto",
+    *,
+    grad: _GatherGrad | None = None,
 ) -> Tensor:
     """Return the `t` of all members of each group, in the order of their replica indices.
 
     `"concat"` joins them along `axis`, and `"new_axis"` stacks them there. `"meta_shape"` rebuilds
-    the tensor that they are shards of. `"auto"` does that for a shard, and otherwise joins. The
-    gradient is this member's slice of its own incoming gradient, with no sum over the group.
+    the tensor that they are shards of. `"auto"` does that for a shard, and otherwise joins.
+
+    With `grad="sum"`, the gradient is this member's slice of the sum of the members' incoming
+    gradients: each member has a loss of its own. With `"slice"` it is the slice of its own: all
+    compute one loss. Left out, it is `"slice"`, and a run raises if those gradients differ.
     """
     check_operands(t=t)
     assignment = _assignment(group)
@@ -161,6 +189,8 @@ def replicated_all_gather(
     if not hasattr(axis, "__index__"):
         raise ValueError(f"`axis` must be an int, but is {axis!r}.")
     require_one_of("output_shape", output_shape, _OutputShape)
+    if grad is not None:
+        require_one_of("grad", grad, _GatherGrad)
     if output_shape == "auto":
         output_shape = "meta_shape" if t.meta_shape else "concat"
     along: int | None
@@ -173,7 +203,9 @@ def replicated_all_gather(
         along = _resolve_axis(axis, t.rank, t)
         shape = resized(shape, along, members * shape[along])
     name, out = f"{t.name}_all_gathered", Spec(shape, t.dtype)
-    return emit(_replicated_all_gather, t, name=name, group=assignment, axis=along, out=out)
+    return emit(
+        _replicated_all_gather, t, name=name, group=assignment, axis=along, out=out, grad=grad
+    )
 
 
 def replica_sharded_slice(t: Tensor, group: ReplicaGrouping | None = None) -> Tensor:

@@ -21,10 +21,13 @@ from popxl.lowering.functionalise.index_ranges import along, takes_indices
 from popxl.lowering.functionalise.masks import drops_negative_indices
 from popxl.lowering.functionalise.rounding import STOCHASTIC_FORMS
 from popxl.lowering.functionalise.storage import patches_with
-from popxl.lowering.replicas.linearity import linear_in
+from popxl.lowering.replicas.linearity import NEGATES, linear_in
 from popxl.ops._shared.factors import (
+    OPERAND,
     Factor,
+    carried_over,
     read_factors,
+    require_counter,
     require_scalars,
     split_factors,
     update_dtype,
@@ -80,12 +83,22 @@ def _check_float_update(t: Value, X: Value, *factors: Value, **attrs: Any) -> No
     _check_update(t, X, *factors)
 
 
+def _check_mean(t: Value, X: Value, step: Value) -> None:
+    _check_float_update(t, X, step)
+    require_counter(step)
+
+
+def _negates_unless(holds: Callable[[float], bool]) -> Callable[[Op], Op]:
+    return NEGATES.declare(lambda attrs: attrs["f"] == OPERAND or not holds(attrs["f"]))
+
+
 def _terms(t: Array, X: Array, factors: tuple[Array, ...], f: Factor) -> list[Array]:
     """Return `t`, `X` and the factor, in the dtype that the update is computed in."""
     dtype = update_dtype(t, factors, f)
     return [t.astype(dtype), X.astype(dtype), *read_factors(dtype, factors, f)]
 
 
+@_negates_unless(lambda f: f >= 0)
 @linear_in((0, 1))
 @rounds_stochastically
 @_define_update(_check_update)
@@ -114,19 +127,20 @@ def accumulate_square_(t: Tensor, X: Tensor, f: float | Tensor = 1.0) -> Tensor:
     return _emit_update(_accumulate_square_, t, X, f=f)
 
 
+@NEGATES.declare(lambda attrs: False)
 @linear_in((0, 1))
 @rounds_stochastically
-@_define_update(_check_float_update)
+@_define_update(_check_mean)
 def _accumulate_mean_(t: Array, X: Array, step: Array) -> Array:
     dtype = update_dtype(t)
     weight = 1 / (step.reshape(()).astype(dtype) + 1)
-    return ((1 - weight) * t.astype(dtype) + weight * X.astype(dtype)).astype(t.dtype)
+    return (carried_over(1 - weight, t.astype(dtype)) + weight * X.astype(dtype)).astype(t.dtype)
 
 
 def accumulate_mean_(t: Tensor, X: Tensor, step: float | Tensor) -> Tensor:
     """Overwrite `t`, the mean of `step` values, with the mean of those and `X`; return an alias.
 
-    `step` is not incremented.
+    `step` is not incremented. At step 0, whatever `t` held is forgotten.
     """
     check_operands(t=t, X=X)
     if not isinstance(step, Tensor):
@@ -134,12 +148,13 @@ def accumulate_mean_(t: Tensor, X: Tensor, step: float | Tensor) -> Tensor:
     return emit_inplace(_accumulate_mean_, t, X, step)
 
 
+@_negates_unless(lambda f: 0 <= f <= 1)
 @linear_in((0, 1))
 @rounds_stochastically
 @_define_update(_check_float_update)
 def _accumulate_moving_average_(t: Array, X: Array, *factors: Array, f: Factor) -> Array:
     old, x, decay = _terms(t, X, factors, f)
-    return (decay * old + (1 - decay) * x).astype(t.dtype)
+    return (carried_over(decay, old) + (1 - decay) * x).astype(t.dtype)
 
 
 def accumulate_moving_average_(t: Tensor, X: Tensor, f: float | Tensor) -> Tensor:
@@ -151,7 +166,7 @@ def accumulate_moving_average_(t: Tensor, X: Tensor, f: float | Tensor) -> Tenso
 @_define_update(_check_float_update)
 def _accumulate_moving_average_square_(t: Array, X: Array, *factors: Array, f: Factor) -> Array:
     old, x, decay = _terms(t, X, factors, f)
-    return (decay * old + (1 - decay) * x * x).astype(t.dtype)
+    return (carried_over(decay, old) + (1 - decay) * x * x).astype(t.dtype)
 
 
 def accumulate_moving_average_square_(t: Tensor, X: Tensor, f: float | Tensor) -> Tensor:
@@ -167,25 +182,27 @@ def _check_scale(t: Value, *factors: Value, f: Factor) -> None:
             raise PopartError(f"the factor {factor} cannot be broadcast over {t}.")
 
 
+@_negates_unless(lambda f: f >= 0)
 @linear_in((0,))
 @rounds_stochastically
 @_define_update(_check_scale)
 def _accumulator_scale_(t: Array, *factors: Array, f: Factor) -> Array:
     dtype = update_dtype(t, factors, f)
     (scale,) = read_factors(dtype, factors, f)
-    return (scale * t.astype(dtype)).astype(t.dtype)
+    return carried_over(scale, t.astype(dtype)).astype(t.dtype)
 
 
 def accumulator_scale_(t: Tensor, f: float | Tensor) -> Tensor:
     """Overwrite `t` with `f*t` and return an alias of it. A Tensor `f` may be elementwise.
 
-    The number 0 stores zeros, even over NaN and infinity. A Tensor that holds 0 multiplies.
+    A factor of 0 stores zeros, even over NaN and infinity.
     """
     if not isinstance(f, Tensor) and as_number("f", f) == 0:
         return accumulator_zero_(t)
     return _emit_update(_accumulator_scale_, t, f=f)
 
 
+@linear_in(())
 @ignores_target
 @define_op(infer=same_as_input, grad=STOP, is_var_update=True)
 def _accumulator_zero_(t: Array) -> Array:
@@ -261,8 +278,8 @@ def sparse_accumulate_(
 ) -> Tensor:
     """Add `f*X` to the slices of `t` at `indices` along `axis`, and return an alias of `t`.
 
-    `X` has the shape of `gather(t, indices, axis)`. Repeated indices add up, and negative or too
-    large ones are dropped. `f=None` means 1. `W` is a layout hint for the IPU, and is not read.
+    `X` has the shape of `gather(t, indices, axis)`. Repeated indices add up, and a run raises for
+    one out of range. `f=None` means 1. `W` is a layout hint for the IPU, and is not read.
     """
     if W is not None:
         check_operands(W=W)

@@ -17,6 +17,7 @@ from popxl.ops._shared.factors import (
     OPERAND,
     Factor,
     read_factors,
+    require_counter,
     require_scalars,
     split_factors,
     update_dtype,
@@ -46,6 +47,8 @@ def _check_updater(m: Value, v: Value, *others: Value, **attrs: Any) -> None:
     require_floats(m, v, like)
     require_combinable(m, v, like)
     require_scalars(*(t for name, t in _by_name(others, attrs).items() if name != "weight"))
+    if "time_step" in attrs:
+        require_counter(_by_name(others, attrs)["time_step"])
 
 
 def _update(

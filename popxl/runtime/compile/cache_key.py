@@ -14,6 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from popxl._base.version import PACKAGE_FOLDER, __version__
+from popxl.core.call_graph import callees_first
 from popxl.core.fingerprint import fingerprint
 from popxl.core.ir import Program
 from popxl.lowering.entry import Entry
@@ -37,9 +38,12 @@ def cache_key(program: Program, entry: Entry) -> bytes:
     devices = list(entry.mesh.devices.flat)
     lowered, state = entry.lowered, [*entry.lowered.written, *entry.lowered.read]
     interface = [*(home for home, _ in state), *lowered.inputs, *lowered.outputs]
+    nodes = (node for body in callees_first(lowered.root) for node in body.nodes)
     facts = (
         lowered.placement,
         entry.target.name,
+        lowered.floats,
+        [i for i, node in enumerate(nodes) if node in lowered.compared],
         # The state's layout is all that an executable takes from the groupings and the other roots.
         len(lowered.written),
         [temp for _, temp in state],

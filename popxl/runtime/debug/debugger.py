@@ -67,7 +67,8 @@ class Debugger:
                 f"`watch` compiles {root} again, but it, a graph that it runs or a session option "
                 "has changed since this Session was made. Make a new Session."
             )
-        lowered = lower(self._program, point.lowered.placement, root, readings)
+        old = point.lowered
+        lowered = lower(root, old.placement, old.floats, old.compared, readings)
         return share_state([*(each.lowered for each in self._points), lowered])[-1]
 
     def profile(self, point: EntryPoint, inputs: Inputs) -> Profile:

@@ -28,7 +28,7 @@ HW_DEVICE_CONNECTION_TIMEOUT = 10_000
 _TIMEOUT = "POPXL_DEVICE_TIMEOUT"
 _OFFLINE = "POPXL_OFFLINE_DEVICE"
 _POLL_SECONDS = 0.1
-_HARDWARE = ("ipu_hw", "gpu")
+_HARDWARE = ("ipu_hw", "gpu", "auto")
 _KINDS = ("cpu", "ipu_model", *_HARDWARE)
 
 _log = Logger("devicex")
@@ -145,7 +145,7 @@ def accelerators(device: DeviceInfo) -> list[Any]:
     if not gpus and device._kind == "gpu":
         raise RuntimeError(
             'The device is "gpu", but JAX finds none. Install this package with its `cuda` extra '
-            '(`pip install ".[cuda]"`), or use "ipu_hw" to fall back to the CPU.'
+            '(`pip install ".[cuda]"`), or use "auto" to fall back to the CPU.'
         )
     return gpus[device.id * device.numIpus :][: device.numIpus]
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from popxl._base import pages
 from popxl._base.log import Logger
+from popxl._build.conversion import require_held
 from popxl.core.ir import Program, Slot, Weight
 from popxl.lowering.pipeline import Home
 from popxl.runtime.state.device_state import DeviceState
@@ -189,6 +190,7 @@ class Weights:
         self._require_own(t)
         wanted = t.dtype.as_numpy()
         if isinstance(data, numbers.Number | np.bool_) and not t.dtype._is_float8:
+            require_held(np.array(data), wanted, f"The data for variable '{t.name}'")
             data = np.array(data).astype(wanted)
         if not isinstance(data, np.ndarray | np.generic) or data.dtype.newbyteorder("=") != wanted:
             found = f"{type(data).__name__} of {getattr(data, 'dtype', 'no dtype')}"

@@ -94,7 +94,7 @@ def of_chain(chain: Chain, constants: Constants) -> Attention:
     weighted = [stages.on_probabilities(*pair) for pair in on_probabilities]
     shape, dtype = second.result.shape, second.result.dtype
     return Attention(
-        Form(frame.shape, (*filter(None, scaled),), (*filter(None, weighted),), dtype, math.nan),
+        Form(frame.shape, (*filter(None, scaled),), (*filter(None, weighted),), dtype, False),
         frame,
         (query, key, value),
         stages.sides,
@@ -130,7 +130,7 @@ def of_op(link: Link, result: Temp | None, constants: Constants) -> Attention:
     if link.attrs["is_causal"]:
         on_scores.append(form.Causal(0, -math.inf, is_added=False))
     return Attention(
-        Form(frame.shape, tuple(on_scores), (), query.dtype, empty_rows=0.0),
+        Form(frame.shape, tuple(on_scores), (), query.dtype, is_one_op=True),
         frame,
         (place(query, axes[:-1]), *shared),
         stages.sides,

@@ -34,7 +34,7 @@ class Constants:
         self._sources: dict[Temp, list[Temp | None]] = defaultdict(list)
         self._known: dict[Temp, np.ndarray | None] = {}
         # The layers of a model each compute the same mask, but here that is done once.
-        self._computed: dict[object, np.ndarray] = {}
+        self._computed: dict[object, np.ndarray | None] = {}
         for step in all_steps(main):
             self._producers.update(dict.fromkeys(step.outputs, step))
             for callee in step.functions:
@@ -83,7 +83,10 @@ class Constants:
         if key not in self._computed:
             with tracing_settings(Target("constants")):
                 result = step.op.compute(*map(jnp.asarray, operands), **step.attrs)
-                self._computed[key] = np.asarray(result)
+            # What an overflow of float16 gives depends on the Session.
+            may_saturate = result.dtype == np.float16 and np.isinf(result).any()
+            is_known = not may_saturate or any(np.isinf(np.asarray(x)).any() for x in operands)
+            self._computed[key] = np.asarray(result) if is_known else None
         return self._computed[key]
 
 

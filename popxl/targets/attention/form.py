@@ -12,6 +12,7 @@ A *stage* is an elementwise function of the scores. It refers to a side by its p
 
 # The docstring of each stage says what calling it does.
 # ruff: noqa: D102
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -131,14 +132,19 @@ class Form:
         shape: That of the scores, `(*batch, queries, keys)`.
         on_probabilities: These stages are linear.
         dtype: That of the result.
-        empty_rows: The result for a query whose scores are all -inf. A softmax gives NaN.
+        is_one_op: Whether it is `ops.attention`, whose stages are its scale and then its masks.
     """
 
     shape: Shape
     on_scores: tuple[Stage, ...]
     on_probabilities: tuple[Stage, ...]
     dtype: dtypes.dtype
-    empty_rows: float
+    is_one_op: bool
+
+    @property
+    def empty_rows(self) -> float:
+        """The result for a query whose scores are all -inf."""
+        return 0.0 if self.is_one_op else math.nan
 
 
 class Kernel(NamedTuple):
@@ -151,6 +157,7 @@ class Kernel(NamedTuple):
             types of the residuals, or raises `NoMatch` to leave the attention as it was written.
         fewest_tokens, fewest_scores: An attention with fewer queries or keys, or with fewer scores
             on one replica, is left as it was written.
+        replaces_scores: Whether it puts the fill of a mask in a score's place, or only adds it.
     """
 
     forward: Op
@@ -158,3 +165,4 @@ class Kernel(NamedTuple):
     prepare: Callable[[Form, Sequence[Spec], bool], Sequence[Spec]]
     fewest_tokens: int
     fewest_scores: int
+    replaces_scores: bool

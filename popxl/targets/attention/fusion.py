@@ -22,7 +22,7 @@ from popxl.ssa.inline import inline
 from popxl.ssa.ir import Function, Pass, Step, Temp, all_steps
 from popxl.ssa.prune import prune
 from popxl.ssa.rewrite import NoMatch, Rewriter, pattern, rewrite
-from popxl.targets.attention import canonical
+from popxl.targets.attention import canonical, redo
 from popxl.targets.attention.axes import Placed
 from popxl.targets.attention.canonical import Attention
 from popxl.targets.attention.chain import PRODUCTS, Link, follow, forward_op
@@ -104,12 +104,13 @@ class _Fused:
             raise NoMatch("it has too few queries")
         self._residuals = kernel.prepare(attention.form, types, bool(attention.grads))
         self._attrs = {"form": attention.form, "has_gradient": bool(attention.grads)}
+        self._is_redone = redo.may_keep_nan(attention.form, kernel.replaces_scores)
 
     def replacement(self, temp: Temp) -> Temp:
         """Return what stands for the attention's result, or for one of its gradients."""
         attention, rewriter = self._attention, self._rewriter
         if temp is attention.result.temp:
-            return attention.frame.leave(rewriter, self._forward[0], attention.result)
+            return attention.frame.leave(rewriter, self._result(), attention.result)
         (i,) = [i for i, grad in attention.grads.items() if grad is temp]
         return attention.frame.leave(rewriter, self._backward[i], attention.factors[i])
 
@@ -128,13 +129,23 @@ class _Fused:
         types = self._attention.frame.spec(self._attention.result), *self._residuals
         return self._rewriter.emit_all(self._kernel.forward, self._operands, types, self._attrs)
 
+    def _result(self) -> Temp:
+        result, form = self._forward[0], self._attention.form
+        if not self._is_redone:
+            return result
+        return self._rewriter.emit(redo.redone, result, *self._operands, out=result, form=form)
+
     @functools.cached_property
     def _backward(self) -> Sequence[Temp]:
         assert self._attention.grad is not None
         grad = self._enter(self._attention.result._replace(temp=self._attention.grad))
         inputs = grad, *self._forward[1:], *self._operands
         attrs = {"form": self._attention.form}
-        return self._rewriter.emit_all(self._kernel.backward, inputs, self._operands[:3], attrs)
+        emit = functools.partial(self._rewriter.emit_all, types=self._operands[:3], attrs=attrs)
+        grads = emit(self._kernel.backward, inputs)
+        return (
+            emit(redo.redone_grads, [*grads, grad, *self._operands]) if self._is_redone else grads
+        )
 
 
 class _Fuser:
@@ -163,7 +174,7 @@ class _Fuser:
 
     def _written_out(self, function: Function, softmax: Step) -> Attention:
         if softmax.attrs["axis"] not in (-1, len(softmax.inputs[0].shape) - 1):
-            raise NoMatch("it is over several axes")
+            raise NoMatch("it is not over the last axis alone")
         return canonical.of_chain(follow(function, softmax, self._constants), self._constants)
 
     def _asked_for(self, function: Function, step: Step) -> Attention:

@@ -22,6 +22,7 @@ from jax import Array, lax
 from popxl import dtypes
 from popxl.core.op import Shape, Spec
 from popxl.lowering.fences import Fences
+from popxl.lowering.saturation import Overflow, overflows
 from popxl.ssa.ir import primitive
 from popxl.ssa.rewrite import NoMatch
 from popxl.targets.attention.form import Causal, Form, Kernel, Stage
@@ -145,6 +146,7 @@ def _one_replica_at_a_time(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return compute
 
 
+@overflows(Overflow.IN_A_PRODUCT)
 @primitive
 @_one_replica_at_a_time
 def _blockwise_attention(form: Form, *operands: Array) -> tuple[Array, ...]:
@@ -200,6 +202,7 @@ def _blockwise_attention(form: Form, *operands: Array) -> tuple[Array, ...]:
     return output, result, maxima, reciprocals, hidden
 
 
+@overflows(Overflow.IN_A_PRODUCT)
 @primitive
 @_one_replica_at_a_time
 def _blockwise_attention_grad(form: Form, grad: Array, *saved: Array) -> tuple[Array, ...]:
@@ -284,4 +287,5 @@ KERNEL = Kernel(
     _prepare,
     fewest_tokens=128,
     fewest_scores=2**20,
+    replaces_scores=True,
 )

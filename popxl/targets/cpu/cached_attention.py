@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from popxl.ops._shared.masked_products import product, visible_sums
 from popxl.ops._shared.precision import widened
-from popxl.ops.attention import _attention, _product
+from popxl.ops.attention import _attention, grouped
 from popxl.ssa.ir import AnyOp
 from popxl.targets.cpu.narrow_types import as_bits
 
@@ -37,7 +38,7 @@ def _attend(*operands: Array, is_causal: bool, scale: float) -> Array:
 def _by_blocks(
     query: Array, key: Array, value: Array, mask: Array, scale: float, block: int
 ) -> Array:
-    keys, rows = key.shape[-2], widened(query)
+    keys, rows = key.shape[-2], grouped(widened(query), query, key)
     needed = jnp.where(mask, lax.iota(np.int32, keys) + 1, 0).max()
     # XLA would widen a whole cache of bfloat16 to slice it, so its bits are sliced instead.
     key, value = as_bits(key), as_bits(value)
@@ -51,16 +52,13 @@ def _by_blocks(
             return lax.dynamic_slice_in_dim(x, start, block, axis, allow_negative_indices=False)
 
         earlier, total, mixed = state
-        scores = _product(rows, part(key, -2).view(query.dtype), contracted=-1) * scale
-        scores = jnp.where(part(mask, -1) & is_new, scores, -math.inf)
+        visible = grouped(part(mask, -1) & is_new, query, key)
+        scores = product(rows, part(key, -2).view(query.dtype), -1, -1) * scale
+        scores = jnp.where(visible, scores, -math.inf)
         highest = jnp.maximum(earlier, scores.max(-1, keepdims=True))
         powers, decay = jnp.exp(scores - highest), jnp.exp(earlier - highest)
-        total = total * decay + powers.sum(-1, keepdims=True)
-        return (
-            highest,
-            total,
-            mixed * decay + _product(powers, part(value, -2).view(query.dtype), contracted=-2),
-        )
+        added = visible_sums(powers, part(value, -2).view(query.dtype), visible, -1)
+        return highest, total * decay + powers.sum(-1, keepdims=True), mixed * decay + added
 
     # The maximum starts finite, so that a block which a query cannot see adds zeros.
     lowest = jnp.full((*rows.shape[:-1], 1), jnp.finfo(rows.dtype).min, rows.dtype)
@@ -70,7 +68,8 @@ def _by_blocks(
         jnp.zeros((*rows.shape[:-1], value.shape[-1]), rows.dtype),
     )
     _, total, mixed = lax.fori_loop(np.int32(0), (needed + block - 1) // block, visit, empty)
-    return (mixed / jnp.where(total == 0, 1, total)).astype(query.dtype)
+    result = (mixed / jnp.where(total == 0, 1, total)).astype(query.dtype)
+    return result.reshape(*query.shape[:-1], value.shape[-1])
 
 
 REPLACEMENTS: dict[AnyOp, AnyOp] = {_attention: replace(_attention, compute=_attend)}

@@ -18,6 +18,7 @@ from popxl import dtypes
 from popxl._base.log import Logger
 from popxl.core.op import Shape, Spec
 from popxl.lowering.entry import tracing_settings
+from popxl.lowering.saturation import Overflow, overflows
 from popxl.lowering.target import Target
 from popxl.ssa.ir import primitive
 from popxl.ssa.rewrite import NoMatch
@@ -136,6 +137,7 @@ def _attend(form: Form, sides: Sequence[Array], query: Array, key: Array, value:
     return result if row_factors is None else result * row_factors
 
 
+@overflows(Overflow.IN_A_PRODUCT)
 @primitive
 def _cudnn_attention(*operands: Array, form: Form, has_gradient: bool) -> Array:
     attend = functools.partial(_attend, form, operands[3:])
@@ -144,6 +146,7 @@ def _cudnn_attention(*operands: Array, form: Form, has_gradient: bool) -> Array:
     return jax.vjp(attend, *operands[:3])[0] if has_gradient else attend(*operands[:3])
 
 
+@overflows(Overflow.IN_A_PRODUCT)
 @primitive
 def _cudnn_attention_grad(grad: Array, *operands: Array, form: Form) -> Any:
     return jax.vjp(functools.partial(_attend, form, operands[3:]), *operands[:3])[1](grad)
@@ -196,5 +199,10 @@ def _prepare(form: Form, operands: Sequence[Spec], has_gradient: bool) -> list[S
 
 
 KERNEL = Kernel(
-    _cudnn_attention, _cudnn_attention_grad, _prepare, fewest_tokens=64, fewest_scores=2**16
+    _cudnn_attention,
+    _cudnn_attention_grad,
+    _prepare,
+    fewest_tokens=64,
+    fewest_scores=2**16,
+    replaces_scores=False,
 )

@@ -18,7 +18,7 @@ def take(t, indices, axis=0, zero_OOR=False):
     return np.take(with_zeros, np.where(is_inside, indices.astype(int), -1), axis)
 
 
-def grouped_take(t, indices, axis=0, group_size=1):
+def grouped_take(t, indices, axis=0, group_size=1, zero_OOR=None):
     if group_size == 1:
         return take(t, indices, axis)
     return np.stack([take(*pair, axis % t.ndim - 1) for pair in zip(t, indices, strict=True)])
@@ -33,13 +33,12 @@ def onehot_of_constant(t, classes, values, axis):
     return ops.onehot(t, constant(classes), values, axis)
 
 
-def moves(indices, axis, length):
-    """Yield the position of each element that is in range, and that of its destination."""
+def moves(indices, axis):
+    """Yield the position of each element, and that of its destination."""
     for position in np.ndindex(indices.shape):
-        if 0 <= indices[position] < length:
-            destination = list(position)
-            destination[axis] = int(indices[position])
-            yield position, tuple(destination)
+        destination = list(position)
+        destination[axis] = int(indices[position])
+        yield position, tuple(destination)
 
 
 def scatter(t, indices, values, axis=0):
@@ -76,7 +75,7 @@ def scatter_reduce(
     else:
         result, is_set = initial_values.copy(), np.ones(initial_values.shape, bool)
     combine = {"sum": np.add, "min": min, "max": max, "none": lambda old, new: new}[reduction]
-    for source, target in moves(indices, axis, result.shape[axis]):
+    for source, target in moves(indices, axis):
         result[target] = combine(result[target], data[source]) if is_set[target] else data[source]
         is_set[target] = True
     return result
@@ -98,7 +97,7 @@ def scatter_reduce_grads(
     y = scatter_reduce(data, indices, reduction, initial_values, axis, axis_size, False)
     compares = reduction in ("min", "max")
     for_data, for_initial = np.zeros(data.shape), g * (initial_values == y if compares else 1)
-    for source, target in moves(indices, axis, y.shape[axis]):
+    for source, target in moves(indices, axis):
         for_data[source] = g[target] * (not compares or data[source] == y[target])
         for_initial[target] *= reduction != "none"
     return (for_data,) if initial_values is None else (for_data, for_initial)
@@ -107,7 +106,7 @@ def scatter_reduce_grads(
 def window(t, index, axes, sizes):
     positions = [np.arange(length) for length in t.shape]
     for axis, start, size in zip(axes, index.ravel().tolist(), sizes, strict=True):
-        positions[axis] = np.arange(start, start + size) % t.shape[axis]
+        positions[axis] = np.arange(start, start + size)
     return np.ix_(*positions)
 
 
@@ -117,8 +116,7 @@ def dynamic_slice(t, index, axes, sizes, no_overlap):
 
 def dynamic_update(t, index, t_update, axes, sizes, no_overlap):
     result = t.copy()
-    if all(0 <= start < t.shape[axis] for axis, start in zip(axes, index.ravel(), strict=True)):
-        result[window(t, index, axes, sizes)] = t_update
+    result[window(t, index, axes, sizes)] = t_update
     return result
 
 
@@ -136,8 +134,7 @@ def by_row(function):
 
 
 def take_along_axis(t, indices, axis=-1):
-    is_inside = (indices >= 0) & (indices < t.shape[axis])
-    return np.take_along_axis(t, np.where(is_inside, indices, 0), axis) * is_inside
+    return np.take_along_axis(t, indices, axis)
 
 
 def with_ties(shape, dtype=np.float32):
@@ -149,13 +146,18 @@ GATHER = Row(
     take,
     [
         Case(sample((4, 3)), at([[0, 3, 3], [-1, 4, 1]]), zero_OOR=True),
-        Case(sample((2, 3, 2), np.float16), at([2, 2**31 + 1, 2**32 - 1], np.uint32), -2),
-        Case(sample((2, 3), np.float64), at([2**32, 1], np.int64), 1),
+        Case(
+            sample((2, 3, 2), np.float16),
+            at([2, 2**31 + 1, 2**32 - 1], np.uint32),
+            -2,
+            zero_OOR=False,
+        ),
+        Case(sample((2, 3), np.float64), at([2**32, 1], np.int64), 1, zero_OOR=True),
         Case(sample((3, 2), BFLOAT16), at(1)),
-        Case(at([2**62 + 1, 5], np.int64), at([0, -2])),
-        Case(sample((200,), bool), at([127, -1], np.int8)),
-        Case(sample((3, 2), FLOAT8S[0]), at([2, 3])),
-        Case(sample((0, 2)), at([0])).values_only(),
+        Case(at([2**62 + 1, 5], np.int64), at([0, -2]), zero_OOR=True),
+        Case(sample((200,), bool), at([127, -1], np.int8), zero_OOR=True),
+        Case(sample((3, 2), FLOAT8S[0]), at([2, 3]), zero_OOR=True),
+        Case(sample((0, 2)), at([0]), zero_OOR=True).values_only(),
     ],
     wrt=[0],
     saves=[1],
@@ -166,23 +168,19 @@ DYNAMIC_UPDATE = Row(
     by_row(dynamic_update),
     [
         Case(sample((3, 2, 5)), at([1, 2]), sample((2, 2, 2)), [0, 2], [2, 2], True),
-        Case(sample((4, 5), np.float64), at([4, 3]), sample((2, 3), np.float64), [1, 0], [3, 2], 0),
+        Case(sample((4, 5), np.float64), at([2, 1]), sample((2, 3), np.float64), [1, 0], [3, 2], 0),
         Case(sample((3, 2), BFLOAT16), at(2, np.uint32), sample((2,), BFLOAT16), [0], [1], True),
-        Case(distinct((4,), np.int64), at([[3]]), -distinct((4,), np.int64), [0], [4], False),
+        Case(distinct((4,), np.int64), at([[0]]), -distinct((4,), np.int64), [0], [4], False),
         Case(sample((3, 2), FLOAT8S[1]), at(1), sample((3, 1), FLOAT8S[1]), [1], [1], True),
-        *[
-            Case(distinct((4,), np.int32), start, at([-1, -2]), [0], [2], True)
-            for start in (at(4), at(-1), at(2**32 - 1, np.uint32), at(2**32, np.int64))
-        ],
-        Case(sample((3, 2, 4, 2)), at([3, -1, 1]), sample((3, 2, 2, 2)), [2], [2], True),
-        Case(sample((2, 3, 2)), at([[1, 0], [2, 1]]), sample((2, 1, 3)), [1, 2], [1, 3], True),
-        Case(sample((3, 3)), at([1, 3]), sample((1, 1)), [0, 1], [1, 1], True),
+        Case(sample((3, 2, 4, 2)), at([2, 0, 1]), sample((3, 2, 2, 2)), [2], [2], True),
+        Case(sample((2, 3, 2)), at([[1, 0], [2, 0]]), sample((2, 1, 2)), [1, 2], [1, 2], True),
+        Case(sample((3, 3)), at([1, 2]), sample((1, 1)), [0, 1], [1, 1], True),
     ],
     wrt=[0, 2],
     saves=[1],
 )
 
-COLLIDING = at([[0, 2, 0], [0, -1, 3], [2, 2, 0]])
+COLLIDING = at([[0, 2, 0], [0, 1, 2], [2, 2, 0]])
 
 SCATTER_REDUCE = Row(
     ops.scatter_reduce,
@@ -191,7 +189,7 @@ SCATTER_REDUCE = Row(
         Case(sample((3, 3)), COLLIDING, "sum", sample((3, 3))),
         Case(with_ties((3, 3)), COLLIDING, "max", with_ties((3, 4)), 1),
         Case(with_ties((3, 3), np.float16), COLLIDING, "max", axis_size=3),
-        Case(-with_ties((2, 4), np.float64), at([1, 1, 5, 1]), "min", axis=-1, axis_size=3),
+        Case(-with_ties((2, 4), np.float64), at([1, 1, 2, 1]), "min", axis=-1, axis_size=3),
         Case(sample((3, 2)), at([[1], [0], [1]], np.uint32), "none", sample((3, 2))),
         Case(sample((4, 4), BFLOAT16), COLLIDING, "sum", None, 0, 4, False),
         Case(with_ties((4, 4)), COLLIDING, "min", with_ties((3, 5)), 0, None, False),
@@ -212,7 +210,7 @@ ROWS = [
         ops.groupedgather,
         grouped_take,
         [
-            Case(sample((2, 3, 2)), at([[0, 0, 2], [1, -1, 3]]), 1, 2),
+            Case(sample((2, 3, 2)), at([[0, 0, 2], [1, -1, 3]]), 1, 2, zero_OOR=True),
             Case(sample((2, 2, 3), np.int32), at([[[0, 2]], [[1, 1]]]), -1, 2),
             Case(sample((3, 2)), at([[2], [0]])),
         ],
@@ -225,9 +223,11 @@ ROWS = [
         [
             Case(sample((3, 3)), COLLIDING, sample((3, 3))),
             Case(sample((4, 3), np.float16), COLLIDING, sample((4, 5), np.float16), -1),
-            Case(distinct((2,), np.int64), at([1, 1, 2**31], np.uint32), at([7, 8, 9], np.int64)),
-            Case(sample((2,)), at([2**32, -(2**32) + 1], np.int64), sample((2,))),
-            Case(sample((2, 3, 2), bool), sample((1, 4, 2), np.int32), sample((2, 4, 2), bool), 1),
+            Case(distinct((2,), np.int64), at([1, 1, 0], np.uint32), at([7, 8, 9], np.int64)),
+            Case(sample((2,)), at([1, 0], np.int64), sample((2,))),
+            Case(
+                sample((2, 3, 2), bool), sample((1, 4, 2), np.int32) % 3, sample((2, 4, 2), bool), 1
+            ),
         ],
         gradient=scatter_grads,
         wrt=[0, 2],
@@ -248,12 +248,12 @@ ROWS = [
         by_row(dynamic_slice),
         [
             Case(sample((3, 2, 5)), at([1, 2]), [0, 2], [2, 2], True),
-            Case(sample((4, 5), np.float16), at([4, 3], np.uint32), [1, 0], [3, 2], False),
-            Case(sample((3, 2), np.float64), at(2), [0], [5], True),
+            Case(sample((4, 5), np.float16), at([2, 1], np.uint32), [1, 0], [3, 2], False),
+            Case(sample((3, 2), np.float64), at(0), [0], [3], True),
             Case(distinct((2, 3), np.int64), at([[1]], np.int64), [1], [1], True),
-            Case(sample((3, 2), FLOAT8S[0]), at(2), [0], [2], True),
-            Case(sample((3, 2, 4)), at([1, 3, 0]), [-1], [2], True),
-            Case(sample((2, 3, 4), BFLOAT16), at([[1, 2], [3, 0]]), [2, 1], [5, 1], True),
+            Case(sample((3, 2), FLOAT8S[0]), at(1), [0], [2], True),
+            Case(sample((3, 2, 4)), at([1, 2, 0]), [-1], [2], True),
+            Case(sample((2, 3, 4), BFLOAT16), at([[1, 2], [0, 0]]), [2, 1], [3, 1], True),
         ],
         wrt=[0],
         saves=[1],
@@ -262,9 +262,9 @@ ROWS = [
         ops.take_along_axis,
         take_along_axis,
         [
-            Case(sample((2, 4)), at([[3, 3, 0], [-1, 4, 1]])),
+            Case(sample((2, 4)), at([[3, 3, 0], [1, 2, 1]])),
             Case(sample((3, 2, 2), np.float16), at([[[2]], [[0]], [[2]]], np.uint8), 0),
-            Case(sample((1, 3), np.float64), at([[2**32, 1], [1, 1]], np.int64), 1),
+            Case(sample((1, 3), np.float64), at([[2, 1], [1, 1]], np.int64), 1),
             Case(sample((2, 3), bool), at([[1, 0, 1]]), axis=-2),
         ],
         wrt=[0],
@@ -276,8 +276,8 @@ ROWS = [
         onehot_of_constant,
         onehot,
         [
-            Case(at([[0, 2], [-1, 3]]), 3, sample((2,)), -1),
-            Case(at([[0, 2], [1, 2**32 - 1]], np.uint32), 4, sample((2,), BFLOAT16), 0),
+            Case(at([[0, 2], [1, 1]]), 3, sample((2,)), -1),
+            Case(at([[0, 2], [1, 3]], np.uint32), 4, sample((2,), BFLOAT16), 0),
             Case(at([[1, 2, 0]]), 3, at([-(2**40), 7], np.int64), -2),
             Case(at(1), 2, at([-np.inf, np.inf], np.float16), 0).values_only(),
         ],

@@ -74,7 +74,7 @@ def probs(shape, dtype=np.float32):
 
 
 LABELS = np.array([[2, 0, 1], [1, 1, 2]], np.int32)
-STRAYS = np.array([-1, 3, 1, -100], np.int32)
+PADDED = np.array([-100, 2, 1, -100], np.int32)
 
 ROWS = [
     Row(
@@ -91,8 +91,11 @@ ROWS = [
     ),
     Row(
         ops.layer_norm,
-        group_norm,
-        [Case(*with_parameters((3, 5))), Case(*with_parameters((2, 3, 4), np.float16), eps=0.1)],
+        lambda *operands, eps=1e-5, flatten=None: group_norm(*operands, eps=eps),
+        [
+            Case(*with_parameters((3, 5))),
+            Case(*with_parameters((2, 3, 4), np.float16), eps=0.1, flatten=True),
+        ],
         saves=[0, 1, "other", "other"],
     ),
     Row(
@@ -135,8 +138,8 @@ ROWS = [
         [
             Case(sample((2, 3, 3)), LABELS),
             Case(sample((2, 3, 4), np.float16, -90, 90), LABELS.astype(np.uint32), 1),
-            Case(sample((4, 3), np.float64), STRAYS),
-            Case(sample((4, 3), BFLOAT16), STRAYS, None, "none"),
+            Case(sample((4, 3), np.float64), PADDED),
+            Case(sample((4, 3), BFLOAT16), PADDED % 3, None, "none"),
             Case(np.float32([-np.inf, 500, 501]), np.array(1, np.int64), reduction="sum"),
         ],
         wrt=[0],
@@ -148,8 +151,8 @@ ROWS = [
         [
             Case(probs((2, 3, 3)), LABELS),
             Case(probs((2, 3, 4), np.float16), LABELS.astype(np.uint32), 1),
-            Case(probs((4, 3), np.float64), STRAYS, -100, "none"),
-            Case(sample((4, 3), BFLOAT16), STRAYS, None, "sum", True),
+            Case(probs((4, 3), np.float64), PADDED, -100, "none"),
+            Case(sample((4, 3), BFLOAT16), PADDED, -100, "sum", True),
             Case(probs((3,)), np.array(2, np.int64), 2),
             Case(np.array([[-np.inf, -1, -np.inf]] * 2), LABELS[1, :2], log_prob=True),
         ],
@@ -162,8 +165,8 @@ ROWS = [
         [
             Case(probs((2, 3, 3)), LABELS, sample(())),
             Case(probs((2, 3, 4), np.float16), LABELS.astype(np.uint32), 128, 1),
-            Case(probs((4, 3), np.float64), STRAYS, sample((4,)), -100, "none"),
-            Case(probs((4, 3), BFLOAT16), STRAYS, sample((1,)), reduction="sum"),
+            Case(probs((4, 3), np.float64), PADDED, sample((4,)), -100, "none"),
+            Case(probs((4, 3), BFLOAT16), PADDED, sample((1,)), -100, reduction="sum"),
             Case(probs((2, 3)), LABELS[1, :2], ignore_index=1),
         ],
         gradient=Gradient.REFUSED,

@@ -38,7 +38,9 @@ def geluerf(t):
     return 0.5 * t * (1 + np.vectorize(math.erf)(t / math.sqrt(2)))
 
 
-def log_softmax(t, axis):
+def log_softmax(t, axis, flatten=True):
+    if not flatten:
+        return t - np.logaddexp.reduce(t, axis, keepdims=True)
     rows = t.reshape(math.prod(t.shape[:axis]), -1)
     return (rows - np.logaddexp.reduce(rows, 1, keepdims=True)).reshape(t.shape)
 
@@ -49,10 +51,11 @@ def clip(t, min=-np.inf, max=np.inf):
 
 SOFTMAX = [
     Case(sample((2, 5)), 1),
-    Case(sample((2, 3, 2)), 1),
-    Case(sample((2, 3), np.float16), 0),
+    Case(sample((2, 3, 2)), 1, flatten=True),
+    Case(sample((2, 3, 2)), -2, flatten=False),
+    Case(sample((2, 3), np.float16), 0, flatten=True),
     Case(sample((2, 2, 3), BFLOAT16), -1),
-    Case(sample((2, 2, 2), np.float64), axis=-2),
+    Case(sample((2, 2, 2), np.float64), axis=-2, flatten=True),
     Case(np.float32([1000, 1001, -1000, -np.inf]), 0).values_only(),
 ]
 
@@ -115,6 +118,6 @@ ROWS = [
         gradient=lambda g, t, min, max: g * ((t > min) & (t < max)),
         saves=["result"],
     ),
-    Row(ops.softmax, lambda t, axis: np.exp(log_softmax(t, axis)), SOFTMAX, saves=["result"]),
+    Row(ops.softmax, lambda *a, **k: np.exp(log_softmax(*a, **k)), SOFTMAX, saves=["result"]),
     Row(ops.log_softmax, log_softmax, SOFTMAX, saves=["result"]),
 ]

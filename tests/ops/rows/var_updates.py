@@ -25,8 +25,7 @@ def update_cases(factor=0.75):
 def sparse_accumulate(t, X, indices, axis=0, f=1, W=None):
     result = np.moveaxis(t.copy(), axis, 0)
     for position, index in np.ndenumerate(indices):
-        if 0 <= index < len(result):
-            result[index] += f * X[(slice(None),) * axis + position]
+        result[index] += f * X[(slice(None),) * axis + position]
     return np.moveaxis(result, 0, axis)
 
 
@@ -95,7 +94,10 @@ ROWS = [
     writer(
         var_updates.accumulate_mean_,
         lambda t, X, step: (t * np.squeeze(step) + X) / (np.squeeze(step) + 1),
-        [*update_cases(3), Case(sample((2,)), sample((2,)), scalar(2, np.uint32))],
+        [
+            *(case for i, case in enumerate(update_cases(3)) if i != 2),  # Its step is float16.
+            Case(sample((2,)), sample((2,), np.float16), scalar([2], np.uint32)),
+        ],
     ),
     writer(
         var_updates.accumulate_moving_average_,
@@ -109,7 +111,7 @@ ROWS = [
     ),
     writer(
         var_updates.accumulator_scale_,
-        lambda t, f: f * t,
+        lambda t, f: np.where(f == 0, 0, f * t),
         [
             Case(sample((2, 3)), 0.5),
             Case(sample((2, 3), np.float16), sample((2, 3))),
@@ -126,7 +128,7 @@ ROWS = [
         var_updates.sparse_accumulate_,
         sparse_accumulate,
         [
-            Case(sample((4, 2)), sample((5, 2)), np.int32([1, 3, 1, -1, 4])),
+            Case(sample((4, 2)), sample((5, 2)), np.int32([1, 3, 1, 0, 3])),
             Case(sample((2, 3), np.float16), sample((2, 2, 1)), np.uint32([[2], [0]]), 1, 0.5),
             Case(sample((3,)), sample((), np.float16), scalar(2, np.int32), f=scalar(2)),
             Case(sample((3,), np.int32), np.int32([4]), np.int32([0]), W=sample((3,))),

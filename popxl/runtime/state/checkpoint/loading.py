@@ -80,7 +80,7 @@ class _Match:
                 return _OTHER_SPLIT if may_fit else _OTHER_TYPE
             if not self._joins_alike(self.axis):
                 return _OTHER_TYPE
-        if theirs is ours:
+        if theirs is ours or (theirs and theirs is self.weight.widens):
             return None
         if theirs is None or not (theirs.is_floating_point and ours.is_floating_point):
             return _OTHER_TYPE
