@@ -13,17 +13,9 @@ class ChatTemplate:
     """A model's tokenizer, its template, and the tokens that end an answer."""
 
     def __init__(self, files):
-        self.codec = files.read("tokenizer.json", TextCodec)
-        settings = files.read("tokenizer_config.json", read_json, required=False) or {}
-        older = files.read("special_tokens_map.json", read_json, required=False) or {}
-        self._special_tokens = {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name, token in (older | settings).items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-
+        self.codec = TextCodec(files)
         text = files.read("chat_template.jinja", _read_text, required=False)
-        text = text or settings.get("chat_template")
+        text = text or files.optional_json("tokenizer_config.json").get("chat_template")
         if isinstance(text, list):
             text = next((x["template"] for x in text if x["name"] == "default"), None)
         if not text:
@@ -44,7 +36,7 @@ class ChatTemplate:
         """Return the tokens of `messages`, and of the opening of the answer that comes next."""
         try:
             text = _ENVIRONMENT.from_string(self._text).render(
-                self._special_tokens,
+                self.codec.special_tokens,
                 messages=messages,
                 add_generation_prompt=True,
                 tools=None,

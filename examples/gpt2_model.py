@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,10 @@ ARCHITECTURE = {
     "tie_word_embeddings": True,
 }
 
+# The files that training does not change, but that the trained model needs to behave the same.
+COMPANIONS = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+COMPANIONS += ["added_tokens.json", "generation_config.json"]
+
 # The axis along which a weight is split, by the end of its name. Other weights stay whole.
 SPLIT_AXES = {"wte.weight": 0, "c_proj.weight": 0} | dict.fromkeys(
     ["c_attn.weight", "c_attn.bias", "c_fc.weight", "c_fc.bias"], -1
@@ -36,25 +40,29 @@ class Pretrained:
     config: dict
     tokenizer: TextCodec
     weights: dict[str, np.ndarray]
+    companions: dict[str, bytes] = field(default_factory=dict)
 
     @classmethod
     def load(cls, source):
         """Read the model in the folder `source`, or download the one of that name."""
         files = ModelFiles(source)
         config = files.config("gpt2", ARCHITECTURE)
-        tokenizer = files.read("tokenizer.json", TextCodec)
+        tokenizer = TextCodec(files)
         stored = files.read("model.safetensors", load_file)
         stored = {name.removeprefix("transformer."): array for name, array in stored.items()}
         names = weight_names(config["n_layer"])
         if missing := [name for name in names if name not in stored]:
             raise InputError(f"model.safetensors of '{source}' lacks {', '.join(missing[:4])}.")
         weights = {name: stored[name].astype(np.float32, copy=False) for name in names}
-        return cls(config, tokenizer, weights)
+        paths = {name: files.read(name, required=False) for name in COMPANIONS}
+        companions = {name: path.read_bytes() for name, path in paths.items() if path}
+        return cls(config, tokenizer, weights, companions)
 
     def save(self, folder):
         """Write a folder that `load` and `transformers` can read."""
         Path(folder, "config.json").write_text(json.dumps(self.config | {"dtype": "float32"}))
-        Path(folder, "tokenizer.json").write_text(self.tokenizer.json)
+        for name, content in self.companions.items():
+            Path(folder, name).write_bytes(content)
         save_file(self.weights, Path(folder, "model.safetensors"), metadata={"format": "pt"})
 
 
@@ -112,7 +120,7 @@ class GPT2:
                 order = owned_indices(name, size, self.parts).argsort(axis=None)
                 array = np.concatenate(array, axis).take(order[:size], axis)
             weights[name] = array
-        return Pretrained(self.config, self.pretrained.tokenizer, weights)
+        return replace(self.pretrained, weights=weights)
 
     def new_cache(self, length):
         """Return room for the keys and for the values of one sequence, for each layer in turn."""

@@ -9,6 +9,16 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from tokenizers import Tokenizer
 
+TOKEN_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+
+# Each table of this kind has the only value that is supported. See `refuse_others`.
+TOKENIZER_LIMITS = {
+    "split_special_tokens": False,
+    "sanitize_control_tokens": False,
+    "fix_mistral_regex": False,
+    "fast_tokenizer_files": [],
+}
+
 
 class InputError(Exception):
     """A problem that the user can put right, to be shown without a traceback."""
@@ -33,14 +43,79 @@ def read_json(path):
     return dict(json.loads(Path(path).read_bytes()))
 
 
-class TextCodec:
-    """A `tokenizer.json`, which neither pads nor truncates whatever it was saved with."""
+def refuse_others(settings, supported, where, way_out="Remove it from a copy of the model."):
+    """Refuse a setting that is there, and has neither null nor its value in `supported`."""
+    for key, value in supported.items():
+        if settings.get(key) not in (None, value):
+            raise InputError(
+                f"{where} has {key}={settings[key]!r}, which this example does not support. "
+                + way_out
+            )
 
-    def __init__(self, path):
-        self.json = json.dumps(read_json(path) | {"padding": None, "truncation": None})
-        tokenizer = Tokenizer.from_str(self.json)
+
+class TextCodec:
+    """The tokenizer that `AutoTokenizer` makes of a model's files. It neither pads nor truncates.
+
+    That is not always the one in tokenizer.json. The classes for Llama and GPT-2 take only the
+    vocabulary and the post-processor from there, and the rest from tokenizer_config.json.
+    """
+
+    def __init__(self, files):
+        try:
+            tokenizer = Tokenizer.from_str(json.dumps(self._describe(files)))
+        except InputError:
+            raise
+        except Exception as error:  # `tokenizers` raises nothing narrower.
+            raise InputError(
+                f"Cannot use tokenizer.json and tokenizer_config.json of '{files.source}': "
+                f"{error!r}"
+            ) from None
         # From version 1 on, `tokenizers` has a separate step between reading and using.
         self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+    def _describe(self, files):
+        """Return the tokenizer in the format of tokenizer.json, and set `special_tokens`."""
+        spec, config = (files.read(name, read_json) for name in ("tokenizer.json", "config.json"))
+        settings = files.optional_json("tokenizer_config.json")
+        where = f"tokenizer_config.json of '{files.source}'"
+        refuse_others(settings, TOKENIZER_LIMITS, where)
+        # `transformers` leaves the text of a BPE model alone, unless a second setting insists.
+        is_bpe, clean_up = "merges" in spec["model"], "clean_up_tokenization_spaces"
+        if not is_bpe or settings.get(f"{clean_up}_for_bpe_even_though_it_will_corrupt_output"):
+            refuse_others(settings, {clean_up: False}, where)
+
+        stored = {token["id"]: token for token in spec.get("added_tokens", [])}
+        if "added_tokens_decoder" in settings:
+            listed = {int(i): token for i, token in settings["added_tokens_decoder"].items()}
+        else:
+            settings, listed = _older_layout(files, settings)
+            listed |= stored
+
+        name = settings.get("tokenizer_class") or config.get("tokenizer_class")
+        name = name or (
+            "GPT2Tokenizer" if config.get("model_type") == "gpt2" else "TokenizersBackend"
+        )
+        kind = name.removesuffix("Fast")
+        if kind == "LlamaTokenizer" and '"ByteLevel"' in json.dumps(spec):
+            kind = "TokenizersBackend"  # A Llama 3 under the name of its forerunner.
+        if kind in REBUILT_TOKENIZERS and is_bpe:
+            steps, options, default_tokens = REBUILT_TOKENIZERS[kind](settings)
+            model = {"type": "BPE", **options} | {x: spec["model"][x] for x in ("vocab", "merges")}
+            spec |= {"normalizer": None, "model": model, **steps}
+            settings, stored = default_tokens | settings, {}
+        elif kind not in ("TokenizersBackend", "PreTrainedTokenizer"):
+            raise InputError(
+                f"'{files.source}' has tokenizer_class={name!r}, which this example does not "
+                "support with that tokenizer.json. To use the file as it stands, set "
+                "tokenizer_class to 'TokenizersBackend' in tokenizer_config.json."
+            )
+        if spec.get("padding"):
+            settings.setdefault("pad_token", spec["padding"]["pad_token"])
+
+        named, unnamed = _special_tokens(settings)
+        self.special_tokens = {role: token["content"] for role, token in named.items()}
+        added = _added_tokens(spec["model"]["vocab"], stored, listed, [*named.values()], unnamed)
+        return spec | {"added_tokens": added, "padding": None, "truncation": None}
 
     def encode(self, text, add_special_tokens=True):
         if re.search(r"[\ud800-\udfff]", text):  # How Python keeps bytes that it cannot decode.
@@ -49,6 +124,89 @@ class TextCodec:
 
     def decode(self, tokens):
         return self._tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def _llama_tokenizer(settings):
+    """Return the steps, the BPE options and the default special tokens of `LlamaTokenizer`."""
+    decoders = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}]
+    decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
+    scheme = "never"
+    if settings.get("add_prefix_space") in (None, True):
+        # "always" also puts a space after each special token, and "first" only before the text.
+        scheme = "always" if settings.get("legacy") else "first"
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    steps = {"pre_tokenizer": spaces, "decoder": {"type": "Sequence", "decoders": decoders}}
+    tokens = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    return steps, {"byte_fallback": True, "fuse_unk": True}, tokens
+
+
+def _gpt2_tokenizer(settings):
+    """Return the steps, the BPE options and the default special tokens of `GPT2Tokenizer`."""
+    step = {"type": "ByteLevel", "trim_offsets": True, "use_regex": True}
+    step["add_prefix_space"] = bool(settings.get("add_prefix_space"))
+    tokens = dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>")
+    return {"pre_tokenizer": step, "decoder": step}, {}, tokens | {"pad_token": None}
+
+
+REBUILT_TOKENIZERS = {"LlamaTokenizer": _llama_tokenizer, "GPT2Tokenizer": _gpt2_tokenizer}
+
+
+def _older_layout(files, settings):
+    """Return `settings` under those of special_tokens_map.json, and added_tokens.json by id."""
+    older, key = files.optional_json("special_tokens_map.json"), "extra_special_tokens"
+    extra = settings.get(key) or settings.get("additional_special_tokens")
+    if isinstance(extra, list):
+        older[key] = [*extra, *older.get(key, [])]
+    settings = settings | older
+    special = [*map(settings.get, TOKEN_ROLES), *(settings.get(key) or [])]
+    special = {token["content"] if isinstance(token, dict) else token for token in special}
+    ids = files.optional_json("added_tokens.json")
+    return settings, {i: {"content": text, "special": text in special} for text, i in ids.items()}
+
+
+def _special_tokens(settings):
+    """Return the special tokens that have a role, such as "bos_token", and a list of the others."""
+
+    def as_dict(token):
+        return {"special": True} | (token if isinstance(token, dict) else {"content": token})
+
+    named = dict.fromkeys(TOKEN_ROLES) | {k: v for k, v in settings.items() if k.endswith("_token")}
+    others = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    if isinstance(others, dict):
+        named, others = named | others, []
+    named = {role: as_dict(token) for role, token in named.items() if isinstance(token, str | dict)}
+    return named, [*map(as_dict, others)]
+
+
+def _added_tokens(vocabulary, stored, listed, named, unnamed):
+    """Return the tokens that are cut out of a text before the rest is split.
+
+    `stored` and `listed` are those of tokenizer.json and of the settings, by id. Special tokens
+    that are in neither come last. A token outside the vocabulary takes the next free id.
+    """
+    if isinstance(vocabulary, list):  # A unigram model has a list of pairs with scores.
+        vocabulary = {piece: i for i, (piece, _) in enumerate(vocabulary)}
+    ids, added, roles = dict(vocabulary), {}, {token["content"] for token in named}
+
+    def add(token, may_promote=True):
+        text, special = token["content"], token.get("special", False)
+        flags = dict.fromkeys(["single_word", "lstrip", "rstrip"], False)
+        flags |= {"special": special, "normalized": not special}
+        flags = {flag: token.get(flag, default) for flag, default in flags.items()}
+        entry = {"id": ids.setdefault(text, len(ids)), "content": text, **flags}
+        if entry != added.get(text):
+            # A role makes a token special, unless tokenizer.json has it just as it is listed.
+            added[text] = entry | {"special": special or (may_promote and text in roles)}
+
+    for i in sorted(stored):
+        add(stored[i], may_promote=False)
+    for i in sorted(listed):
+        add(listed[i])
+    for token in named + unnamed:
+        if token["content"] not in added:
+            add(token)
+    return sorted(added.values(), key=lambda token: token["id"])
 
 
 class ModelFiles:
@@ -73,6 +231,9 @@ class ModelFiles:
                 f"Cannot read {name} of '{self.source}', which must be a folder or a model on "
                 f"huggingface.co: {error}"
             ) from None
+
+    def optional_json(self, name):
+        return self.read(name, read_json, required=False) or {}
 
     def config(self, model_type, variant):
         """Return config.json, unless it has another type, or other values than `variant`."""
