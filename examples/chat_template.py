@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from pretrained import InputError, TextCodec, read_json
+from pretrained import Generation, InputError, TextCodec
 
 
 class ChatTemplate:
@@ -24,13 +24,7 @@ class ChatTemplate:
                 "tokenizer_config.json. Choose a model that is tuned for chat or instructions."
             )
         self._text = text
-
-        self.end_tokens = set()
-        for name in "generation_config.json", "config.json":
-            ids = (files.read(name, read_json, required=False) or {}).get("eos_token_id")
-            if ids is not None:
-                self.end_tokens = set(ids if isinstance(ids, list) else [ids])
-                break
+        self.end_tokens = Generation.read(files).end_tokens
 
     def encode(self, messages):
         """Return the tokens of `messages`, and of the opening of the answer that comes next."""

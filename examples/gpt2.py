@@ -11,16 +11,19 @@ import popxl
 from popxl import ops
 
 
-def decode(model, prompt, count):
-    """Return a tensor with the `count` tokens that follow the tensor `prompt`."""
+def decode(model, prompt, count, window=None):
+    """Return a tensor with the `count` tokens that follow the tensor `prompt`.
 
-    def next_token(w, tokens, start, cache):
-        hidden = model.hidden(w, tokens.reshape((1, -1)), start, cache)
+    A `window` limits what the new tokens see, but not what those of the prompt do.
+    """
+
+    def next_token(w, tokens, start, cache, window=None):
+        hidden = model.hidden(w, tokens.reshape((1, -1)), start, cache, window)
         return ops.argmax(model.logits(w, hidden[-1:]), dim=1)
 
     @popxl.in_sequence()
     def step(token, position, text: popxl.TensorByRef, cache: list[popxl.TensorByRef], **w):
-        token, position = next_token(w, token, position, cache), position + 1
+        token, position = next_token(w, token, position, cache, window), position + 1
         ops.dynamic_update_(text, position - len(prompt), token, [0], [1], True)
         return token, position
 
@@ -45,19 +48,22 @@ def generator(pretrained, prompt_length, count, replicas=1):
             f"The prompt's {prompt_length} tokens and {count} new ones exceed the model's {limit} "
             "positions. Shorten the prompt, or ask for fewer tokens."
         )
+    generation = pretrained.generation()
+    generation.refuse_others({"repetition_penalty": 1})
     ir = popxl.Ir(replicas)
     with ir.main_graph, popxl.in_sequence():
         prompt_stream = popxl.h2d_stream((prompt_length,), popxl.int32, "prompt")
         text_stream = popxl.d2h_stream((count,), popxl.int32, "text")
         model = GPT2(pretrained, parts=replicas)
-        ops.host_store(text_stream, decode(model, ops.host_load(prompt_stream), count))
+        text = decode(model, ops.host_load(prompt_stream), count, generation.window)
+        ops.host_store(text_stream, text)
 
     def generate(prompt):
         prompts = np.array([prompt] * replicas if replicas > 1 else prompt)
         text = session.run({prompt_stream: prompts})[text_stream].reshape(-1, count)[0].tolist()
         # The loop has a fixed count, so drop what follows the end of the text.
-        end = pretrained.config.get("eos_token_id")
-        return text[: text.index(end) + 1] if end in text else text
+        ends = (i + 1 for i, token in enumerate(text) if token in generation.end_tokens)
+        return text[: next(ends, count)]
 
     with popxl.Session(ir, "ipu_hw", weights_to_host_on_exit=False) as session:
         yield generate

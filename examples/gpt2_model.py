@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-from pretrained import InputError, ModelFiles, TextCodec
+from pretrained import Generation, InputError, ModelFiles, TextCodec
 from safetensors.numpy import load_file, save_file
 
 import popxl
@@ -15,20 +15,25 @@ from popxl.ops import collectives
 
 DEFAULT_MODEL = "openai-community/gpt2"
 
-# The variant that is written out below. A configuration that asks for another is refused.
-ARCHITECTURE = {
-    "activation_function": "gelu_new",
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "tie_word_embeddings": True,
-}
+EMBEDDING, HEAD = "wte.weight", "lm_head.weight"
+
+# What `transformers` assumes where config.json is silent, and the other names that it accepts.
+DEFAULTS = {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12}
+DEFAULTS |= {"activation_function": "gelu_new", "layer_norm_epsilon": 1e-5}
+DEFAULTS |= {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
+DEFAULTS |= {"tie_word_embeddings": True}
+ALIASES = {"hidden_size": "n_embd", "max_position_embeddings": "n_positions"}
+ALIASES |= {"num_attention_heads": "n_head", "num_hidden_layers": "n_layer"}
+
+ACTIVATIONS = dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], ops.gelu)
+ACTIVATIONS |= {"gelu": ops.geluerf, "relu": ops.relu, "silu": ops.swish, "swish": ops.swish}
 
 # The files that training does not change, but that the trained model needs to behave the same.
 COMPANIONS = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 COMPANIONS += ["added_tokens.json", "generation_config.json"]
 
 # The axis along which a weight is split, by the end of its name. Other weights stay whole.
-SPLIT_AXES = {"wte.weight": 0, "c_proj.weight": 0} | dict.fromkeys(
+SPLIT_AXES = {EMBEDDING: 0, HEAD: 0, "c_proj.weight": 0} | dict.fromkeys(
     ["c_attn.weight", "c_attn.bias", "c_fc.weight", "c_fc.bias"], -1
 )
 
@@ -42,21 +47,34 @@ class Pretrained:
     weights: dict[str, np.ndarray]
     companions: dict[str, bytes] = field(default_factory=dict)
 
+    def __post_init__(self):
+        aliased = {
+            name: self.config[alias] for alias, name in ALIASES.items() if alias in self.config
+        }
+        self.config = DEFAULTS | self.config | aliased
+
     @classmethod
     def load(cls, source):
         """Read the model in the folder `source`, or download the one of that name."""
         files = ModelFiles(source)
-        config = files.config("gpt2", ARCHITECTURE)
-        tokenizer = TextCodec(files)
-        stored = files.read("model.safetensors", load_file)
-        stored = {name.removeprefix("transformer."): array for name, array in stored.items()}
-        names = weight_names(config["n_layer"])
-        if missing := [name for name in names if name not in stored]:
-            raise InputError(f"model.safetensors of '{source}' lacks {', '.join(missing[:4])}.")
-        weights = {name: stored[name].astype(np.float32, copy=False) for name in names}
+        model = cls(files.config("gpt2", {}), TextCodec(files), {})
+        if (activation := model.config["activation_function"]) not in [*ACTIVATIONS]:
+            raise InputError(
+                f"'{source}' has activation_function={activation!r} in its config.json. Choose a "
+                f"model with one of {', '.join(ACTIVATIONS)}."
+            )
+        model.weights = read_weights(files, model.config)
+        model.config["tie_word_embeddings"] = HEAD not in model.weights
         paths = {name: files.read(name, required=False) for name in COMPANIONS}
-        companions = {name: path.read_bytes() for name, path in paths.items() if path}
-        return cls(config, tokenizer, weights, companions)
+        model.companions = {name: path.read_bytes() for name, path in paths.items() if path}
+        return model
+
+    def generation(self):
+        stored = self.companions.get("generation_config.json")
+        try:
+            return Generation(self.config, None if stored is None else dict(json.loads(stored)))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"Cannot read the model's generation_config.json: {error}") from None
 
     def save(self, folder):
         """Write a folder that `load` and `transformers` can read."""
@@ -66,10 +84,33 @@ class Pretrained:
         save_file(self.weights, Path(folder, "model.safetensors"), metadata={"format": "pt"})
 
 
+def read_weights(files, config):
+    """Return the weights in float32. They include a head only if it is not the embedding."""
+    stored = files.read("model.safetensors", load_file)
+    stored = {name.removeprefix("transformer."): array for name, array in stored.items()}
+    names = weight_names(config["n_layer"])
+    # A tied model shares whichever table is stored, unless it has two that differ.
+    if not config["tie_word_embeddings"] or (
+        HEAD in stored
+        and not np.array_equal(stored.setdefault(EMBEDDING, stored[HEAD]), stored[HEAD])
+    ):
+        names.append(HEAD)
+    where = f"model.safetensors of '{files.source}'"
+    if missing := [name for name in names if name not in stored]:
+        raise InputError(f"{where} lacks {', '.join(missing[:4])}.")
+    for name, key in (EMBEDDING, "vocab_size"), (HEAD, "vocab_size"), ("wpe.weight", "n_positions"):
+        if name in names and stored[name].shape != (config[key], config["n_embd"]):
+            raise InputError(
+                f"{where} has {name} of shape {stored[name].shape}, but config.json has "
+                f"{key}={config[key]} and n_embd={config['n_embd']}. Make them agree."
+            )
+    return {name: stored[name].astype(np.float32, copy=False) for name in names}
+
+
 def weight_names(depth):
     block = ["ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"]
     layers = [*(f"h.{i}.{layer}" for i in range(depth) for layer in block), "ln_f"]
-    return ["wte.weight", "wpe.weight", *(f"{x}.{y}" for x in layers for y in ("weight", "bias"))]
+    return [EMBEDDING, "wpe.weight", *(f"{x}.{y}" for x in layers for y in ("weight", "bias"))]
 
 
 def split_axis(name):
@@ -127,19 +168,23 @@ class GPT2:
         shape = (self.heads, length, self.head_size)
         return [ops.init(shape, popxl.float32) for _ in range(2 * self.config["n_layer"])]
 
-    def hidden(self, w, tokens, start=0, cache=None):
+    def hidden(self, w, tokens, start=0, cache=None, window=None):
         """Return a row for each of `tokens` (sequences, length), which begin at position `start`.
 
         With a `cache`, they are added to it, and also attend to the tokens that it holds.
+        With a `window`, each sees only that many positions, the last of which is its own.
         """
         sequences, length = tokens.shape
         positions = popxl.constant(np.arange(length)) + start
         known = popxl.constant(np.arange(cache[0].shape[1] if cache else length))
-        future = ops.greater(known, positions.reshape((length, 1)))
+        is_masked = ops.greater(known, positions.reshape((length, 1)))
+        if window:
+            is_masked = is_masked | ops.less_equal(known, positions.reshape((length, 1)) - window)
+        activation = ACTIVATIONS[self.config["activation_function"]]
 
         # A token in another replica's part of the vocabulary is out of range, which gives zeros.
-        first = ops.replica_index(self.group) * w["wte.weight"].shape[0]
-        x = self._sum(ops.gather(w["wte.weight"], tokens - first, zero_OOR=True))
+        first = ops.replica_index(self.group) * w[EMBEDDING].shape[0]
+        x = self._sum(ops.gather(w[EMBEDDING], tokens - first, zero_OOR=True))
         x = (x + ops.gather(w["wpe.weight"], positions)).reshape((sequences * length, -1))
         for i in range(self.config["n_layer"]):
             qkv = self._widen(w, f"h.{i}.attn.c_attn", self._norm(w, f"h.{i}.ln_1", x))
@@ -147,20 +192,24 @@ class GPT2:
             if cache:
                 k = ops.dynamic_update_(cache[2 * i], start, k, [1], [length], True)
                 v = ops.dynamic_update_(cache[2 * i + 1], start, v, [1], [length], True)
-            scores = q @ k.transpose((0, 2, 1)) / math.sqrt(self.head_size)
-            scores = ops.where(future, -np.inf, scores)
+            scores = q @ k.transpose((0, 2, 1)) / self._score_divisor(i)
+            scores = ops.where(is_masked, -np.inf, scores)
             attended = self._by_token(ops.softmax(scores, axis=-1) @ v, length)
             x = x + self._narrow(w, f"h.{i}.attn.c_proj", attended)
 
             units = self._widen(w, f"h.{i}.mlp.c_fc", self._norm(w, f"h.{i}.ln_2", x))
-            x = x + self._narrow(w, f"h.{i}.mlp.c_proj", ops.gelu(units))
+            x = x + self._narrow(w, f"h.{i}.mlp.c_proj", activation(units))
         return self._norm(w, "ln_f", x)
 
     def logits(self, w, hidden):
         """Return the scores of the whole vocabulary, for each row of `hidden`."""
-        own = hidden @ w["wte.weight"].T
+        own = hidden @ w.get(HEAD, w[EMBEDDING]).T
         padded = collectives.replicated_all_gather(own, axis=1, group=self.group)
         return padded[:, : self.config["vocab_size"]]
+
+    def _score_divisor(self, layer):
+        divisor = math.sqrt(self.head_size) if self.config["scale_attn_weights"] else 1
+        return divisor * (layer + 1 if self.config["scale_attn_by_inverse_layer_idx"] else 1)
 
     def _by_head(self, t, length):
         """Turn a row for each token into a matrix for each head of each sequence."""

@@ -1,17 +1,19 @@
 """The Llama architecture for `chat.py`: its configuration, and the model split over replicas."""
 
+import contextlib
 import math
 from dataclasses import MISSING, dataclass, fields
 
 import numpy as np
-from pretrained import InputError
+from pretrained import InputError, read_json
+from safetensors import safe_open
 
 import popxl
 from popxl import ops
 from popxl.ops import collectives
 
 # The variant that is written out below. A configuration that asks for another is refused.
-ARCHITECTURE = {"hidden_act": "silu", "quantization_config": None, "partial_rotary_factor": 1}
+ARCHITECTURE = {"hidden_act": "silu", "partial_rotary_factor": 1}
 
 EMBEDDING, HEAD, LAST_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 
@@ -80,9 +82,42 @@ def rotary_frequencies(config, head_dim):
         return slowed
     # Pairs that turned often within the first training length stay as they are, and those that
     # hardly turned are slowed down.
-    turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
+    key = "original_max_position_embeddings"
+    length = config.get(key, rope.get(key, config.get("max_position_embeddings", 2048)))
+    turns = frequencies * length / (2 * math.pi)
     kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
     return (kept * frequencies + (1 - kept) * slowed).astype(np.float32)
+
+
+def table_names(path, is_tied):
+    """Return the names in the files at `path` of the embedding and of the head.
+
+    A tied model shares whichever of the two is stored. If both are, it shares them only if they
+    are equal: `transformers` takes a head that differs for one that was trained.
+    """
+    if not is_tied:
+        return EMBEDDING, HEAD
+    # Loading explains what is wrong with a file. Two tables are right whenever both are stored.
+    with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
+        shards = (
+            {*read_json(path)["weight_map"].values()} if path.suffix == ".json" else [path.name]
+        )
+        tables = {}
+        for shard in shards:
+            file = stack.enter_context(safe_open(path.with_name(shard), "numpy"))
+            tables |= {name: file.get_slice(name) for name in {EMBEDDING, HEAD} & {*file.keys()}}
+        if [*tables] == [HEAD]:
+            return HEAD, HEAD
+        if HEAD not in tables or _are_equal(*tables.values()):
+            return EMBEDDING, EMBEDDING
+    return EMBEDDING, HEAD
+
+
+def _are_equal(a, b, step=1024):
+    """Compare two stored matrices, `step` rows at a time so that neither is copied whole."""
+    rows = a.get_shape()[0]
+    blocks = (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+    return a.get_shape() == b.get_shape() and all(np.array_equal(a[x], b[x]) for x in blocks)
 
 
 class Llama:
@@ -92,8 +127,8 @@ class Llama:
     does not divide one of those, each replica holds that whole.
     """
 
-    def __init__(self, config, dtype, context):
-        self.config, self.dtype, self.context = config, dtype, context
+    def __init__(self, config, path, dtype, context):
+        self.config, self.path, self.dtype, self.context = config, path, dtype, context
         replicas = popxl.gir().replication_factor
         sizes = config.num_key_value_heads, config.intermediate_size, config.vocab_size
         self.head_parts, self.unit_parts, self.vocabulary_parts = (
@@ -102,8 +137,9 @@ class Llama:
         self.split_axes = {}
 
         table = (config.vocab_size, config.hidden_size), 0, self.vocabulary_parts
-        self.embedding = self._weight(EMBEDDING, *table)
-        self.head = self.embedding if config.tie_word_embeddings else self._weight(HEAD, *table)
+        embedding, head = table_names(path, config.tie_word_embeddings)
+        self.embedding = self._weight(embedding, *table)
+        self.head = self.embedding if head == embedding else self._weight(head, *table)
         self.last_norm = self._weight(LAST_NORM, (config.hidden_size,))
         self.layers = [self._layer_variables(i) for i in range(config.num_hidden_layers)]
 
@@ -145,16 +181,16 @@ class Llama:
         empty = np.zeros(shape, self.dtype.as_numpy())
         return [popxl.variable(empty, name=f"cache.{index}.{x}") for x in ("keys", "values")], w
 
-    def load(self, session, path):
+    def load(self, session):
         """Fill the weights from Hugging Face's files, which may hold any float type."""
 
         def rename(name):
-            is_derived = name.endswith("inv_freq") or (name == HEAD and self.head is self.embedding)
+            is_derived = name.endswith("inv_freq") or (name == HEAD and self.head.name != HEAD)
             return None if is_derived else name
 
         try:
             missing, unused = session.load_variables(
-                path, strict=False, rename=rename, convert=True, split_axes=self.split_axes
+                self.path, strict=False, rename=rename, convert=True, split_axes=self.split_axes
             )
         except ValueError as error:
             raise InputError(str(error)) from None
@@ -162,14 +198,20 @@ class Llama:
         for names, problem in (lacking, "lacks"), ([*filter(rename, unused)], "also has"):
             if names:
                 raise InputError(
-                    f"{path} does not fit its config.json: it {problem} {', '.join(names[:3])}"
+                    f"{self.path} does not fit its config.json: it {problem} {', '.join(names[:3])}"
                     + (f" and {len(names) - 3} more." if len(names) > 3 else ".")
                 )
 
-    def hidden(self, tokens, start):
-        """Add `tokens` to the cache from position `start` on, and return a row for each."""
+    def hidden(self, tokens, start, window=None):
+        """Add `tokens` to the cache from position `start` on, and return a row for each.
+
+        With a `window`, each sees only that many positions, the last of which is its own.
+        """
         positions = (popxl.constant(np.arange(len(tokens))) + start).reshape((-1, 1))
-        is_seen = ops.less_equal(popxl.constant(np.arange(self.context)), positions)
+        known = popxl.constant(np.arange(self.context))
+        is_seen = ops.less_equal(known, positions)
+        if window:
+            is_seen = is_seen & ops.greater(known, positions - window)
         angles = ops.cast(positions, popxl.float32) * self.config.frequencies
         cos, sin = (f(angles).reshape((len(tokens), 1, 1, -1)) for f in (ops.cos, ops.sin))
         shared = start, is_seen, cos, ops.concat([-sin, sin], axis=2)

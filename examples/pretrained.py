@@ -1,4 +1,4 @@
-"""What the language model examples share: a model's files, its tokenizer, and user errors."""
+"""What the language model examples share: a model's files, settings and tokenizer, and errors."""
 
 import json
 import re
@@ -9,6 +9,7 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from tokenizers import Tokenizer
 
+OTHER_MODEL = "Choose a model without it."
 TOKEN_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
 # Each table of this kind has the only value that is supported. See `refuse_others`.
@@ -17,6 +18,30 @@ TOKENIZER_LIMITS = {
     "sanitize_control_tokens": False,
     "fix_mistral_regex": False,
     "fast_tokenizer_files": [],
+}
+MODEL_LIMITS = {
+    "quantization_config": None,
+    "is_causal": True,
+    "attention_chunk_size": None,
+    "kv_sharing_modes": None,
+    "per_layer_config": {},
+    "transformers_weights": "model.safetensors",
+}
+GENERATION_LIMITS = {
+    **dict.fromkeys(["num_beams", "guidance_scale", "encoder_repetition_penalty"], 1),
+    **dict.fromkeys(["min_length", "min_new_tokens", "penalty_alpha"], 0),
+    **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size"], 0),
+    **dict.fromkeys(["token_healing", "remove_invalid_values", "use_mtp"], False),
+    **{key: [] for key in ("suppress_tokens", "begin_suppress_tokens")},
+    **dict.fromkeys(["bad_words_ids", "sequence_bias", "force_words_ids", "constraints"]),
+    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "stop_strings", "max_time"]),
+    **dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config", "dola_layers"]),
+    "force_bos_token_to_be_generated": False,
+}
+# With a sliding window, these change which tokens `transformers` reads through the window.
+WINDOW_LIMITS = {
+    "cache_implementation": "dynamic",
+    **dict.fromkeys(["prefill_chunk_size", "prompt_lookup_num_tokens", "assistant_early_exit"]),
 }
 
 
@@ -51,6 +76,50 @@ def refuse_others(settings, supported, where, way_out="Remove it from a copy of 
                 f"{where} has {key}={settings[key]!r}, which this example does not support. "
                 + way_out
             )
+
+
+class Generation:
+    """How a model asks to be decoded: `stored` is its generation_config.json, if it has one.
+
+    That file is used alone. Only without it do the same settings count in `config`.
+    """
+
+    def __init__(self, config, stored):
+        self.where = "The model's " + (
+            "config.json" if stored is None else "generation_config.json"
+        )
+        settings = config if stored is None else stored
+        self.settings = {key: value for key, value in settings.items() if value is not None}
+        self.refuse_others(GENERATION_LIMITS)
+        if self.settings.get("cache_implementation") == "quantized":
+            self.refuse_others({"cache_implementation": None})
+        ids = self.settings.get("eos_token_id", [])
+        self.end_tokens = set(ids if isinstance(ids, list) else [ids])
+        self.window = self._window(config)
+
+    @classmethod
+    def read(cls, files):
+        stored = files.read("generation_config.json", read_json, required=False)
+        return cls(files.read("config.json", read_json), stored)
+
+    def refuse_others(self, supported, **options):
+        refuse_others(self.settings, supported, self.where, **options)
+
+    def _window(self, config):
+        """Return how many positions a generated token sees, with its own, or None for all.
+
+        In `transformers`, the masks of Llama and GPT-2 have no window, but the cache drops old
+        entries. So a prompt is read whole, and `sliding_window` limits only the tokens after it.
+        """
+        window, kinds = config.get("sliding_window"), set(config.get("layer_types") or [])
+        if kinds not in (set(), {"full_attention"}, {"sliding_attention"}):
+            refuse_others(config, {"layer_types": None}, "The model's config.json")
+        if window is None or "full_attention" in kinds or not self.settings.get("use_cache", True):
+            return None
+        if type(window) is not int or window < 2:
+            refuse_others(config, {"sliding_window": None}, "The model's config.json")
+        self.refuse_others(WINDOW_LIMITS, way_out="Remove it, or sliding_window in config.json.")
+        return window
 
 
 class TextCodec:
@@ -245,6 +314,7 @@ class ModelFiles:
                     f"'{self.source}' has {key}={found!r}, not {supported!r}, in its config.json. "
                     "This example does not support that."
                 )
+        refuse_others(config, MODEL_LIMITS, f"config.json of '{self.source}'", OTHER_MODEL)
         return config
 
     def weights(self):

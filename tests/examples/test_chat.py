@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import itertools
 import json
 import os
 import shutil
@@ -17,6 +18,7 @@ import popxl
 from tests.programs import load, store
 
 torch = pytest.importorskip("torch")
+safetensors_torch = pytest.importorskip("safetensors.torch")
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 
@@ -157,6 +159,174 @@ def test_an_answer_ends_at_any_of_the_end_tokens(plain, tmp_path):
     assert tokens == whole[: whole.index(whole[4]) + 1] and not conversation.was_cut_short()
 
 
+def test_the_end_token_is_that_of_the_file_that_transformers_reads(plain, tmp_path):
+    folder = edited(plain, tmp_path, eos_token_id=[3, 4])
+
+    def assert_same():
+        ids = transformers.AutoModelForCausalLM.from_pretrained(
+            folder
+        ).generation_config.eos_token_id
+        assert chat.ChatTemplate(chat.ModelFiles(folder)).end_tokens == set(ids or [])
+
+    (folder / "generation_config.json").write_text('{"bos_token_id": 1}')
+    assert_same()
+    (folder / "generation_config.json").unlink()
+    assert_same()
+
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+@pytest.mark.parametrize(
+    ("head", "tables", "replicas"),
+    [
+        ("trained", 2, 1),
+        *(
+            pytest.param(*case, marks=pytest.mark.long)
+            for case in [("equal", 1, 1), ("alone", 1, 3), ("differs at the end", 2, 3)]
+        ),
+    ],
+)
+def test_a_stored_head_of_a_tied_model_is_used_and_held_once(tmp_path, head, tables, replicas):
+    folder = edited(
+        save_tiny_model(tmp_path / "a", vocab_size=1200), tmp_path, tie_word_embeddings=True
+    )
+    if head != "trained":  # That one stays in shards.
+        weights = {}
+        for path in folder.glob("model*"):
+            if path.suffix == ".safetensors":
+                weights |= safetensors_torch.load(path.read_bytes())
+            path.unlink()
+        weights[HEAD] = weights.pop(EMBEDDING) if head == "alone" else weights[EMBEDDING].clone()
+        weights[HEAD][-1] *= 9 if head == "differs at the end" else 1
+        safetensors_torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    with started(folder, f"--replicas={replicas}") as conversation:
+        assert answers(conversation, ["A"]) == expected_answers(folder, ["A"])
+        variables = conversation.generator.session.ir.main_graph.variables
+    assert sum(variable.name in (EMBEDDING, HEAD) for variable in variables) == tables
+
+
+@pytest.mark.parametrize("window", [5, pytest.param(26, marks=pytest.mark.long)])
+def test_a_sliding_window_limits_the_answer_but_not_the_prompt(tmp_path, window):
+    folder = save_tiny_model(tmp_path / "a", num_hidden_layers=2)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    folder = edited(folder, tmp_path, sliding_window=window)
+    windowed = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+
+    def expected(model, text):
+        return model.generate(torch.tensor([text]), max_new_tokens=16)[0, len(text) :].tolist()
+
+    # The cache holds the start of the second prompt, and all but one token of the third.
+    first = list(range(20))
+    second = first + expected(windowed, first) + [7]
+    assert expected(windowed, second) != expected(model, second)
+    with started(folder) as conversation:
+        for text in first, second, second:
+            tokens = conversation.generator.continuation(text)
+            assert list(itertools.islice(tokens, 16)) == expected(windowed, text)
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings"),
+    [
+        ({"layer_types": ["full_attention"]}, {}),
+        ({"layer_types": ["sliding_attention"]}, {}),
+        ({"use_sliding_window": False, "use_cache": False}, {}),
+        ({}, {"use_cache": False}),
+    ],
+)
+def test_the_window_is_off_where_transformers_has_it_off(plain, tmp_path, changes, settings):
+    folder = edited(plain, tmp_path, sliding_window=4, **changes)
+    (folder / "generation_config.json").write_text(json.dumps(settings | {"eos_token_id": END}))
+    is_off = expected_answers(folder, ["A"]) == expected_answers(plain, ["A"])
+    assert chat.Generation.read(chat.ModelFiles(folder)).window == (None if is_off else 4)
+
+
+@pytest.mark.parametrize("length", [{}, {"original_max_position_embeddings": 16}])
+@pytest.mark.parametrize("own_length", [{}, {"original_max_position_embeddings": 64}])
+def test_llama3_finds_its_first_training_length(plain, tmp_path, length, own_length):
+    rope = {key: value for key, value in LLAMA3.items() if "original" not in key} | own_length
+    folder = edited(plain, tmp_path, rope_parameters=rope, **length)
+    model = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(folder))
+    actual = chat.Config.read(chat.ModelFiles(folder)).frequencies
+    np.testing.assert_allclose(actual, model.model.rotary_emb.inv_freq, rtol=1e-6)
+
+
+@pytest.mark.long
+def test_the_repetition_penalty_of_the_model_is_applied(plain, tmp_path):
+    folder = edited(plain, tmp_path, "generation_config.json", repetition_penalty=1.8)
+    expected = expected_answers(folder, QUESTIONS)
+    assert expected != expected_answers(plain, QUESTIONS)
+    with started(folder, "--replicas=3") as conversation:
+        assert answers(conversation, QUESTIONS) == expected
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"do_sample": True, "temperature": 9.0},
+        {
+            "do_sample": True,
+            "temperature": 2.0,
+            "top_k": 9,
+            "top_p": 0.7,
+            "repetition_penalty": 2.0,
+        },
+        {"do_sample": False, "temperature": 2.0},
+    ],
+)
+def test_draws_follow_the_sampling_settings_of_the_model(plain, tmp_path, settings):
+    folder, draws = edited(plain, tmp_path, "generation_config.json", **settings), 1000
+    model, text = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32"),
+        [*range(99)],
+    )
+    outputs = {"output_scores": True, "return_dict_in_generate": True}
+    (scores,) = model.generate(torch.tensor([text]), max_new_tokens=1, **outputs).scores[0]
+    expected = (
+        scores.softmax(0) if settings["do_sample"] else 1.0 * (scores == scores.max())
+    ).numpy()
+    with chat.started(chat.parse_arguments([f"--model={folder}", "--seed=0"])) as conversation:
+        drawn = [next(conversation.generator.continuation(text)) for _ in range(draws)]
+    errors = np.bincount(drawn, minlength=len(expected)) - draws * expected
+    assert (abs(errors) <= 4 * np.sqrt(draws * expected * (1 - expected))).all()
+
+
+def test_an_option_overrides_the_model():
+    generation = chat.Generation({}, {"do_sample": True, "top_p": 0.5, "top_k": -1, "min_p": 0.1})
+    args = chat.parse_arguments(["--temperature=0", "--top-k=3"])
+    assert chat.Sampling.read(generation, args) == chat.Sampling(0, 0.5, 3, 1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"num_beams": 2}, "generation_config.json has num_beams=2.*Remove it"),
+        ({"no_repeat_ngram_size": 3}, "no_repeat_ngram_size=3"),
+        ({"forced_eos_token_id": 0}, "forced_eos_token_id=0"),
+        ({"suppress_tokens": [0]}, "suppress_tokens="),
+        ({"stop_strings": ["."]}, "stop_strings="),
+        ({"cache_implementation": "quantized"}, "cache_implementation='quantized'"),
+        ({"cache_implementation": "static"}, "cache_implementation='static'.*sliding_window"),
+        ({"prefill_chunk_size": 8}, "prefill_chunk_size=8.*sliding_window"),
+        ({"do_sample": True, "min_p": 0.1}, "min_p=0.1.*Pass --temperature 0"),
+        ({"top_k": "many"}, "top_k='many'.*Pass --top-k"),
+    ],
+)
+def test_another_way_to_decode_is_refused(plain, tmp_path, settings, message):
+    folder = edited(plain, tmp_path, sliding_window=4)
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    with pytest.raises(chat.InputError, match=message):
+        chat.main([f"--model={folder}", "--prompt=A"])
+
+
+def test_the_defaults_of_transformers_are_not_refused():
+    # Older versions wrote all of them into config.json.
+    settings = transformers.GenerationConfig._get_default_generation_params()
+    chat.Sampling.read(chat.Generation(settings, None), chat.parse_arguments(["--temperature=1"]))
+
+
 def test_tokens_are_streamed_and_the_cache_is_kept_up_to_its_last_position(plain):
     model = transformers.AutoModelForCausalLM.from_pretrained(plain, dtype="float32")
     with started(plain) as conversation:
@@ -244,6 +414,11 @@ def test_a_seed_repeats_a_sampled_answer_on_any_number_of_replicas(plain):
         ({"quantization_config": {"bits": 4}}, "quantization_config="),
         ({"rope_parameters": {"rope_type": "yarn"}}, "the type is 'yarn'"),
         ({"rope_parameters": {"rope_type": "linear"}}, "rope settings.*factor"),
+        ({"is_causal": False}, "is_causal=False"),
+        ({"attention_chunk_size": 8}, "attention_chunk_size=8"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights="),
+        ({"sliding_window": 0}, "sliding_window=0"),
+        ({"layer_types": ["sliding_attention", "full_attention"]}, "layer_types="),
         ({"hidden_size": None}, "hidden_size=None"),
         ({"num_key_value_heads": 4}, "must divide"),
         ({"tie_word_embeddings": "no"}, "tie_word_embeddings='no'"),
@@ -276,7 +451,16 @@ def test_a_missing_file_is_named(plain, tmp_path, pattern, message):
         chat.main(options(tmp_path / "copy"))
 
 
-@pytest.mark.parametrize("option", ["--temperature=-1", "--temperature=nan", "--top-p=1.5"])
+@pytest.mark.parametrize(
+    "option",
+    [
+        "--temperature=-1",
+        "--temperature=nan",
+        "--top-p=1.5",
+        "--top-k=-1",
+        "--repetition-penalty=0",
+    ],
+)
 def test_a_bad_option_is_named(option, capsys):
     with pytest.raises(SystemExit):
         chat.parse_arguments([option])

@@ -11,7 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
+
+import popxl
+from tests.programs import store
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -102,6 +105,80 @@ def test_one_replica_decodes_up_to_the_end_of_the_text(one_layer, tmp_path):
 
 
 @pytest.mark.long
+def test_the_text_ends_at_any_end_token_of_the_generation_config(one_layer, tmp_path):
+    whole = expected_tokens(one_layer, "A", 8)
+    ends = [END, next(token for token in whole if token != whole[0])]
+    folder = edited(one_layer, tmp_path / "model", "generation_config.json", eos_token_id=ends)
+    assert decoded_tokens(folder, "A", 8) == expected_tokens(folder, "A", 8) != whole
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"scale_attn_weights": False},
+        {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True},
+        {"num_attention_heads": 2},
+        *({"activation_function": x} for x in ("gelu", "gelu_fast", "gelu_pytorch_tanh")),
+        *({"activation_function": x} for x in ("relu", "silu", "swish")),
+    ],
+    ids=str,
+)
+def test_a_variant_has_the_scores_of_transformers(two_layers, tmp_path, changes):
+    folder, text = edited(two_layers, tmp_path / "model", **changes), np.arange(20)[None]
+    ir = popxl.Ir()
+    with ir.main_graph:
+        model = gpt2.GPT2(gpt2.Pretrained.load(folder), parts=1)
+        hidden = model.hidden(model.weights, popxl.constant(text))
+        scores = store(model.logits(model.weights, hidden))
+    with popxl.Session(ir) as session:
+        actual = session.run()[scores]
+    expected = reference(folder)(torch.tensor(text)).logits[0].detach()
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=5e-5)
+
+
+def test_settings_that_are_left_out_have_the_defaults_of_transformers():
+    config = gpt2.Pretrained({}, None, {}).config
+    assert config == {key: getattr(transformers.GPT2Config(), key) for key in config}
+
+
+@pytest.mark.long
+def test_a_sliding_window_limits_the_new_tokens_but_not_the_prompt(two_layers, tmp_path):
+    folder = edited(two_layers, tmp_path / "model", sliding_window=4)
+    expected = expected_tokens(folder, PROMPT, 12)
+    assert expected != expected_tokens(two_layers, PROMPT, 12)
+    assert decoded_tokens(folder, PROMPT, 12) == expected
+
+
+def with_head(folder, copy, head, tied=True):
+    weights = load_file(edited(folder, copy, tie_word_embeddings=tied) / "model.safetensors")
+    table = (weights.pop if head == "alone" else weights.get)("transformer.wte.weight")
+    weights["lm_head.weight"] = (table[::-1] if head == "trained" else table).copy()
+    save_file(weights, copy / "model.safetensors", {"format": "pt"})
+    return copy
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("head", "tied"), [("trained", True), ("equal", True), ("alone", True), ("equal", False)]
+)
+def test_a_stored_head_is_used_and_held_once(one_layer, tmp_path, head, tied):
+    folder = with_head(one_layer, tmp_path / "model", head, tied)
+    assert decoded_tokens(folder, PROMPT, 8, replicas=2) == expected_tokens(folder, PROMPT, 8)
+    assert len(gpt2.Pretrained.load(folder).weights) == len([*reference(folder).parameters()])
+
+
+@pytest.mark.parametrize("settings", [{"repetition_penalty": 1.2}, {"num_beams": 4}])
+def test_another_way_to_decode_is_refused(one_layer, tmp_path, settings):
+    folder = edited(one_layer, tmp_path / "model", "generation_config.json", **settings)
+    gpt2.Pretrained.load(folder)  # It can still be trained.
+    with pytest.raises(
+        gpt2.InputError, match=f"generation_config.json has {next(iter(settings))}="
+    ):
+        decoded_tokens(folder, "A", 8)
+
+
+@pytest.mark.long
 def test_the_continuation_is_printed(one_layer, capsys):
     gpt2.main(["--model", str(one_layer), "--prompt", PROMPT, "--tokens", "1"])
     printed = capsys.readouterr().out
@@ -127,7 +204,11 @@ def test_bad_arguments_are_explained(one_layer, arguments, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"activation_function": "relu"}, "activation_function='relu', not 'gelu_new'"),
+        ({"activation_function": "mish"}, "activation_function='mish'.*one of gelu_new"),
+        ({"tie_word_embeddings": False}, "lacks lm_head.weight"),
+        ({"vocab_size": 200}, "wte.weight of shape .* vocab_size=200"),
+        ({"is_causal": False}, "is_causal=False"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config="),
         ({"n_layer": 2}, "lacks h.1."),
     ],
 )
@@ -195,6 +276,21 @@ def test_training_follows_pytorch(command, tmp_path, capsys, data, tensor, accum
     for name in "ln_f.bias", "wpe.weight", "h.0.mlp.c_proj.bias":
         moment = optimizer.state[model.transformer.get_parameter(name)]["exp_avg"]
         np.testing.assert_allclose(checkpoint[f"{name}.m"], moment, atol=1e-5)
+
+
+@pytest.mark.long
+def test_training_keeps_a_stored_head_and_the_settings(command, one_layer, tmp_path, capsys):
+    source = with_head(one_layer, tmp_path / "head", "trained")
+    source = edited(source, tmp_path / "a", "tokenizer_config.json", add_prefix_space=True)
+    source = edited(source, tmp_path / "b", "generation_config.json", eos_token_id=[1, 2])
+    command += [f"--model={source}"]
+    model, _, losses = trained_in_torch(command)
+    np.testing.assert_allclose(losses_of(command, capsys), losses, rtol=1e-5)
+
+    saved, text = reference(tmp_path / "out"), torch.arange(20)[None]
+    torch.testing.assert_close(saved(text).logits, model(text).logits, rtol=0, atol=1e-3)
+    assert saved.generation_config.eos_token_id == [1, 2]
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").add_prefix_space
 
 
 @pytest.mark.long
