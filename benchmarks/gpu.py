@@ -35,7 +35,7 @@ def _time_total(ir, t, **settings):
         t = ops.cast(t, popxl.float32)
         stream = popxl.d2h_stream((), popxl.float32)
         ops.host_store(stream, ops.mean(t * t))
-    with popxl.Session(ir, "ipu_hw", weights_to_host_on_exit=False, **settings) as session:
+    with popxl.Session(ir, "auto", weights_to_host_on_exit=False, **settings) as session:
         return time_steps(lambda: session.run()[stream])
 
 
@@ -101,7 +101,7 @@ def to_the_host(way, tiny=False):
         session.run()
         return session.get_tensor_data(weight)[-1]
 
-    with popxl.Session(ir, "ipu_hw") as session:
+    with popxl.Session(ir, "auto") as session:
         return time_steps((lambda: session.run()[stream][-1]) if way == "output" else download)
 
 

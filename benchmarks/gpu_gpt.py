@@ -89,7 +89,7 @@ def in_popxl(sequences, length, tiny=False):
     import popxl
 
     ir, inputs, losses = build(sequences, length, tiny)
-    with popxl.Session(ir, "ipu_hw", weights_to_host_on_exit=False) as session:
+    with popxl.Session(ir, "auto", weights_to_host_on_exit=False) as session:
         return _timed(lambda: session.run(inputs)[losses])
 
 

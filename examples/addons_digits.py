@@ -48,7 +48,7 @@ def training_session():
             moments, step = AdamOptimizerStep().create_graph(weights[key], grad, lr=LEARNING_RATE)
             step.bind(moments.init(f"adam.{key}")).call(weights[key], grad)
         outputs = [addons.host_store(loss)]
-    return addons.TaskSession(inputs, outputs, weights, ir=ir, device_desc="ipu_hw")
+    return addons.TaskSession(inputs, outputs, weights, ir=ir, device_desc="auto")
 
 
 def predict(images, trained):
@@ -60,7 +60,7 @@ def predict(images, trained):
         weights = factories.init(empty=True)
         (logits,) = forward.bind(weights).call(x)
         classes = addons.host_store(ops.argmax(logits, dim=1))
-    with addons.TaskSession([stream], [classes], weights, ir=ir, device_desc="ipu_hw") as session:
+    with addons.TaskSession([stream], [classes], weights, ir=ir, device_desc="auto") as session:
         session.load_from_session(trained)
         return session.run({stream: data})[classes]
 

@@ -142,7 +142,7 @@ class Generator:
             self._token = popxl.d2h_stream((), popxl.int32, "token")
             ops.host_store(self._token, token)
 
-        self.session = popxl.Session(ir, "ipu_hw", weights_to_host_on_exit=False)
+        self.session = popxl.Session(ir, "auto", weights_to_host_on_exit=False)
         model.load(self.session)
 
     def _load(self, entry_point, dtype, *shapes):

@@ -56,7 +56,7 @@ def predict(images, trained):
         classes = ops.argmax(model(*map(popxl.variable, [images, *trained])), dim=1)
         stream = popxl.d2h_stream(classes.shape, classes.dtype)
         ops.host_store(stream, classes)
-    with popxl.Session(ir, "ipu_hw") as session:
+    with popxl.Session(ir, "auto") as session:
         return session.run()[stream]
 
 
@@ -80,7 +80,7 @@ def main():
     # Host arrays have a leading axis for this process's replicas, unless there is just one.
     instance, local = popdist.getInstanceIndex(), ir.instance_replication_factor
     layout = (popdist.getNumInstances(), *([local] if local > 1 else []), -1)
-    with popxl.Session(ir, "ipu_hw") as session:
+    with popxl.Session(ir, "auto") as session:
         for _ in (bar := trange(args.epochs, unit="epoch", disable=instance > 0)):
             order = rng.permutation(len(images))[: len(images) // BATCH * BATCH]
             for batch in order.reshape(-1, BATCH):

@@ -65,7 +65,7 @@ def generator(pretrained, prompt_length, count, replicas=1):
         ends = (i + 1 for i, token in enumerate(text) if token in generation.end_tokens)
         return text[: next(ends, count)]
 
-    with popxl.Session(ir, "ipu_hw", weights_to_host_on_exit=False) as session:
+    with popxl.Session(ir, "auto", weights_to_host_on_exit=False) as session:
         yield generate
 
 

@@ -106,7 +106,7 @@ def train(pretrained, tokens, args):
 
     # Host arrays have an axis for the transfers and one for the replicas, unless it would be 1.
     leading = [size for size in (ir.num_host_transfers, ir.replication_factor) if size > 1]
-    with popxl.Session(ir, "ipu_hw") as session:
+    with popxl.Session(ir, "auto") as session:
         if args.resume:
             try:
                 session.load_variables(args.checkpoint)
