@@ -42,6 +42,15 @@ def model(name, title, target, **arguments):
     ]
 
 
+def saturation(model):
+    arguments = {"model": model, "dtype": "float16", "train": True}
+    saturating, plain = (
+        (f'"{device}"', "models.in_popxl", arguments | {"device": device})
+        for device in ("ipu_hw", "cpu")
+    )
+    return pair(f"saturation-{model}", f"float16 {model}, training step", saturating, plain, 1.05)
+
+
 def growth(name, what, function, count):
     large, small = ((f"{n:,}", function, {"count": n}) for n in (count, count // 10))
     return pair(name, f"`Session(...)` for many {what}", large, small, 12)
@@ -67,6 +76,8 @@ KERNEL_ROWS = [
         model="transformer",
         train=True,
     ),
+    saturation("transformer"),
+    saturation("resnet"),
     *model("resnet", "ResNet-18", 0.9, model="resnet"),
     *(
         selection(op, dtype)

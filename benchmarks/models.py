@@ -116,9 +116,9 @@ def build(model, dtype="float32", train=False):
     return ir, {inputs: data}, losses
 
 
-def in_popxl(**arguments):
+def in_popxl(device="cpu", **arguments):
     ir, inputs, losses = build(**arguments)
-    with popxl.Session(ir, "cpu") as session:
+    with popxl.Session(ir, device) as session:
         return time_steps(lambda: session.run(inputs)[losses]) | {"tolerance": 0.02}
 
 
