@@ -6,9 +6,9 @@ formula decides how, and the first three ways take no pass of their own over any
 | Formula | A result stays infinite |
 |---|---|
 | Only products | Never |
-| Elementwise | Where an operand is |
-| Sums in float32, rounded at the end | If it was before it was rounded |
-| Any other | If that holds, and an operand has an infinity anywhere |
+| Arithmetic that cannot overflow float32 | If it is infinite before it is rounded |
+| Other elementwise | Where an operand is |
+| Any other | If it is before it is rounded, and an operand has an infinity anywhere |
 """
 
 import enum
@@ -25,18 +25,18 @@ from jax import Array
 from jax.extend import core
 
 from popxl.core.op import Op, OpTable, ops_in
-from popxl.lowering.equations import Equation, Evaluator, Operand, plain
+from popxl.lowering.equations import Equation, Evaluator, Operand, Rules, plain
 from popxl.lowering.fences import Fences
 from popxl.lowering.formulas import Formula, primitive_names
 
-_LARGEST = float(np.finfo(np.float16).max)
-_MAGNITUDE, _INFINITY = np.uint16(0x7FFF), np.float16(np.inf).view(np.uint16)
+_LARGEST = np.finfo(np.float16).max
 
 _PRODUCTS = primitive_names("conv_general_dilated dot_general")
 _ROUNDING = "convert_element_type"
+_BASIC = primitive_names("add add_any mul sub")
 # In float32, these stay finite for operands that float16 can hold.
 _TAME = _PRODUCTS | primitive_names(
-    "add add_any cumsum erf logistic mul reduce_sum reduce_window_sum scatter-add sqrt square sub"
+    "cumsum erf logistic reduce_sum reduce_window_sum scatter-add sqrt square"
 )
 
 
@@ -70,23 +70,27 @@ def _saturated(
     closed, types = jax.make_jaxpr(compute, return_shape=True)(*operands)
     formula = Formula(closed)
     names, floats = {e.primitive.name for e in formula.arithmetic}, formula.floats_read(operands)
-    is_elementwise = all(formula.lines_up(floats, x) for x in closed.out_avals)
     is_product = bool(names & _PRODUCTS) and names <= {*_PRODUCTS, _ROUNDING, "reduce_sum"}
+    is_narrow = names == {_ROUNDING} or all(x.dtype == np.float16 for x in floats)
+    is_tame = known is Overflow.IN_ROUNDING or (
+        is_narrow and all(map(_is_tame, formula.arithmetic))
+    )
+    is_elementwise = all(formula.lines_up(floats, x) for x in closed.out_avals)
 
-    if not names:
-        results = core.jaxpr_as_fun(closed)(*operands)
-    elif is_product or known is Overflow.IN_A_PRODUCT:
-        results = [_limited(x, np.False_) for x in core.jaxpr_as_fun(closed)(*operands)]
+    def rounded() -> list[Array]:
+        return list(map(plain, Evaluator({}, Fences(None), _RULES).evaluate(closed, operands)))
+
+    if is_product or known is Overflow.IN_A_PRODUCT:
+        results = [_limited(x) for x in core.jaxpr_as_fun(closed)(*operands)]
+    elif is_tame:
+        results = rounded()
     elif is_elementwise and not any(formula.spells_infinity):
-        is_given = _any_of(map(_is_infinite, floats))
+        is_given = _any_of(map(jnp.isinf, floats))
         results = [_limited(x, is_given) for x in core.jaxpr_as_fun(closed)(*operands)]
     else:
-        evaluator = Evaluator({}, Fences(None), {_ROUNDING: (_saturating_roundings,)})
-        results = list(map(plain, evaluator.evaluate(closed, operands)))
-        if known is not Overflow.IN_ROUNDING and not all(map(_is_tame, formula.arithmetic)):
-            is_given = _any_of(_is_infinite(x).any() for x in floats)
-            pairs = zip(results, formula.spells_infinity, strict=True)
-            results = [x if is_spelled else _limited(x, is_given) for x, is_spelled in pairs]
+        is_given = _any_of(jnp.isinf(x).any() for x in floats)
+        pairs = zip(rounded(), formula.spells_infinity, strict=True)
+        results = [x if is_spelled else _limited(x, is_given) for x, is_spelled in pairs]
     return jax.tree.unflatten(jax.tree.structure(types), results)
 
 
@@ -94,28 +98,44 @@ def _is_tame(equation: core.JaxprEqn) -> bool:
     name, result = equation.primitive.name, equation.outvars[0].aval
     by_a_number = name == "div" and isinstance(equation.invars[1], core.Literal)
     is_wide = getattr(result, "dtype", None) != np.float16
-    return name == _ROUNDING or (is_wide and (name in _TAME or by_a_number))
+    return name in _RULES or (is_wide and (name in _TAME or by_a_number))
 
 
 def _any_of(flags: Iterable[Any]) -> Any:
     return functools.reduce(operator.or_, flags, np.False_)
 
 
-def _is_infinite(x: Array) -> Array:
-    if x.dtype == np.float16:  # As bits, a CPU need not convert it.
-        return (x.view(np.uint16) & _MAGNITUDE) == _INFINITY
-    return jnp.isinf(x)
+def _clamped(x: Array) -> Array:
+    """A CPU has one instruction for each of these choices, but not for XLA's own `clamp`."""
+    x = jnp.where(x > _LARGEST, _LARGEST, x)
+    return jnp.where(x < -_LARGEST, -_LARGEST, x)
 
 
-def _limited(x: Array, is_given: Any) -> Array:
-    """Return `x` without the infinities that were not given. The largest number precedes them."""
+def _limited(x: Array, is_given: Any = None) -> Array:
+    """Return `x` without the infinities that were not given."""
     if x.dtype != np.float16:
         return x
-    return (x.view(np.uint16) - (_is_infinite(x) & ~is_given).astype(np.uint16)).view(np.float16)
+    wide = x.astype(np.float32)
+    limited = _clamped(wide) if is_given is None else jnp.where(is_given, wide, _clamped(wide))
+    return limited.astype(np.float16)
 
 
-def _saturating_roundings(equation: Equation, x: Operand) -> Array | None:
+def _rounded(x: Array) -> Array:
+    """Return `x` as float16. The second term is lost in rounding, unless `x` is infinite."""
+    return (_clamped(x) + x * jnp.finfo(x.dtype).tiny).astype(np.float16)
+
+
+def _roundings(equation: Equation, x: Operand) -> Array | None:
     x = plain(x)
     if equation.params["new_dtype"] != np.float16 or x.dtype.itemsize == 1:
         return None
-    return _limited(equation.bind(x), _is_infinite(x))
+    return _rounded(x if x.dtype == np.float64 else x.real.astype(np.float32))
+
+
+def _basic_arithmetic(equation: Equation, *operands: Operand) -> Array | None:
+    if plain(operands[0]).dtype != np.float16:
+        return None
+    return _rounded(equation.bind(*(plain(x).astype(np.float32) for x in operands)))
+
+
+_RULES: Rules = {_ROUNDING: (_roundings,), **dict.fromkeys(_BASIC, (_basic_arithmetic,))}

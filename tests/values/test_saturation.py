@@ -151,7 +151,7 @@ def test_updates_and_custom_ops_saturate_in_loops_and_branches():
         total, graph = popxl.variable(half([0, 0])), graph_of(doubled, x)
         ops.repeat(graph_of(step, total, x), 4, total, x)
         (chosen,) = ops.conditional(x[0] > 0, graph, graph, [x], [x])
-        return total, chosen, ops.scaled_add(x, x, 1e35, 1e35)
+        return total, chosen, ops.scaled_add(x, ops.cast(x, popxl.float32) * 1e33, b=1e9)
 
     found = saturated(build, half([[3e4, 1], [-3e4, 1]]), replicas=2)
     assert_array_equal(np.abs(found)[..., 0], np.full((3, 2), LARGEST))
