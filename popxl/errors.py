@@ -17,6 +17,10 @@ class PopartRuntimeError(PopartError):
     """A run failed (`popart.popart_runtime_error`)."""
 
 
+class OutOfMemoryError(PopartRuntimeError, MemoryError):
+    """A run could not get its memory. The message says whether any state is lost."""
+
+
 class PoplibsError(PopxlError):
     """An op cannot be computed with the settings it was given (`popart.poplibs_exception`)."""
 

@@ -401,7 +401,7 @@ class Variable(_Source):
     @property
     def in_sync_with_ipu(self) -> bool:
         """Whether the host copy is current. A run makes it stale."""
-        return self._value.body.program.host_is_current
+        return all(each.is_in_sync for each in self._weight.host_copy.device_copies)
 
 
 class Constant(_Source):

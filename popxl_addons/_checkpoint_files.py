@@ -1,7 +1,10 @@
 """The files of a checkpoint, one at a time. Nothing is ever unpickled."""
 
+import contextlib
 import json
 import math
+import os
+import shutil
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -13,10 +16,29 @@ from popxl.tensor import Variable
 
 # NumPy's format has no bfloat16, so it is stored as a record, as float8 is.
 _BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+_SIGNATURE = b"popxl:"
 
 
-def write_archive(path: Path, data: np.ndarray) -> None:
-    """Write what `np.savez` would for one array that is named like the file."""
+def signature_of(path: Path) -> str | None:
+    """Return the `memmap_name` that `write_archive` wrote `path` with, or None if it did not."""
+    with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        if archive.comment.startswith(_SIGNATURE):
+            return Path(os.fsdecode(archive.comment.removeprefix(_SIGNATURE))).name
+    return None
+
+
+def is_variable_archive(path: Path) -> bool:
+    """Return whether `path` has just one array, which is named like the file."""
+    with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return archive.namelist() == [f"{path.stem}.npy"]
+    return False
+
+
+def write_archive(path: Path, data: np.ndarray, memmap_name: str) -> None:
+    """Write what `np.savez` would for one array that is named like the file.
+
+    The archive's comment says that it is ours, and names the file, if any, that backs the variable.
+    """
     if data.dtype == popxl.bfloat16.as_numpy():
         data = data.view(_BFLOAT16)
     with (
@@ -24,6 +46,17 @@ def write_archive(path: Path, data: np.ndarray) -> None:
         archive.open(f"{path.stem}.npy", "w", force_zip64=True) as member,
     ):
         np.lib.format.write_array(member, np.asarray(data, order="C"), allow_pickle=False)
+        archive.comment = _SIGNATURE + os.fsencode(memmap_name)
+
+
+def unpack_archive(path: Path, target: Path) -> None:
+    """Write the bytes of the array in an archive of ours to `target`, with no header."""
+    with _damage_reported(path), zipfile.ZipFile(path) as archive:
+        entry = archive.getinfo(f"{path.stem}.npy")
+        shape, dtype = _header_of(archive, entry)
+        with archive.open(entry) as member, target.open("wb") as file:
+            member.read(entry.file_size - dtype.itemsize * math.prod(shape))
+            shutil.copyfileobj(member, file)
 
 
 def read_variable(path: Path, variable: Variable) -> np.ndarray:

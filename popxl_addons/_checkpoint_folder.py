@@ -1,13 +1,13 @@
-"""A checkpoint folder in Graphcore's layout, and replacing it whole.
+"""A checkpoint folder in Graphcore's layout, which appears, changes and goes in one step.
 
     model/<key>.npz     one for each variable
     model/<name>.npy    in old checkpoints only: the raw bytes of a memory-mapped variable
     session_info.json
     dataloader.bin
 
-The folder may hold the user's files too, so it cannot be swapped in one rename. Instead, a save
-links the old files into a hidden subfolder before it touches them. For as long as that subfolder
-exists, it is the checkpoint. Renaming it away is the one step that completes the save.
+A new folder is written aside and renamed, and one that is all ours is renamed away to delete it.
+Any other may hold the user's files, so it has to stay in place. While its files change, the
+subfolder `_STAND_IN` exists, and that is the checkpoint. An empty one says that there is none.
 """
 
 import contextlib
@@ -19,11 +19,12 @@ from pathlib import Path
 
 import numpy as np
 
-from popxl._base.atomic_file import _sync
+from popxl._base.atomic_file import scratch_in, sync, sync_folder
+from popxl_addons._checkpoint_files import is_variable_archive, signature_of
 
 MODEL, SESSION_INFO, DATALOADER = "model", "session_info.json", "dataloader.bin"
 
-_PREVIOUS, _SCRATCH = ".popxl-previous", ".popxl-scratch"
+_STAND_IN, _SCRATCH = ".popxl-previous", ".popxl-scratch"
 
 Written = dict[Path, tuple[int, ...]]  # Each file of a save, and what tells it from a later one.
 
@@ -34,65 +35,121 @@ def model_files(folder: Path, suffix: str) -> dict[str, Path]:
     return {path.stem: path for path in paths if not path.is_dir()}
 
 
+def holds_checkpoint(folder: Path) -> bool:
+    """Return whether a save to `folder` would replace anything."""
+    place = _place(folder)
+    archives = model_files(place, ".npz").values()
+    return (place / SESSION_INFO).exists() or any(map(is_variable_archive, archives))
+
+
 @contextlib.contextmanager
 def reading(folder: Path) -> Iterator[Path]:
     """Yield the place of the last whole checkpoint in `folder`, which no save changes meanwhile."""
     with _locked(folder, fcntl.LOCK_SH):
-        place = folder / _PREVIOUS if (folder / _PREVIOUS).exists() else folder
-        if not (place / MODEL).is_dir():
-            problem = f"it has no folder `{MODEL}`" if place == folder else "no save has finished"
+        if not ((place := _place(folder)) / MODEL).is_dir():
+            problem = f"it has no folder `{MODEL}`" if place == folder else "none was finished"
             raise FileNotFoundError(f"{folder} holds no checkpoint: {problem}.")
         yield place
 
 
 def replace(folder: Path, fill: Callable[[Path], None], in_use: Collection[Path]) -> Written:
-    """Make what `fill` writes into an empty folder the checkpoint in `folder`, or change nothing.
+    """Make what `fill` writes into an empty folder the checkpoint in `folder`.
 
     The files `in_use` back variables, and stay even if they look like part of the old checkpoint.
     """
-    folder.mkdir(parents=True, exist_ok=True)
-    previous, scratch = folder / _PREVIOUS, folder / _SCRATCH
-    with _locked(folder, fcntl.LOCK_EX), _emptied(scratch):
-        draft = scratch / "draft"
-        draft.mkdir()
-        fill(draft)
-        names = _files_in(draft)
-        for name in names:
-            _sync(draft / name)
-
-        def replaced() -> set[Path]:
-            return _old_files(folder, names, in_use)
-
-        if not previous.exists():
-            _link(folder, replaced(), scratch / "previous").rename(previous)
-            _sync_folders([folder])
-        try:
-            _install(draft, folder, replaced())
-            previous.rename(scratch / "replaced")
-        except BaseException:
-            # Loading does not need this, but other readers of the layout do.
-            with contextlib.suppress(OSError):
-                if previous.exists():  # Ctrl-C may come just after the rename.
-                    old = _link(previous, _files_in(previous), scratch / "old")
-                    _install(old, folder, replaced())
-                    previous.rename(scratch / "restored")
-            raise
-        _sync_folders([folder, folder.parent])
-        return {folder / name: _identity(folder / name) for name in names}
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with scratch_in(folder.parent) as scratch:
+            names = _write(scratch / "draft", fill, folder)
+    else:
+        with _locked(folder, fcntl.LOCK_EX), _emptied(folder / _SCRATCH) as scratch:
+            if (folder / _STAND_IN).exists():  # A kill has interrupted an earlier change.
+                _install(folder, in_use, scratch / "earlier")
+            names = _write(scratch / "draft", fill, folder / _STAND_IN)
+            _install(folder, in_use, scratch / "installed")
+    return {folder / name: _identity(folder / name) for name in names}
 
 
 def remove(folder: Path, written: Written) -> None:
     """Delete the files that are still as `replace` left them, and folders that this empties."""
-    for path, identity in written.items():
-        if _is_reached_without_links(path) and _identity(path) == identity:
-            path.unlink()
+    ours = [path for path in written if _is_direct(path) and _identity(path) == written[path]]
+    if not ours:
+        return
     folders = {up for path in written for up in path.parents if up.is_relative_to(folder)}
-    for path in sorted(folders, reverse=True):
-        if _is_reached_without_links(path) and not any(path.iterdir()):
-            path.rmdir()
+    folders.add(folder / MODEL)
+    with _locked(folder, fcntl.LOCK_EX):
+        if set(folder.rglob("*")) <= {*ours, *folders}:
+            with scratch_in(folder.parent) as scratch:
+                folder.rename(scratch / "removed")
+            return
+        (folder / _STAND_IN).mkdir()
+        for path in ours:
+            path.unlink()
+        for path in sorted(folders, reverse=True):
+            if _is_direct(path) and not any(path.iterdir()):
+                path.rmdir()
+        (folder / _STAND_IN).rmdir()
 
 
-def _is_reached_without_links(path: Path) -> bool:
+def _place(folder: Path) -> Path:
+    return folder / _STAND_IN if (folder / _STAND_IN).exists() else folder
+
+
+def _write(draft: Path, fill: Callable[[Path], None], target: Path) -> list[Path]:
+    """Fill the new folder `draft`, rename it to `target`, and return the files in it."""
+    draft.mkdir()
+    fill(draft)
+    _sync_all(draft, names := _files_in(draft))
+    draft.rename(target)
+    sync_folder(target.parent)
+    return names
+
+
+def _install(folder: Path, in_use: Collection[Path], grave: Path) -> None:
+    """Give `folder` the files of its stand-in, and then move that to `grave`."""
+    source = folder / _STAND_IN
+    names = _files_in(source)
+    if (folder / MODEL).is_symlink():
+        (folder / MODEL).unlink()  # What it points to is not ours to change.
+    for path in [*_old_files(folder, in_use), *(folder / name for name in names)]:
+        path.unlink(missing_ok=True)
+    if (source / MODEL).is_dir():
+        (folder / MODEL).mkdir(exist_ok=True)  # A session may have no variables.
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(source / name, folder / name)
+        except OSError:  # Not every file system has links.
+            shutil.copy2(source / name, folder / name)
+    _sync_all(folder, names)
+    source.rename(grave)
+    sync_folder(folder)
+
+
+def _old_files(folder: Path, in_use: Collection[Path]) -> list[Path]:
+    """Return the files of the checkpoint in `folder`, and none that may be the user's own."""
+    archives = model_files(folder, ".npz").values()
+    found = [path for path in archives if signature_of(path) is not None]
+    if not found and (folder / SESSION_INFO).exists():
+        # Other writers sign nothing, so their files are known by their form.
+        raw = [
+            path for path in model_files(folder, ".npy").values() if path.resolve() not in in_use
+        ]
+        found = [*filter(is_variable_archive, archives), *filter(_is_raw, raw)]
+    # The JSON file goes last, so that this finds the rest again after a kill.
+    is_checkpoint = found or (folder / SESSION_INFO).exists()
+    return [folder / DATALOADER, *found, folder / SESSION_INFO] if is_checkpoint else []
+
+
+def _is_raw(path: Path) -> bool:
+    """Return whether a `.npy` file has no header. One that has is the user's own."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        return file.read(len(np.lib.format.MAGIC_PREFIX)) != np.lib.format.MAGIC_PREFIX
+    return False
+
+
+def _is_direct(path: Path) -> bool:
+    """Return whether `path` exists, and is reached through no link."""
     return path.exists() and path.resolve() == path
 
 
@@ -105,68 +162,19 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
 
 
-def _old_files(folder: Path, new: Iterable[Path], in_use: Collection[Path]) -> set[Path]:
-    """Return the files of the checkpoint in `folder`, and any others that `new` ones overwrite."""
-    raw = [path for path in model_files(folder, ".npy").values() if path.resolve() not in in_use]
-    paths = [
-        *model_files(folder, ".npz").values(),
-        *filter(_is_raw, raw),
-        *(folder / name for name in new),
-        folder / SESSION_INFO,
-        folder / DATALOADER,
-    ]
-    return {path.relative_to(folder) for path in paths if path.is_file()}
-
-
-def _is_raw(path: Path) -> bool:
-    """Return whether a `.npy` file has no header. One that has is the user's own."""
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        return file.read(len(np.lib.format.MAGIC_PREFIX)) != np.lib.format.MAGIC_PREFIX
-    return False
-
-
-def _link(source: Path, names: Iterable[Path], target: Path) -> Path:
-    """Make the folder `target`, with hard links to some files of `source` or else with copies."""
-    target.mkdir()
+def _sync_all(folder: Path, names: Iterable[Path]) -> None:
     for name in names:
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link((source / name).resolve(), target / name)
-        except OSError:
-            shutil.copy2(source / name, target / name)
-            _sync(target / name)
-    _sync_folders([target / MODEL, target])
-    return target
-
-
-def _install(source: Path, folder: Path, old: Iterable[Path]) -> None:
-    """Delete the `old` files of `folder`, and only then move those of `source` in."""
-    if (folder / MODEL).is_symlink():
-        (folder / MODEL).unlink()  # What it points to is not ours to change.
-    for name in old:
-        (folder / name).unlink(missing_ok=True)
-    for name in _files_in(source):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (source / name).replace(folder / name)
-    if (source / MODEL).is_dir():
-        (folder / MODEL).mkdir(exist_ok=True)  # A session may have no variables.
-    elif (folder / MODEL).is_dir() and not any((folder / MODEL).iterdir()):
-        (folder / MODEL).rmdir()
-    _sync_folders([folder / MODEL, folder])
-
-
-def _sync_folders(folders: Iterable[Path]) -> None:
-    for folder in folders:
-        with contextlib.suppress(OSError):  # Not every file system can sync a folder.
-            _sync(folder)
+        sync(folder / name)
+    sync_folder(folder / MODEL)
+    sync_folder(folder)
 
 
 @contextlib.contextmanager
-def _emptied(scratch: Path) -> Iterator[None]:
+def _emptied(scratch: Path) -> Iterator[Path]:
     shutil.rmtree(scratch, ignore_errors=True)  # A killed save leaves it behind.
     scratch.mkdir()
     try:
-        yield
+        yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 

@@ -3,7 +3,7 @@
 import importlib
 import logging
 import os
-import shutil
+import re
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
@@ -12,13 +12,13 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 import popxl
-from popxl._base.atomic_file import replacing
 from popxl._base.host_data import as_array
 from popxl.session import h2dStreamBufferMaps
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
 from popxl.tensor import Variable
 from popxl_addons import _checkpoint_files as files
 from popxl_addons import _checkpoint_folder as layout
+from popxl_addons import _memmap_resume as resume
 from popxl_addons._instances import on_first_instance
 from popxl_addons.named_tensors import NamedTensorData, NamedTensors
 from popxl_addons.streams import InputStreams, OutputStreams
@@ -41,7 +41,8 @@ class TaskSession(popxl.Session):
         inputs: The input streams, as `InputStreams` or any iterable.
         outputs: The output streams, likewise.
         state: The variables that checkpoints hold. It can be assigned later.
-        max_checkpoints: How many of the checkpoints that this session saves are kept.
+        max_checkpoints: How many checkpoints of each series this session keeps. A series is the
+            folders that share a parent, and whose names differ only in digits.
         *args: Those of `popxl.Session`, like `**kwargs`.
 
     Attributes:
@@ -67,7 +68,7 @@ class TaskSession(popxl.Session):
         self.state, self.max_checkpoints = state, max_checkpoints
         self.session_state: dict[str, Any] = {"steps": 0}
         self.__dataloader: Any = None
-        self.__saved: dict[Path, layout.Written] = {}  # Oldest first.
+        self.__saved: dict[tuple[Path, str], dict[Path, layout.Written]] = {}  # Oldest first.
         with timer("PopXL compilation"):
             super().__init__(*args, **kwargs)
 
@@ -99,10 +100,11 @@ class TaskSession(popxl.Session):
         entry_point: str | None = None,
     ) -> dict[DeviceToHostStream, np.ndarray]:
         """Like `Session.run`. A run of the main graph that succeeds counts as a step."""
-        outputs = super().run(inputs, downcast_inputs, entry_point=entry_point)
-        if entry_point is None:
-            self.session_state["steps"] = self.session_state.get("steps", 0) + 1
-        return outputs
+        on_success = self.__count_step if entry_point is None else None
+        return self._run(inputs, downcast_inputs, entry_point, on_success)
+
+    def __count_step(self) -> None:
+        self.session_state["steps"] = self.session_state.get("steps", 0) + 1
 
     def __variables(self) -> dict[str, Any]:
         return dict(self.state.to_dict())
@@ -122,33 +124,48 @@ class TaskSession(popxl.Session):
         _compare_keys("variables", ours, "the source session", theirs, report_missing)
         sources = {ours[key]: theirs[key] for key in ours if key in theirs}
         data = src.get_tensors_data(sources.values())
-        self.write_variables_data({t: data[source] for t, source in sources.items()})
+        self._load({t: data[source] for t, source in sources.items()})
 
     def save_checkpoint(self, checkpoint_dir: _Folder) -> None:
         """Save `state`, `session_state` and the dataloader, to a folder or to `wandb://<name>`.
 
-        A checkpoint that is there is replaced whole, or not at all. Then those beyond
-        `max_checkpoints` that this session saved are deleted. With several instances, all must call
-        it, and the first writes.
+        A checkpoint that is there is replaced in one step. Then those beyond `max_checkpoints`
+        that this session saved are deleted. With several instances, all must call it, and the first
+        writes. It refuses what `Session.save_variables` does.
         """
         artifact, variables = _artifact_name(checkpoint_dir), self.__variables_to_save()
-        session_state = files.encode_session_state(self.session_state)
-        with timer("Saving checkpoint"), self._saving(checkpoint_dir) as read:
+        target, weights = _resolved(checkpoint_dir), [t._weight for t in variables.values()]
+
+        def is_taken() -> bool:
+            return not artifact and layout.holds_checkpoint(target)
+
+        saving = self._saving(weights, checkpoint_dir, is_taken)
+        with timer("Saving checkpoint"), saving as (read, is_suspect):
+            session_state = files.encode_session_state(self.session_state)
             arrays = {key: read(t._weight) for key, t in variables.items()}
 
             def fill(folder: Path) -> None:
                 (folder / layout.MODEL).mkdir()
                 for key, data in arrays.items():
-                    files.write_archive(folder / layout.MODEL / f"{key}.npz", data)
+                    file, path = (
+                        resume.file_of(variables[key]),
+                        folder / layout.MODEL / f"{key}.npz",
+                    )
+                    files.write_archive(path, data, file.name if file else "")
                 if self.__dataloader is not None:
                     self.__dataloader.save(str(folder / layout.DATALOADER))
                 (folder / layout.SESSION_INFO).write_text(session_state, encoding="ascii")
 
-            on_first_instance(
-                self.ir,
-                "save a checkpoint",
-                lambda: _upload(artifact, fill) if artifact else self.__save(checkpoint_dir, fill),
-            )
+            def save() -> None:
+                if artifact:
+                    _upload(artifact, fill)
+                    return
+                mapped = filter(None, map(resume.file_of, self.ir.main_graph.variables))
+                written = layout.replace(target, fill, set(map(_resolved, mapped)))
+                if not is_suspect:  # A good checkpoint must not make room for it.
+                    self.__rotate(target, written)
+
+            on_first_instance(self.ir, "save a checkpoint", save)
 
     def __variables_to_save(self) -> dict[str, Variable]:
         variables = self.__variables()
@@ -161,16 +178,13 @@ class TaskSession(popxl.Session):
                 raise ValueError(f"'{key}' of `state` belongs to {t.ir}, not to {self.ir}.")
         return variables
 
-    def __save(self, checkpoint_dir: _Folder, fill: Callable[[Path], None]) -> None:
-        folder = _resolved(checkpoint_dir)
-        memmaps = (t._memmap_arr for t in self.ir.main_graph.variables)
-        in_use = {_resolved(m.filename) for m in memmaps if m is not None and m.filename}
-        written = layout.replace(folder, fill, in_use)
-        self.__saved.pop(folder, None)
-        self.__saved[folder] = written
-        for old in list(self.__saved)[: -self.max_checkpoints]:
+    def __rotate(self, newest: Path, written: layout.Written) -> None:
+        series = self.__saved.setdefault((newest.parent, re.sub(r"\d", "", newest.name)), {})
+        series.pop(newest, None)
+        series[newest] = written
+        for old in list(series)[: -self.max_checkpoints]:
             try:
-                layout.remove(old, self.__saved.pop(old))
+                layout.remove(old, series.pop(old))
             except OSError as error:
                 _log.warning(f"The old checkpoint {old} could not be deleted: {error}")
 
@@ -182,29 +196,41 @@ class TaskSession(popxl.Session):
         Args:
             checkpoint_dir: A folder, or `wandb://<name>`.
             report_missing: Whether keys on one side only are ignored, logged or a ValueError.
+                `"warn"` too refuses a checkpoint that matches no key, or that is just incomplete.
             skip_memmap: Whether to leave out the variables that are backed by a `np.memmap`.
         """
-        with timer("Loading checkpoint"), layout.reading(_local_copy(checkpoint_dir)) as folder:
-            variables, paths = self.__variables(), layout.model_files(folder, ".npz")
-            raw = layout.model_files(folder, ".npy")
+        source, variables = _local_copy(checkpoint_dir), self.__variables()
+        with timer("Loading checkpoint"), self._turn(), layout.reading(source) as folder:
+            paths, raw = layout.model_files(folder, ".npz"), layout.model_files(folder, ".npy")
+            notes = resume.notes_beside(variables)
+            not_restored = {key for keys in notes.values() for key in keys}
             for key, t in list(variables.items()):
-                if skip_memmap and t._memmap_arr is not None:
+                if skip_memmap and t._memmap_arr is not None and key not in not_restored:
                     del variables[key]
                     paths.pop(key, None)
                 elif t.name in raw:
                     paths.setdefault(key, raw[t.name])
+            if report_missing == "warn":
+                _refuse_misfit(variables, checkpoint_dir, paths)
             _compare_keys("variables", variables, checkpoint_dir, paths, report_missing)
             arrays = {
                 t: files.read_variable(paths[k], t) for k, t in variables.items() if k in paths
             }
-            state = files.read_session_state(folder / layout.SESSION_INFO)
-            _compare_keys(
-                "session state", self.session_state, checkpoint_dir, state, report_missing
-            )
+            state = self.__session_state_in(folder, checkpoint_dir, report_missing)
             if self.__dataloader is not None:
                 self.__dataloader.resume(filename=str(folder / layout.DATALOADER))
-            self.write_variables_data(arrays)
+            self._load(arrays)
             self.session_state = state
+            for note in notes:
+                note.unlink(missing_ok=True)
+
+    def __session_state_in(self, folder: Path, source: object, report: _Report) -> dict[str, Any]:
+        if not (folder / layout.SESSION_INFO).exists():
+            _log.warning(f"{source} has no {layout.SESSION_INFO}, so the steps count from 0.")
+            return {"steps": 0}
+        state = files.read_session_state(folder / layout.SESSION_INFO)
+        _compare_keys("session state", self.session_state, source, state, report)
+        return state
 
     def wandb_histogram(self, name: str, step: int, data: Any) -> None:
         """Log a histogram of the finite values of `data` to `wandb`, and a count of the others."""
@@ -229,13 +255,21 @@ def write_variables_pb(session: popxl.Session, weights: Mapping[Variable, Any]) 
 
 
 def initialise_memmap_dir_from_checkpoint(checkpoint_dir: _Folder, memmap_dir: _Folder) -> None:
-    """Copy the raw files of an old checkpoint into `memmap_dir`, before the variables are made."""
-    target = _resolved(memmap_dir)
+    """Fill `memmap_dir` from a checkpoint, before the variables are made.
+
+    `load_checkpoint(..., skip_memmap=True)` then loads only what this could not restore.
+    """
     with layout.reading(_local_copy(checkpoint_dir)) as folder:
-        target.mkdir(parents=True, exist_ok=True)
-        for path in layout.model_files(folder, ".npy").values():
-            with replacing(target / path.name) as draft:
-                shutil.copyfile(path, draft)
+        resume.restore(folder, _resolved(memmap_dir))
+
+
+def _refuse_misfit(ours: Collection[str], source: object, theirs: Collection[str]) -> None:
+    absent = [key for key in ours if key not in theirs]
+    if absent and (len(absent) == len(ours) or all(key in ours for key in theirs)):
+        raise ValueError(
+            f"{source} is incomplete, or of another model: it lacks {absent}. To load the rest, "
+            'pass `report_missing="none"`.'
+        )
 
 
 def _compare_keys(

@@ -5,7 +5,6 @@ its caller a factory, from which any number of matching variables can be made.
 """
 
 import functools
-import logging
 import math
 import numbers
 import operator
@@ -165,13 +164,10 @@ class VariableFactory:
 
         on_first_instance(ir, f"write {path.name}", create)
         if (found := path.stat().st_size) != size:
-            problem = (
+            raise ValueError(
                 f"{path} has {found} bytes, but {self.dtype.name} data of shape {self._host_shape} "
                 f"takes {size}, with no header. Remove the file to have it made again."
             )
-            if found < size:
-                raise ValueError(problem)
-            logging.getLogger(__name__).warning(problem)
         mode: Literal["r", "r+"] = "r" if existed and read_only_if_exists else "r+"
         return np.memmap(path, dtype, mode, shape=self._host_shape)
 

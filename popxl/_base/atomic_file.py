@@ -22,25 +22,39 @@ def replacing(path: Path) -> Iterator[Path]:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder, so it cannot be replaced by a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned(path.parent)
-    draft = path.parent / f".popxl-{uuid.uuid4().hex}.partial" / "draft"
-    draft.parent.mkdir()
-    try:
+    with scratch_in(path.parent) as scratch:
+        draft = scratch / "draft"
         draft.touch()
         mode = (path if path.is_file() else draft).stat().st_mode
         yield draft
         # A writer may have put a private file in the draft's place. Some mounts have no modes.
         with contextlib.suppress(OSError):
             draft.chmod(mode)
-        _sync(draft)
+        sync(draft)
         draft.replace(path)
+    sync_folder(path.parent)
+
+
+@contextlib.contextmanager
+def scratch_in(folder: Path, mode: int = 0o777) -> Iterator[Path]:
+    """Yield a new, hidden subfolder, which goes at the end, or an hour after a kill."""
+    _remove_abandoned(folder)
+    scratch = folder / f".popxl-{uuid.uuid4().hex}.partial"
+    scratch.mkdir(mode)
+    try:
+        yield scratch
     finally:
-        shutil.rmtree(draft.parent, ignore_errors=True)
-    with contextlib.suppress(OSError):  # Not every file system can sync a folder.
-        _sync(path.parent)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _sync(path: Path) -> None:
+def sync_folder(folder: Path) -> None:
+    """Write a folder's entries through to the disk, on file systems that can."""
+    with contextlib.suppress(OSError):
+        sync(folder)
+
+
+def sync(path: Path) -> None:
+    """Write a file through to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -52,6 +66,6 @@ def _remove_abandoned(folder: Path) -> None:
     """Remove what killed writers left behind."""
     for drafts in folder.glob(_DRAFTS):
         with contextlib.suppress(OSError):
-            last_write = max(path.stat().st_mtime for path in (drafts, *drafts.iterdir()))
+            last_write = max(path.stat().st_mtime for path in (drafts, *drafts.rglob("*")))
             if time.time() - last_write > _ABANDONED_AFTER_SECONDS:
                 shutil.rmtree(drafts)

@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -41,14 +41,6 @@ def _needed(ability: str, way_out: str) -> Iterator[None]:
 _for_several_processes = functools.partial(
     _needed, "run several instances as popxl does", "Install jax 0.10.2 or 0.12.1, which do."
 )
-
-
-def direct_call(compiled: Any) -> Callable[..., Any]:
-    """Return what `compiled(...)` forwards to. Forwarding is a tenth of a small run."""
-    try:
-        return compiled._executable.create_cpp_call(compiled._params) or compiled
-    except (AttributeError, TypeError):
-        return compiled
 
 
 def _without_tracebacks() -> contextlib.AbstractContextManager[object]:
@@ -201,8 +193,13 @@ def local_gpus() -> list[Any]:
     return []
 
 
+def is_forked_child() -> bool:
+    """Whether this process has inherited JAX's backends, whose threads a fork leaves behind."""
+    return _forked_after_startup
+
+
 def refuse_forked_child() -> None:
-    """Raise in a process that has inherited JAX's backends, whose threads a fork leaves behind."""
+    """Raise in such a process."""
     if _forked_after_startup:
         raise RuntimeError(
             "This process was forked after JAX had started, so a Session would hang in it. Use the "

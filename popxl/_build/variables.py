@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from popxl.core.host_copy import HostCopy
 from popxl import dtypes
 from popxl._base import pages
 from popxl._base.log import Logger
@@ -75,10 +76,10 @@ def remote_variable(
     slot = draft.slot_in(remote_buffer, offset)
     elements, room = math.prod(draft.spec.shape), math.prod(slot.buffer.shape)
     sizes = f"{draft} has {elements} elements, but an entry of {remote_buffer} has {room}"
-    if elements < room:
+    if elements != room and not draft.is_repeated_for_replicas(slot.buffer.shape):
         raise ValueError(f"{sizes}. Give the buffer the variable's shape, {draft.spec.shape}.")
     if elements > room:
-        _log.warn(f"{sizes}. Only the leading ones are transferred.")
+        _log.warn(f"{sizes}. Only the first of its equal rows is transferred.")
     return draft.add(slot)
 
 
@@ -217,6 +218,14 @@ class _Draft:
             )
         return Slot(buffer._buffer, operator.index(offset))
 
+    def is_repeated_for_replicas(self, shape: tuple[int, ...]) -> bool:
+        """Whether the data is one row of `shape`, given once for each replica."""
+        if self.spec.shape != (self.program.replicas, *shape):
+            return False
+        size = math.prod(shape) * self.host.itemsize
+        rows = self.host.reshape(-1).view(np.uint8).reshape(-1, self.program.replicas, size)
+        return bool((rows == rows[:, :1]).all())
+
     def pieces_in(self, buffer: Buffer) -> tuple[int, ...]:
         """Return the shard that each replica holds. A hand-made buffer gets the fewest that fit."""
         grouping = (self.grouping or self.program.handle.replica_grouping()).const_rg
@@ -231,14 +240,14 @@ class _Draft:
 
     def add(self, slot: Slot | None = None, pieces: tuple[int, ...] | None = None) -> Variable:
         value = self.program.main.add_value(self.full_name, self.spec, Kind.VARIABLE)
-        value.data = self.host
         if isinstance(self.host, np.memmap) and self.grouping and not self.grouping.is_const:
             _log.warn(
                 f"For variable '{value.name}' you have passed np.memmap data and a non-const "
-                "replica grouping. The data is copied, and the file will not be updated."
+                "replica grouping. On an IPU, the file would not be updated. Here it is."
             )
-            value.data = np.array(self.host)
         assignment = self.grouping._assignment if self.grouping else None
         all_replicas = self.retrieval_mode == "all_replicas"
-        self.program.weights[value] = Weight(value, slot or value, assignment, all_replicas, pieces)
+        self.program.weights[value] = Weight(
+            value, HostCopy(self.host), slot or value, assignment, all_replicas, pieces
+        )
         return Tensor._of(value)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from popxl import dtypes
+from popxl.core.host_copy import HostCopy
 from popxl.core.op import Op, Shape, Spec, display_name
 from popxl.core.options import SessionOptions
 from popxl.replica_grouping import Assignment
@@ -76,7 +77,7 @@ class Value:
     first_consumer: Node | None = None
     ipu_tag: IpuTag | None = None
     by_ref: bool = False
-    data: np.ndarray | None = None  # A constant's content, or a variable's host copy.
+    data: np.ndarray | None = None  # A constant's content.
     handle: Any = None
 
     @property
@@ -286,9 +287,10 @@ class Slot(NamedTuple):
 
 @dataclass(eq=False)
 class Weight:
-    """A variable: the value that names it and holds its host copy, and where replicas keep it."""
+    """A variable: the value that names it, its data on the host, and where replicas keep it."""
 
     value: Value
+    host_copy: HostCopy
     home: Value | Slot
     assignment: Assignment | None  # None is one group, however many replicas there turn out to be.
     all_replicas: bool
@@ -297,9 +299,8 @@ class Weight:
 
     @property
     def host(self) -> np.ndarray:
-        """The host copy: one row for each group, with no such axis if there is only one."""
-        assert self.value.data is not None
-        return self.value.data
+        """The array of the host copy."""
+        return self.host_copy.array
 
 
 class Program:
@@ -315,7 +316,6 @@ class Program:
         self.buffers: list[Buffer] = []
         self.streams: dict[Value, Any] = {}  # Each placeholder, and the handle of its stream.
         self.has_session = False
-        self.host_is_current = True  # Whether no run has happened since the last download.
         self.has_ipu_tags = False  # Whether any node is off the default IPU or tile set.
         self.clashes: Iterator[int] = itertools.count()
         self.subgraph_numbers: Iterator[int] = itertools.count()

@@ -69,6 +69,7 @@ class Lowered:
         reports: What else the host must know: the fault record, the token of the prints, and the
             cursors of the outputs whose number of rows depends on a branch.
         rows: How many rows of each output are always filled.
+        stored: See `Survey`.
         landmarks: What the fault record can refer to.
         compared: The nodes that check that the members of their group agree.
         certain_fault: A bound that every run would break, and the value that would break it.
@@ -85,6 +86,7 @@ class Lowered:
     outputs: Sequence[Value]
     reports: Sequence[Key]
     rows: dict[Value, int]
+    stored: Mapping[Buffer, Collection[int | None]]
     landmarks: Landmarks
     floats: FloatMode
     compared: Collection[Node]
@@ -202,6 +204,7 @@ def lower(
         list(survey.outputs),
         reports,
         {stream: survey.fewest[stream] for stream in survey.outputs},
+        survey.stored,
         functionaliser.landmarks,
         floats,
         compared,

@@ -30,6 +30,7 @@ class Target:
         passes_bits: Whether patched buffers of bfloat16 or float8 are held as `bits.py` describes.
         buffer_memory: The kind of memory that remote buffers live in.
         pins_downloads: Whether large arrays reach the host faster through its pinned memory.
+        shares_host_memory: Whether the devices' memory is ordinary memory of the host.
         matmul_precision: JAX's name for the precision of float32 products.
         xla_options: Gives the options that XLA needs for a traced program.
     """
@@ -45,5 +46,6 @@ class Target:
     passes_bits: bool = False
     buffer_memory: str = DEVICE_MEMORY
     pins_downloads: bool = False
+    shares_host_memory: bool = False
     matmul_precision: str | None = None
     xla_options: Callable[[Jaxpr], dict[str, Any]] = lambda jaxpr: {}

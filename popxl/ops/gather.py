@@ -17,7 +17,7 @@ from popxl.ops._shared.indices import Selection, bounded, one_hot_mask, signed
 from popxl.ops._shared.numbers import as_int
 from popxl.ops._shared.precision import repeats_elements, widened
 from popxl.ops._shared.rules import broadcast_shapes, listed, require_ints, resized, resolve_axis
-from popxl.tensor import Tensor
+from popxl.tensor import Tensor, Variable
 
 __all__ = ["gather", "groupedgather", "onehot", "take_along_axis", "tied_gather"]
 
@@ -177,7 +177,9 @@ def onehot(t: Tensor, num_classes: Tensor, values: Tensor, axis: int) -> Tensor:
         axis: Where the result has its class axis. -1 makes it the last.
     """
     check_operands(t=t, num_classes=num_classes, values=values)
-    data = num_classes._value.data
+    data = (
+        num_classes._weight.host if isinstance(num_classes, Variable) else num_classes._value.data
+    )
     if data is None or num_classes.nelms != 1 or data.flat[0] < 0:
         raise PopartError(
             f"`onehot` needs the number of classes now, but {num_classes._value} is not a constant "

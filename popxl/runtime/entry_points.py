@@ -8,7 +8,6 @@ import numpy as np
 from jax.sharding import Mesh
 
 from popxl._base.heap import return_free_memory
-from popxl._base.jax_internals import direct_call
 from popxl.core.ir import Program
 from popxl.lowering.entry import Entry
 from popxl.lowering.functionalise.faults import first_fault
@@ -35,7 +34,6 @@ class EntryPoint:
     Attributes:
         call: `(written, read, inputs) -> (written, results)`, for this process's replicas.
         read_output: Makes the user's array of one of those results.
-        writes: The state that a run may change.
         host_bytes: What a run allocates in the host's memory.
         may_fail_early: Whether a failure could be foreseen before the state is touched.
         fault_record: The position of the fault record among the results, if there is one.
@@ -48,13 +46,12 @@ class EntryPoint:
         self.executable = executable or obtain_executable(program, entry)
         lowered, mesh = entry.lowered, entry.mesh
 
-        call = with_pinned_outputs(direct_call(self.executable.compiled), entry)
+        call = with_pinned_outputs(self.executable.compiled, entry)
         call = for_local_replicas(call, entry)
         # JAX takes 64-bit host arrays only in 64-bit mode, which is slow to enter.
         is_wide = any(stream.dtype._native.itemsize >= 8 for stream in lowered.inputs)
         self.call = _in_64_bit_mode(call) if is_wide else call
         self.read_output = output_reader(entry)
-        self.writes = frozenset(state.home for state in lowered.written)
 
         cpus = len(mesh.local_devices) if mesh.devices.flat[0].platform == "cpu" else 0
         self.host_bytes = cpus * sum(self.executable.working_bytes())
@@ -62,7 +59,7 @@ class EntryPoint:
         self.may_fail_early = is_large or bool(lowered.certain_fault)
         # A workspace serves the calling thread, and several devices run in other threads.
         self.workspace = workspace_for(self.host_bytes) if mesh.size == 1 else None
-        self.streams = HostStreams(program, entry, self.host_bytes)
+        self.streams = HostStreams(program, entry)
 
         reports = {key: len(lowered.outputs) + i for i, key in enumerate(lowered.reports)}
         self.fault_record = reports.get(Register.FAULT)
@@ -70,7 +67,6 @@ class EntryPoint:
 
     def release(self) -> None:
         """Give back the memory that is kept from one run to the next."""
-        self.streams.release()
         if self.workspace:
             self.workspace.release()
 

@@ -1,25 +1,31 @@
-"""One run: the call to the executable, and the condition that it leaves the state in."""
+"""One run: the call to the executable, and what its end means for the state."""
 
-import enum
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from popxl._base.jax_internals import refuse_forked_child
 from popxl._base.log import Logger
-from popxl.errors import PopartRuntimeError
-from popxl.lowering.pipeline import Home
+from popxl.errors import OutOfMemoryError, PopartRuntimeError
 from popxl.runtime.entry_points import EntryPoint, EntryPoints
-from popxl.runtime.signals import SignalGate
-from popxl.runtime.state.device_state import DeviceState, copies_of
+from popxl.runtime.state.copies import Copies
+from popxl.runtime.state.weights import Weights
+from popxl.runtime.storage import Storages
+from popxl.runtime.storage.base import Storage, copies_of, holds_data
 
+LOST = (
+    "What it writes is lost. Load a checkpoint, or go back to the last download with "
+    "`Session.weights_from_host`."
+)
 _NOTHING_RAN = "Nothing has run, and no state has changed."
-_RESTORE = "The host copies are as last downloaded, and `Session.weights_from_host` restores them."
+_NOTHING_LOST = "No state has changed."
 _PARTLY_RAN = (
-    "The state on the device may be partly updated, so until a run succeeds it is downloaded only "
-    f"by `Session.weights_to_host`, and not on leaving the `with` block. {_RESTORE}"
+    "What the run writes may be partly updated. It stays suspect until a run writes it again, "
+    "`Session.weights_to_host` accepts it, or `Session.weights_from_host` goes back to the last "
+    "download."
 )
 _ONLY_READ = "This run writes no variable or remote buffer, so none is partly updated."
 _UNDONE = "The run has been undone, so `Session.watch` can repeat it and show any tensor."
@@ -27,115 +33,134 @@ _UNDONE = "The run has been undone, so `Session.watch` can repeat it and show an
 _log = Logger("session")
 
 
-class Condition(enum.Enum):
-    """What can be said of the state on the device."""
+class _Footprint(NamedTuple):
+    """The state that an entry point takes, and the variables that it may change."""
 
-    ABSENT = "It has not been uploaded."
-    SOUND = "It is what the last upload or run made it."
-    FAULTED = "A run had a fault, and what it writes has not been written since."
-    UNKNOWN = "The last run has not been seen to end."
-    LOST = "A run or an upload failed after it had taken the arrays."
+    written: list[Storage]
+    read: list[Storage]
+    changed: list[Copies]
 
 
-# Looking a member up in an enum is slow enough to show in a small run.
-ABSENT, SOUND, FAULTED, UNKNOWN, LOST = Condition
+@dataclass(slots=True)
+class _Run:
+    """A run that has not been seen to end.
+
+    Attributes:
+        backup: With `check_nans`, the written state from before it.
+        results: The outputs and then the reports, once the executable has returned.
+    """
+
+    point: EntryPoint
+    on_success: Callable[[], None] | None
+    backup: list[Any] | None
+    results: Sequence[Any] | None = None
 
 
 class Runner:
-    """Runs entry points on one state. Whoever uploads the state sets `condition`."""
+    """Runs entry points on one state, which the caller has uploaded."""
 
-    def __init__(
-        self, points: EntryPoints, state: DeviceState, note_run: Callable[[], None]
-    ) -> None:
-        self._points, self._state = points, state
-        self._note_run, self._gate = note_run, SignalGate()
-        self._last: EntryPoint | None = None
-        self._unread: Sequence[Any] = ()
-        # What a fault may have partly updated, and no run has written since.
-        self._suspect: frozenset[Home] = frozenset()
-        # With `enableFloatingPointChecks`, the state from before the run, until that has ended.
-        self._backup: list[Any] | None = None
-        self.condition = ABSENT
+    def __init__(self, points: EntryPoints, storages: Storages, weights: Weights) -> None:
+        self._variables = list(weights.all.values())
+        self._footprints = {
+            point: _Footprint(
+                [storages[state.home] for state in point.lowered.written],
+                [storages[state.home] for state in point.lowered.read],
+                weights.written_by(point.lowered),
+            )
+            for point in points
+        }
+        self._run: _Run | None = None
 
     def run(
-        self, point: EntryPoint, inputs: list[Any], read: Callable[[Any], np.ndarray]
+        self,
+        point: EntryPoint,
+        inputs: list[Any],
+        read: Callable[[Any], np.ndarray],
+        on_success: Callable[[], None] | None = None,
     ) -> list[np.ndarray]:
-        """Return what `read` makes of the outputs and then the reports, once the run has ended."""
+        """Return what `read` makes of the outputs and then the reports, once the run has ended.
+
+        `on_success` is called when the run is seen to end well, even if that is in `settle`.
+        """
         refuse_forked_child()
         if point.may_fail_early:
             refuse_certain_failure(point)
-        state, gate, workspace = self._state, self._gate, point.workspace
-        if workspace:
-            workspace.before_run()
-        gate.shut()
+        written, only_read, _ = self._footprints[point]
+        arrays = [storage.array for storage in written]
+        if point.workspace:
+            point.workspace.before_run()
+        for copies in self._variables:
+            copies.is_in_sync = False
+        backup = copies_of(arrays) if point.lowered.floats.is_checked else None
+        run = self._run = _Run(point, on_success, backup)
         try:
-            if point is not self._last:
-                state.arrange_for(point.lowered)
-                self._last = point
-            if self._suspect and self.condition is SOUND:
-                self._suspect = frozenset()
-            self._backup = copies_of(state.written) if point.lowered.floats.is_checked else None
-            self.condition = UNKNOWN
-            self._note_run()
-            state.written, self._unread = point.call(state.written, state.read, inputs)
+            arrays, results = point.call(arrays, [storage.array for storage in only_read], inputs)
+            for storage, array in zip(written, arrays, strict=True):
+                storage.array = array
+            run.results = results
             # Always wait: the inputs may be the user's memory, and XLA can hang on unawaited
             # collectives. Unlike reading, this way of waiting lets a second Ctrl-C through.
-            if state.written and not (self._unread and state.written[0].is_ready()):
-                state.written[0].block_until_ready()
-            arrays = []
-            for result in self._unread:
-                arrays.append(read(result))
-            if point.fault_record is None and not self._suspect and not self._backup:
-                self._unread, self.condition = (), SOUND
-            elif fault := self._conclude(point, arrays):
-                raise fault
-            if workspace:
-                workspace.after_run()
-        except jax.errors.JaxRuntimeError as error:
-            self.require_state(f"The run failed ({error}), and the")
-            raise PopartRuntimeError(f"The run failed: {error}") from error
-        finally:
-            gate.open()
-        return arrays
+            if arrays and not (results and arrays[0].is_ready()):
+                arrays[0].block_until_ready()
+            run.results = outputs = list(map(read, results))
+        # JAX's error type depends on whether it has called the executable before.
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            kind = OutOfMemoryError if "RESOURCE_EXHAUSTED" in str(error) else PopartRuntimeError
+            consequence = LOST if self._abort(run) else _NOTHING_LOST
+            raise kind(f"The run failed ({error}). {consequence}") from error
+        if fault := self._conclude(run):
+            raise fault
+        if point.workspace:
+            point.workspace.after_run()
+        return outputs
 
-    def _conclude(self, point: EntryPoint, results: Sequence[Any]) -> Exception | None:
+    def settle(self) -> None:
+        """Wait for the run that a second Ctrl-C has abandoned, if there is one."""
+        if (run := self._run) is None:
+            return
+        arrays = [storage.array for storage in self._footprints[run.point].written]
+        if run.results is None or not all(map(holds_data, (*arrays, *run.results))):
+            self._abort(run)
+        elif fault := self._conclude(run):
+            _log.warn(f"In the interrupted run, {fault}")
+
+    def forget(self) -> None:
+        """Stop following an abandoned run, because its state is about to be freed."""
+        if self._run:
+            for copies in self._footprints[self._run.point].changed:
+                copies.note_write(is_suspect=True)
+        self._run = None
+
+    def _conclude(self, run: _Run) -> Exception | None:
         """Note that a run has ended, and return the error for its fault."""
-        backup, self._backup = self._backup, None
-        consequence = _PARTLY_RAN if point.writes else _ONLY_READ
-        fault = point.fault_in(results, consequence if backup is None else _UNDONE)
-        if not fault:
-            self._suspect -= point.writes
-        elif backup is None:
-            self._suspect |= point.writes
+        written, _, changed = self._footprints[run.point]
+        consequence = _UNDONE if run.backup is not None else _PARTLY_RAN if written else _ONLY_READ
+        fault = run.point.fault_in(run.results or (), consequence)
+        if fault and run.backup is not None:
+            self._undo(run)
         else:
-            self._state.written = backup
-        self._unread, self.condition = (), FAULTED if self._suspect else SOUND
+            for copies in changed:
+                copies.note_write(is_suspect=fault is not None)
+        self._run = None
+        if run.on_success and not fault:
+            run.on_success()
         return fault
 
-    def settle(self) -> Condition:
-        """Wait for a run that was abandoned, if there is one, and return the condition."""
-        if self.condition is UNKNOWN:
-            assert self._last is not None
-            if not _have_data(self._state.written):
-                self._unread, self.condition = (), LOST
-            elif fault := self._conclude(
-                self._last, self._unread if _have_data(self._unread) else ()
-            ):
-                _log.warn(f"In the interrupted run, {fault}")
-        return self.condition
+    def _abort(self, run: _Run) -> bool:
+        """Note that a run has failed, and return whether it has taken any state with it."""
+        written = self._footprints[run.point].written
+        if run.backup is not None:
+            self._undo(run)
+        elif run.results is not None or not all(holds_data(each.array) for each in written):
+            for storage in written:
+                storage.release()
+        self._run = None
+        return any(storage.array is None for storage in written)
 
-    def release(self) -> None:
-        """Free the state, and the memory that is kept between runs."""
-        self._state.release()
-        for point in self._points:
-            point.release()
-        self._backup = None
-        self._unread, self.condition = (), ABSENT
-
-    def require_state(self, opening: str = "After an earlier failure, the") -> None:
-        """Raise if the state is lost."""
-        if self.settle() is LOST:
-            raise PopartRuntimeError(f"{opening} state on the device is lost. {_RESTORE}")
+    def _undo(self, run: _Run) -> None:
+        written = self._footprints[run.point].written
+        for storage, array in zip(written, run.backup or (), strict=True):
+            storage.array = array
 
 
 def refuse_certain_failure(point: EntryPoint) -> None:
@@ -147,18 +172,7 @@ def refuse_certain_failure(point: EntryPoint) -> None:
     try:
         np.empty(point.host_bytes, np.uint8)
     except MemoryError:
-        raise MemoryError(
+        raise OutOfMemoryError(
             f"A run needs {point.host_bytes:,} bytes for temporaries and outputs, which cannot be "
             f"allocated. {_NOTHING_RAN}"
         ) from None
-
-
-def _have_data(arrays: Sequence[Any]) -> bool:
-    """Wait for `arrays`, and return whether none was donated or is the result of a failure."""
-    if any(isinstance(array, jax.Array) and array.is_deleted() for array in arrays):
-        return False
-    try:
-        jax.block_until_ready(arrays)
-    except jax.errors.JaxRuntimeError:
-        return False
-    return True

@@ -1,10 +1,9 @@
 """The public handle that compiles an Ir and runs it."""
 
 import contextlib
-import operator
 import os
-import threading
-from collections.abc import Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self
@@ -16,26 +15,25 @@ from popxl._base.log import Logger
 from popxl._base.refusals import StandIn
 from popxl.core.display import dot
 from popxl.core.ipu_tags import ipus_needed
+from popxl.core.ir import Weight
 from popxl.core.op import Shape
 from popxl.core.options import FloatMode
 from popxl.ir import Ir
 from popxl.lowering.entry import leading_axes, tracing_settings
 from popxl.lowering.pipeline import lower_roots
-from popxl.runtime.attachment import Attachment, not_attached
-from popxl.runtime.compile.compiler import Executable
+from popxl.runtime.attachment import Attachment
 from popxl.runtime.debug.debugger import Debugger
 from popxl.runtime.debug.profile import Profile
 from popxl.runtime.devices.info import DeviceInfo, device_for
 from popxl.runtime.devices.selection import select_devices
 from popxl.runtime.entry_points import EntryPoints
 from popxl.runtime.report import Report, report_on
-from popxl.runtime.runner import FAULTED, LOST, SOUND, Runner
-from popxl.runtime.signals import signals_held
 from popxl.runtime.state import checkpoint
-from popxl.runtime.state.device_state import DeviceState
-from popxl.runtime.state.weights import Weights
+from popxl.runtime.state.save_rules import vet_save
+from popxl.runtime.state.writes import fills_for, require_own
+from popxl.runtime.turns import DeferredSignals
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
-from popxl.tensor import Tensor, Variable
+from popxl.tensor import Constant, Tensor, Variable
 
 h2dStreamBufferMaps = Mapping[HostToDeviceStream, Any]
 d2hStreamBufferMaps = Mapping[DeviceToHostStream, np.ndarray]
@@ -88,7 +86,6 @@ class Session:
         if not isinstance(device_desc, DeviceInfo):
             device_desc = device_for(device_desc, ipus_needed(program))
         self._was_attached_stack: list[bool] = []
-        self.__lock = threading.RLock()
 
         is_an_ipu = device_desc._kind == "ipu_hw"
         floats = FloatMode.of(program.options, is_an_ipu, float16_overflow, check_nans)
@@ -99,19 +96,20 @@ class Session:
         points = self.__entry_points = EntryPoints(program, lowered, mesh, allow_tf32)
         program.has_session = True
 
-        state = DeviceState([point.entry for point in points])
-        self.__weights = Weights(program, {home for p in points for home in p.writes}, state)
-        self.__runner = Runner(points, state, self.__weights.note_run)
-        self.__attachment = Attachment(device_desc, mesh, self.__weights, self.__runner)
-        self.__debugger = Debugger(program, points, state)
+        this = weakref.proxy(self)  # A cycle would keep the state of an unused Session alive.
+        attachment = self.__attachment = Attachment(
+            program, device_desc, mesh, points, lambda: this.weights_to_host_on_exit
+        )
+        self.__weights, self.__lock = attachment.weights, attachment.lock
+        self.__debugger = Debugger(program, points, attachment.storages)
         self.__leading = leading_axes(program.main.transfers, program.local_replicas)
-        if self.__weights.read_only:
+        if read_only := [each.name for each in self.__weights.all.values() if each.is_read_only]:
             _log.info(
-                f"Weights will not be copied to the host on exit: {self.__weights.read_only} are "
-                "backed by a read-only np.memmap."
+                f"Weights will not be copied to the host on exit: {read_only} are backed by a "
+                "read-only np.memmap."
             )
         if self._device.isAttached:
-            self.__attachment.upload()
+            attachment.upload()
 
     @property
     def ir(self) -> Ir:
@@ -141,18 +139,15 @@ class Session:
         exc: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        with self.__lock:
-            if self._was_attached_stack and self._was_attached_stack.pop():
-                return
-            try:
-                wanted = exc_type is None and self.weights_to_host_on_exit
-                if wanted and self.is_attached and not self.__weights.read_only:
-                    if self.__runner.settle() in (FAULTED, LOST):
-                        _log.warn("The last run failed, so no weights are copied to the host.")
-                    else:
-                        self.weights_to_host()
-            finally:
-                self._device.detach()
+        with self._turn():
+            if not (self._was_attached_stack and self._was_attached_stack.pop()):
+                self.__attachment.leave(is_failing=exc_type is not None)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Keep other threads and signal handlers waiting until the block ends."""
+        with DeferredSignals(), self.__lock:
+            yield
 
     def run(
         self,
@@ -164,21 +159,28 @@ class Session:
         """Execute the main graph or an entry point once, and return a new array for each output.
 
         An array's shape is `(num_host_transfers, replicas, *stream.shape)`, without either of the
-        first two axes if it is 1. Ctrl-C takes effect once the run has ended.
+        first two axes if it is 1. A signal, such as Ctrl-C, takes effect once the run has ended.
 
         Args:
             inputs: The data for each input stream that the program loads.
             downcast_inputs: Whether 64-bit data is narrowed for a 32-bit stream.
             entry_point: A name that was given to `Ir.entry_point`.
         """
-        point = self.__entry_points[entry_point]
-        with self.__lock:
-            # Detaching frees the state, so if the state is intact the device is still attached.
-            if self.__runner.condition is not SOUND:
-                self.__attachment.require_state("run")
-            arrays = self.__runner.run(
-                point, point.streams.arguments(inputs, downcast_inputs), point.read_output
-            )
+        return self._run(inputs, downcast_inputs, entry_point)
+
+    def _run(
+        self,
+        inputs: h2dStreamBufferMaps | None,
+        downcast_inputs: bool,
+        entry_point: str | None,
+        on_success: Callable[[], None] | None = None,
+    ) -> dict[DeviceToHostStream, np.ndarray]:
+        """Like `run`. Nobody sees the new state before `on_success` has been called."""
+        point, attachment = self.__entry_points[entry_point], self.__attachment
+        with DeferredSignals(), self.__lock:
+            attachment.require_state("run")
+            arguments = point.streams.arguments(inputs, downcast_inputs)
+            arrays = attachment.runner.run(point, arguments, point.read_output, on_success)
         return point.streams.results(arrays)
 
     def run_with_outputs(
@@ -191,11 +193,11 @@ class Session:
     ) -> None:
         """Like `run`, but fill the arrays in `outputs`. Rows not stored keep their data."""
         point = self.__entry_points[entry_point]
-        with self.__lock:
+        with self._turn():
             self.__attachment.require_state("run_with_outputs")
             arguments = point.streams.arguments(inputs, downcast_inputs)
             targets = point.streams.targets(outputs)
-            arrays = self.__runner.run(point, arguments, np.asarray)
+            arrays = self.__attachment.runner.run(point, arguments, np.asarray)
         for i, rows in enumerate(point.rows_stored(arrays)):
             point.streams.fill(targets[i], arrays[i], rows)
 
@@ -216,15 +218,13 @@ class Session:
 
     def weights_from_host(self) -> None:
         """Overwrite every variable on the device with its host copy."""
-        with self.__lock:
-            if not self.is_attached:
-                raise not_attached("weights_from_host")
-            self.__attachment.upload()
+        with self._turn():
+            self.__attachment.restore()
 
     def weights_to_host(self) -> None:
-        """Overwrite the host copy of every variable with what the device has."""
-        with self.__lock:
-            self.__attachment.download()
+        """Download the variables that runs have changed, even those that a fault made suspect."""
+        with self._turn():
+            self.__attachment.accept()
 
     def get_tensor_data(self, tensor: Tensor) -> np.ndarray:
         """Return the content of a Variable or Constant, downloading the variables if need be.
@@ -235,14 +235,23 @@ class Session:
 
     def get_tensors_data(self, tensors: Iterable[Tensor]) -> dict[Tensor, np.ndarray]:
         """Like `get_tensor_data`, for several tensors and with at most one download."""
-        weights = self.__weights
-        tensors = weights.readable(tensors)
-        with self.__lock:
-            if any(isinstance(t, Variable) for t in tensors) and self.__attachment.host_is_stale():
-                if self.__runner.condition is FAULTED:
-                    return {t: weights.device_copy(t) for t in tensors}
-                self.weights_to_host()
-            return {t: weights.host_copy(t) for t in tensors}
+        tensors = list(tensors)
+        for t in tensors:
+            if not isinstance(t, Variable | Constant):
+                raise TypeError(
+                    f"{t!r} is not of type Constant or Variable. Send other tensors to the host "
+                    "with `ops.host_store`."
+                )
+            require_own(self.__program, t)
+        with self._turn():
+            if wanted := [t._weight for t in tensors if isinstance(t, Variable)]:
+                self.__attachment.refresh(wanted)
+            return {
+                t: self.__weights[t._weight].for_user(may_be_view=t.replica_grouping.is_const)
+                if isinstance(t, Variable)
+                else np.array(t._value.data)
+                for t in tensors
+            }
 
     def write_variable_data(self, tensor: Variable, data: Any) -> None:
         """Overwrite a variable, on the device too if attached. Other variables are untouched.
@@ -253,12 +262,13 @@ class Session:
 
     def write_variables_data(self, tensors: Mapping[Variable, Any]) -> None:
         """Like `write_variable_data`, for several variables. If one is refused, none changes."""
-        fills = self.__weights.fills(tensors)
-        with self.__lock, signals_held():
-            is_attached = self.__attachment.has_state()
-            self.__weights.overwrite(fills)
-            if is_attached:
-                self.__attachment.upload(fills)
+        with self._turn():
+            self.__attachment.write(fills_for(self.__program, tensors))
+
+    def _load(self, tensors: Mapping[Variable, Any]) -> None:
+        """Write what a checkpoint of another format holds. That recovers from lost state."""
+        with self._turn():
+            self.__attachment.load(fills_for(self.__program, tensors))
 
     def save_variables(
         self, path: str | os.PathLike[str], variables: Iterable[Variable | str] | None = None
@@ -267,31 +277,34 @@ class Session:
 
         Like `get_tensors_data`, saving all downloads the variables if need be. With several
         instances, all must call it, and the first writes.
+
+        Raises:
+            RuntimeError: If a detach has dropped changes, or if values that a fault made suspect
+                would replace a file.
         """
-        saved = checkpoint.chosen(self.__weights.all, variables)
-        with self._saving(path, download=variables is None) as read:
+        saved, target = checkpoint.chosen(self.__weights.all, variables), Path(path).expanduser()
+        with self._saving(saved, path, target.exists, downloads=variables is None) as (read, _):
             if self.__program.replicas > self.__program.local_replicas:
-                checkpoint.save_from_all_instances(Path(path), saved, read)
+                checkpoint.save_from_all_instances(target, saved, read)
             else:
-                checkpoint.save(Path(path), saved, read)
+                checkpoint.save(target, saved, read)
 
     @contextlib.contextmanager
-    def _saving(self, path: object, download: bool = True) -> Iterator[checkpoint.Read]:
-        """Yield what reads a variable's latest value, for any format of checkpoint.
+    def _saving(
+        self,
+        saved: Collection[Weight],
+        path: object,
+        is_taken: Callable[[], bool],
+        downloads: bool = True,
+    ) -> Iterator[tuple[checkpoint.Read, bool]]:
+        """Yield what reads each of `saved`, and whether any is suspect, for any format.
 
-        Other threads wait meanwhile. `download` brings the host copies up to date, if they can be.
+        `is_taken` says whether `path` holds a checkpoint already.
         """
-        with self.__lock:
-            read: checkpoint.Read = operator.attrgetter("host")
-            if self.__attachment.host_is_stale():
-                is_faulted = self.__runner.condition is FAULTED
-                if is_faulted:
-                    _log.warn(f"Saving variables to {path} that a fault may have partly updated.")
-                if is_faulted or self.__weights.read_only or not download:
-                    read = self.__weights.peek
-                else:
-                    self.weights_to_host()
-            yield read
+        with self._turn():
+            self.__attachment.refresh(saved, downloads)
+            is_suspect = vet_save(self.__weights, saved, path, is_taken)
+            yield lambda weight: self.__weights[weight].current(), is_suspect
 
     def load_variables(
         self,
@@ -319,15 +332,11 @@ class Session:
         Raises:
             ValueError: If the checkpoint is damaged or does not fit. No variable has changed.
         """
-        weights = self.__weights
-        opened = checkpoint.opened(Path(path), weights.all, strict, rename, convert, split_axes)
-        with self.__lock, opened as (fills, loaded), signals_held():
-            # The variables that are not loaded may be newer on the device than on the host.
-            is_attached = self.__attachment.has_state() if loaded.missing else self.is_attached
-            weights.overwrite({weight: fill for weight, fill in fills.items() if fill})
-            if is_attached:
-                self.__attachment.upload(fills if loaded.missing else None)
-            weights.flush()
+        opened = checkpoint.opened(
+            Path(path), self.__weights.all, strict, rename, convert, split_axes
+        )
+        with opened as (fills, loaded), self._turn():
+            self.__attachment.load(fills)
         return loaded
 
     def stablehlo(self, debug_info: bool = False, *, entry_point: str | None = None) -> str:
@@ -381,11 +390,6 @@ class Session:
     def _set_device(self, device: DeviceInfo) -> None:
         """Use `device` from the next entry on."""
         self.__attachment.set_device(device)
-
-    @property
-    def __executable(self) -> Executable:
-        """The main graph's executable, for scripts that measure what it allocates."""
-        return self.__entry_points[None].executable
 
     @property
     def _pb_session(self) -> StandIn:

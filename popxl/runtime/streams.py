@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy import ndarray
 
 from popxl import dtypes
 from popxl._base.host_data import as_array
@@ -16,7 +15,6 @@ from popxl.core.ir import Program, Value
 from popxl.core.op import Shape
 from popxl.errors import PopartError, PopartRuntimeError
 from popxl.lowering.entry import Entry, leading_axes
-from popxl.runtime.devices.inbox import inboxes_for
 from popxl.streams import Stream
 from popxl.utils import downcast_np_dtypes
 
@@ -39,7 +37,7 @@ class HostStreams:
         others: Those of the Session's other roots, for saying where a stray stream belongs.
     """
 
-    def __init__(self, program: Program, entry: Entry, run_bytes: int) -> None:
+    def __init__(self, program: Program, entry: Entry) -> None:
         self._root = entry.lowered.root
         self.others: Sequence[HostStreams] = ()
         self.transfers, self.replicas = entry.lowered.transfers, program.local_replicas
@@ -57,38 +55,12 @@ class HostStreams:
             for i, (stream, _, host_dtype, wire_dtype) in enumerate(self.outputs)
         ]
 
-        types = [entry.stream_type(stream) for stream in entry.lowered.inputs]
-        self._inboxes = inboxes_for(types, run_bytes)
-        self._direct_arguments = [inbox.device for inbox in self._inboxes if inbox]
-        self._direct = [
-            (port.stream, port.shape, port.host_dtype, inbox.host.view(port.host_dtype))
-            for port, inbox in zip(self.inputs, self._inboxes, strict=True)
-            if inbox
-        ]
-        self._direct_count = len(types) if all(self._inboxes) else None
-
-    def arguments(self, inputs: Mapping[Any, Any] | None, downcast: bool) -> list[Any]:
-        """Return the user's `inputs` as the executable takes them, valid until the next call."""
-        if type(inputs) is dict and len(inputs) == self._direct_count:
-            for stream, shape, dtype, shared in self._direct:
-                x = inputs.get(stream)
-                if type(x) is not ndarray or x.dtype is not dtype or x.shape != shape:
-                    break
-                shared[...] = x
-            else:
-                return self._direct_arguments
-        arrays = [
+    def arguments(self, inputs: Mapping[Any, Any] | None, downcast: bool) -> list[np.ndarray]:
+        """Return the user's `inputs` as the executable takes them."""
+        return [
             x if _fits(x, port) else self._converted(x, port, downcast)
             for x, port in self._paired(inputs, self.inputs, "inputs")
         ]
-        return [
-            inbox.filled(x) if inbox else x for x, inbox in zip(arrays, self._inboxes, strict=True)
-        ]
-
-    def release(self) -> None:
-        """Give back the memory that holds the last run's inputs."""
-        for inbox in filter(None, self._inboxes):
-            inbox.release()
 
     def results(self, arrays: Sequence[np.ndarray]) -> dict[Any, np.ndarray]:
         """Return the executable's outputs by stream."""

@@ -14,7 +14,7 @@ from popxl.lowering.entry import Entry, tracing_settings
 from popxl.lowering.pipeline import lower
 from popxl.runtime import entry_points
 from popxl.runtime.devices.selection import select_devices
-from popxl.runtime.state import device_state
+from popxl.runtime.storage import table
 from popxl.targets import CPU, GPU
 from popxl.utils import _to_device_info
 from tests.programs import PLACEMENTS, load, run, store
@@ -50,7 +50,7 @@ def naming(lines, *op_names):
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_remote_buffers_in_host_memory_hold_the_same_values(placement, monkeypatch):
     if placement == "mixed":
-        monkeypatch.setattr(device_state, "_LARGEST_STAGED_BYTES", 0)
+        monkeypatch.setattr(table, "_LARGEST_STAGED_BYTES", 0)
     program = Bump()
     with popxl.Session(program.ir, "cpu", placement=placement) as session:
         _, mesh = select_devices(program.ir._program, _to_device_info("cpu"), placement)
@@ -103,7 +103,7 @@ def test_only_single_entries_of_a_remote_buffer_reach_the_gpu(placement):
 
 @pytest.mark.parametrize("dtype", [popxl.float8_143, popxl.float64])
 def test_a_host_buffer_keeps_every_bit(dtype, monkeypatch):
-    monkeypatch.setattr(device_state, "_LARGEST_STAGED_BYTES", 0)
+    monkeypatch.setattr(table, "_LARGEST_STAGED_BYTES", 0)
     data = popxl.utils.to_numpy(np.array([1 + 2**-40, -3]), dtype)
     ir = popxl.Ir()
     with ir.main_graph, popxl.in_sequence():

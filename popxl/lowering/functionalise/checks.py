@@ -131,9 +131,9 @@ def _record_first(
         return record
     stacked = lax.optimization_barrier(jnp.stack(values).astype(jnp.int64))
     is_broken = (stacked < 0) | (stacked >= np.array(stops, np.int64))
-    position = lax.argmax(is_broken, 0, np.int32)
-    fault = jnp.pad(jnp.stack([first + position, stacked[position]]), (0, record.size - 2))
-    return jnp.where(active & is_broken[position] & (record[0] == 0), fault, record)
+    culprit = lax.argmax(is_broken, 0, np.int32)
+    fault = jnp.pad(jnp.stack([first + culprit, stacked[culprit]]), (0, record.size - 2))
+    return jnp.where(active & is_broken[culprit] & (record[0] == 0), fault, record)
 
 
 def _is_inexact(typed: Temp | Value) -> bool:

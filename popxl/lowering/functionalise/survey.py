@@ -20,7 +20,7 @@ class Survey:
         inputs, outputs: The streams in use.
         fewest, most: The bounds on how often one run uses each stream. Where there is none,
             `most` is some number above the root's transfers.
-        stored: The remote buffers that some op writes.
+        stored: The offsets at which ops write each remote buffer. None is one that a run computes.
         conditional: The bodies that may run inside a branch or a `repeat_while`.
         masked: The inputs of those bodies that an idle replica must not write.
     """
@@ -35,7 +35,7 @@ class Survey:
         self._broken: dict[Body, tuple[Bound, int]] = {}
         self.inputs: dict[Value, None] = {}
         self.outputs: dict[Value, None] = {}
-        self.stored: set[Buffer] = set()
+        self.stored: dict[Buffer, set[int | None]] = {}
         for body in bodies:
             self._visit(body)
         self.fewest, self.most = self._fewest[self.root], self._most[self.root]
@@ -58,7 +58,8 @@ class Survey:
             if node.op is HOST_LOAD or node.op is HOST_STORE:
                 (self.inputs if node.op is HOST_LOAD else self.outputs)[node.attrs["stream"]] = None
             elif node.op is REMOTE_STORE:
-                self.stored.add(node.attrs["buffer"])
+                offsets = self.stored.setdefault(node.attrs["buffer"], set())
+                offsets.add(constant_integer(node.inputs[1]))
             if node.callees or "stream" in node.attrs:
                 at_least, at_most = self._uses(node)
                 fewest.update(at_least)

@@ -24,7 +24,9 @@ from popxl.runtime.debug.readings import Readings, Wanted, find_values
 from popxl.runtime.distributed import job
 from popxl.runtime.entry_points import EntryPoint, EntryPoints
 from popxl.runtime.runner import refuse_certain_failure
-from popxl.runtime.state.device_state import DeviceState, copies_of
+from popxl.runtime.state.weights import Weights
+from popxl.runtime.storage import Storages, storages_for
+from popxl.runtime.storage.base import copies_of
 from popxl.ssa.prune import prune
 
 Inputs = Mapping[Any, Any] | None
@@ -35,7 +37,7 @@ _log = Logger("session")
 class Debugger:
     """Watches and profiles the entry points of one Session. It compiles nothing until asked."""
 
-    def __init__(self, program: Program, points: EntryPoints, state: DeviceState) -> None:
+    def __init__(self, program: Program, points: EntryPoints, state: Storages) -> None:
         self._program, self._points, self._state = program, points, state
         self._outlines = {point: _outline(point.lowered.root) for point in points}
         self._watching: dict[EntryPoint, tuple[dict[Value, Readings], _Rehearsal]] = {}
@@ -102,15 +104,18 @@ class _Rehearsal:
         self._program, self.name = program, f"popxl_{uuid.uuid4().hex}"
         self.point = EntryPoint(program, entry, compile_as(self.name, entry))
 
-    def state_from(self, state: DeviceState) -> tuple[list[Any], list[Any]]:
+    def state_from(self, state: Storages) -> tuple[list[Any], list[Any]]:
         """Return the arguments `written` and `read`. A run consumes the former."""
         entry, lowered = self.point.entry, self.point.lowered
         # A variable that only a watcher reads has no array yet.
-        unused = replace(lowered, written=[], read=[s for s in lowered.read if s not in state])
-        own = DeviceState([Entry(unused, entry.mesh, entry.target)])
-        own.upload(self._program.weights.values())
-        written = copies_of([state.array(each) for each in lowered.written])
-        return written, [(own if each in own else state).array(each) for each in lowered.read]
+        unused = [each for each in lowered.read if each.home not in state]
+        own = storages_for(
+            [Entry(replace(lowered, written=[], read=unused), entry.mesh, entry.target)]
+        )
+        Weights(self._program, own).upload()
+        state = state | own
+        written = copies_of([state[each.home].array for each in lowered.written])
+        return written, [state[each.home].array for each in lowered.read]
 
     def run(
         self, written: list[Any], read: list[Any], inputs: list[Any], is_quiet: bool = False

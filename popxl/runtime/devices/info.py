@@ -13,7 +13,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import quote
 
 from jax.sharding import Mesh
@@ -34,6 +34,16 @@ _KINDS = ("cpu", "ipu_model", *_HARDWARE)
 _log = Logger("devicex")
 
 
+class Tenant(Protocol):
+    """A Session that has state on a device."""
+
+    def keep(self, is_failing: bool) -> None:
+        """Download what the end of a `with` block does. An exception may be ending that."""
+
+    def release(self) -> None:
+        """Free the state."""
+
+
 class DeviceInfo:
     """A kind of device and a number of IPUs. Get one from `popart.DeviceManager`."""
 
@@ -42,9 +52,7 @@ class DeviceInfo:
             raise ValueError(f"A device has at least one IPU, but {num_ipus!r} were asked for.")
         self._kind, self._num_ipus, self._index, self._offline = kind, int(num_ipus), index, offline
         self._locks: list[LockFile] | None = None
-        # For each Session that has state here, the function that frees it.
-        self._release_on_detach: weakref.WeakKeyDictionary[Any, Callable[[Any], None]]
-        self._release_on_detach = weakref.WeakKeyDictionary()
+        self._tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
 
     @property
     def isAttached(self) -> bool:
@@ -72,9 +80,9 @@ class DeviceInfo:
 
     def detach(self) -> None:
         """Give the device up. What Sessions keep on it is freed, and not downloaded."""
-        for owner, release in list(self._release_on_detach.items()):
-            release(owner)
-        self._release_on_detach.clear()
+        for tenant in list(self._tenants):
+            tenant.release()
+        self._tenants.clear()
         unlock(self._locks or ())
         self._locks = None
 

@@ -56,5 +56,6 @@ CPU = Target(
     ),
     is_fenced=True,
     passes_bits=True,
+    shares_host_memory=True,
     xla_options=options.xla_options,
 )

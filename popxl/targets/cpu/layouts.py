@@ -24,8 +24,8 @@ from popxl.lowering.equations import (
 )
 
 _ELEMENTWISE = (
-    "abs add add_any and convert_element_type div eq erf erfc exp ge gt integer_pow is_finite le log "
-    "logistic lt max min mul ne neg not or pow rsqrt select_n sign sqrt square sub tanh"
+    "abs add add_any and convert_element_type div eq erf erfc exp ge gt integer_pow is_finite le "
+    "log logistic lt max min mul ne neg not or pow rsqrt select_n sign sqrt square sub tanh"
 )
 # A barrier would slow down a loop over fewer elements.
 _SMALLEST_STORED = 32

@@ -16,7 +16,7 @@ from popxl import dtypes
 from popxl.core.ir import Weight
 from popxl.core.op import Shape
 from popxl.runtime.state.checkpoint.files import Stored, bytes_of, tensors_at
-from popxl.runtime.state.weights import Fill
+from popxl.runtime.state.writes import Fill
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None]
 SplitAxes = Mapping[str, int | None] | Callable[[str], int | None]

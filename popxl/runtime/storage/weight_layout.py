@@ -1,12 +1,14 @@
 """Which part of a variable's host copy each replica holds."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
 from popxl.core.ir import Slot, Weight
 from popxl.core.op import Shape
+
+ContentOf = Callable[[int], np.ndarray]  # From a replica to what it holds.
 
 
 def _home_shape(weight: Weight) -> Shape:
@@ -17,12 +19,9 @@ def _groups(weight: Weight, replicas: int) -> Sequence[int]:
     return weight.assignment or (0,) * replicas
 
 
-def _flat_rows(weight: Weight, data: np.ndarray, rows: int) -> np.ndarray:
+def _by_group(weight: Weight, data: np.ndarray) -> np.ndarray:
+    rows = max(weight.assignment or (0,)) + 1
     return np.asarray(data).view(weight.value.dtype._native).reshape(rows, weight.value.nelms)
-
-
-def _by_group(weight: Weight) -> np.ndarray:
-    return _flat_rows(weight, weight.host, max(weight.assignment or (0,)) + 1)
 
 
 def _part(weight: Weight, row: np.ndarray, replica: int) -> np.ndarray:
@@ -36,7 +35,7 @@ def content_for(weight: Weight, replica: int) -> np.ndarray:
     """Return what an upload gives `replica`. It is a view of the host copy where it can be."""
     shape = _home_shape(weight)
     group = weight.assignment[replica] if weight.assignment else 0
-    part = _part(weight, _by_group(weight)[group], replica)
+    part = _part(weight, _by_group(weight, weight.host_copy.latest)[group], replica)
     if padding := math.prod(shape) - len(part):
         part = np.concatenate([part, np.zeros(padding, part.dtype)])
     return part.reshape(shape)
@@ -58,20 +57,28 @@ def stacked(parts: Sequence[np.ndarray]) -> np.ndarray:
     return whole.view(first.dtype).reshape(len(parts), *first.shape)
 
 
-def absorb(weight: Weight, replicas: int, content_of: Callable[[int], np.ndarray]) -> None:
-    """Fill the host copy, each part from the first replica that holds it."""
-    rows, seen = _by_group(weight), set()
-    for replica, group in enumerate(_groups(weight, replicas)):
-        if (held := (group, weight.pieces and weight.pieces[replica])) not in seen:
-            seen.add(held)
-            _fill(_part(weight, rows[group], replica), content_of(replica))
+def first_holders(weight: Weight, replicas: int, among: Collection[int] | None = None) -> list[int]:
+    """Return the first replica that holds each part, or nothing if `among` lacks some part."""
+    parts = list(zip(_groups(weight, replicas), weight.pieces or (0,) * replicas, strict=True))
+    first: dict[tuple[int, int], int] = {}
+    for replica in range(replicas) if among is None else among:
+        first.setdefault(parts[replica], replica)
+    return list(first.values()) if len(first) == len(set(parts)) else []
+
+
+def absorb(weight: Weight, data: np.ndarray, content_of: ContentOf, sources: Sequence[int]) -> None:
+    """Fill `data`, an array like the host copy, with the parts that the replicas `sources` hold."""
+    rows = _by_group(weight, data)
+    for replica in sources:
+        group = weight.assignment[replica] if weight.assignment else 0
+        _fill(_part(weight, rows[group], replica), content_of(replica))
 
 
 def for_all_replicas(
-    weight: Weight, replicas: int, content_of: Callable[[int], np.ndarray] | None = None
+    weight: Weight, data: np.ndarray, replicas: int, content_of: ContentOf | None = None
 ) -> np.ndarray:
     """Return a row for each replica: its own content if that is given, else its group's."""
-    rows = _by_group(weight)[list(_groups(weight, replicas))]
+    rows = _by_group(weight, data)[list(_groups(weight, replicas))]
     if content_of is not None and weight.pieces is None:
         for replica, row in enumerate(rows):
             _fill(_part(weight, row, replica), content_of(replica))

@@ -1,0 +1,41 @@
+"""A variable that a CPU only reads, and so can read where it lies."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from popxl.core.host_copy import HostCopy
+from popxl.core.ir import Weight
+from popxl.runtime.storage.device import DeviceVariable
+from popxl.runtime.storage.weight_layout import content_for
+
+
+class Borrowed(DeviceVariable):
+    """It borrows the host copy if that can be lent, and otherwise makes a copy."""
+
+    _lender: HostCopy | None = None
+
+    def upload(self, weights: Sequence[Weight]) -> None:
+        """See `Storage.upload`."""
+        for weight in weights:
+            self.release()
+            if weight.host_copy.can_be_lent:
+                self._lender = weight.host_copy
+                self._lender.borrowers.add(self)
+            self.array = self._put(functools.partial(content_for, weight))
+
+    def release(self) -> None:
+        """See `Storage.release`."""
+        super().release()
+        if self._lender:
+            self._lender.borrowers.discard(self)
+            self._lender = None
+
+    def _block(self, data: np.ndarray, target: Any) -> Array:
+        if self._lender is None:
+            return super()._block(data, target)
+        return jax.device_put(data, target).block_until_ready()
