@@ -1,11 +1,14 @@
 import json
 import os
 import re
+import sys
 
 import pytest
 
 import popart
 from popxl._base import log
+from tests.runtime.jobs import launch
+from tests.runtime.models import finish, start_python
 
 LEVELS = ["TRACE", "DEBUG", "INFO", "WARN", "ERR", "CRITICAL"]
 
@@ -14,8 +17,7 @@ LEVELS = ["TRACE", "DEBUG", "INFO", "WARN", "ERR", "CRITICAL"]
 def fresh_log(monkeypatch):
     for name in ("LEVEL", "DEST", "CONFIG", "FORMAT"):
         monkeypatch.delenv(f"POPART_LOG_{name}", raising=False)
-    monkeypatch.setattr(log, "_thresholds", log._Thresholds())
-    monkeypatch.setattr(log, "_destination", log._Destination())
+    monkeypatch.setattr(log, "_levels", log._Levels())
 
 
 def shown(capfd, module="session"):
@@ -88,22 +90,25 @@ def test_set_level_takes_only_names():
         popart.getLogger().setLevel(10)
 
 
-def test_config_overrides_the_level_with_or_without_a_prefix(capfd, monkeypatch, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_config_overrides_the_level_with_or_without_a_prefix(
+    capfd, monkeypatch, tmp_path, encoding
+):
     config = tmp_path / "log.json"
-    config.write_text(json.dumps({"session": "TRACE", "popart:ir": "OFF"}))
+    config.write_text(json.dumps({"session": "TRACE", "popart:ir": "OFF"}), encoding)
     monkeypatch.setenv("POPART_LOG_LEVEL", "INFO")
     monkeypatch.setenv("POPART_LOG_CONFIG", str(config))
     assert [shown(capfd, m) for m in ("session", "ir", "devicex")] == [LEVELS, [], LEVELS[2:]]
 
 
-@pytest.mark.parametrize("content", [None, "{", "[1]"])
+@pytest.mark.parametrize("content", [None, "{", "[1]", pytest.param("[" * 100_000, id="deep")])
 def test_a_bad_config_warns_once(capfd, monkeypatch, tmp_path, content):
     config = tmp_path / "log.json"
     if content is not None:
         config.write_text(content)
     monkeypatch.setenv("POPART_LOG_CONFIG", str(config))
     popart.getLogger().info("hidden")
-    assert "Ignoring POPART_LOG_CONFIG" in capfd.readouterr().err
+    assert re.search("Ignoring POPART_LOG_CONFIG.*log.json", capfd.readouterr().err)
     assert shown(capfd) == LEVELS[3:]
 
 
@@ -147,3 +152,58 @@ def test_a_destination_that_cannot_be_opened_falls_back_to_stderr(capfd, monkeyp
     complaint, line = capfd.readouterr().err.splitlines()
     assert "Ignoring POPART_LOG_DEST" in complaint
     assert line.endswith(" kept")
+
+
+@pytest.mark.long
+def test_pythons_logging_is_neither_changed_nor_obeyed():
+    script = """
+import logging, logging.config
+import jax
+names, known = logging.getLevelNamesMapping(), set(logging.root.manager.loggerDict)
+from popxl._base.log import getLogger
+log = getLogger()
+assert names == logging.getLevelNamesMapping()
+assert (logging.root.handlers, logging.root.level) == ([], logging.WARNING)
+assert not any("popart" in name for name in set(logging.root.manager.loggerDict) - known)
+logging.config.dictConfig({"version": 1})
+logging.basicConfig()
+logging.disable()
+log.warn("once")
+"""
+    assert finish(start_python(script, POPART_LOG_FORMAT="%v")) == ("", "once\n")
+
+
+@pytest.mark.long
+def test_an_instance_that_logs_late_keeps_the_lines_of_the_others(tmp_path):
+    script = """
+import os, time, popart, popdist
+rank, path = popdist.getInstanceIndex(), os.environ["POPART_LOG_DEST"]
+while rank == 0 and not (os.path.exists(path) and os.path.getsize(path)):
+    time.sleep(0.001)
+for i in range(500):
+    popart.getLogger().warn(f"{rank}:{i}")
+"""
+    variables = {"POPART_LOG_DEST": str(tmp_path / "log"), "POPART_LOG_FORMAT": "%v"}
+    assert launch("--num-instances", 2, sys.executable, "-c", script, **variables)[0] == 0
+    lines = (tmp_path / "log").read_text().splitlines()
+    assert sorted(lines) == sorted(f"{rank}:{i}" for rank in (0, 1) for i in range(500))
+
+
+@pytest.mark.long
+def test_a_spawned_worker_keeps_the_lines_of_its_parent(tmp_path):
+    (tmp_path / "main.py").write_text("""
+import multiprocessing, popart
+
+def say(text):
+    popart.getLogger().warn(text)
+
+if __name__ == "__main__":
+    say("before")
+    worker = multiprocessing.get_context("spawn").Process(target=say, args=["worker"])
+    worker.start()
+    worker.join()
+    say("after")
+""")
+    variables = {"POPART_LOG_DEST": str(tmp_path / "log"), "POPART_LOG_FORMAT": "%v"}
+    assert launch(tmp_path / "main.py", launcher=[sys.executable], **variables)[0] == 0
+    assert (tmp_path / "log").read_text() == "before\nworker\nafter\n"

@@ -1,222 +1,159 @@
 """The log, configured by the `POPART_LOG_*` variables and by `popart.getLogger`.
 
-Programs set the variables after importing popxl, so each line looks at them afresh.
+Programs set the variables after importing popxl, so each line looks at them afresh. The loggers
+stay out of `logging`'s registry: they neither change a program's own set-up nor depend on it.
 """
 
 import contextlib
-import json
+import fcntl
+import functools
+import logging
+import multiprocessing
 import os
 import re
 import sys
 import threading
-from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import BinaryIO, NamedTuple, cast
+from pathlib import Path
+from typing import Any
 
+from popxl._base.instance import this_instance
+from popxl._base.json_file import read_json
 
-class _Level(NamedTuple):
-    rank: int
-    word: str
-
-
-_TRACE, _DEBUG, _INFO, _WARN, _ERR, _CRITICAL, _OFF = map(
-    _Level, range(7), ("trace", "debug", "info", "warning", "error", "critical", "off")
-)
-_LEVELS = {
-    "TRACE": _TRACE,
-    "DEBUG": _DEBUG,
-    "INFO": _INFO,
-    "WARN": _WARN,
-    "ERR": _ERR,
-    "CRITICAL": _CRITICAL,
-    "OFF": _OFF,
-}
-# The default format spells these two levels out, and so does Python's `logging`.
-_SYNONYMS = {"WARNING": "WARN", "ERROR": "ERR"}
-_ALL = "all"
-_PREFIX = "popart:"
+_NAMES = ("TRACE", "DEBUG", "INFO", "WARN", "ERR", "CRITICAL", "OFF")
+_LEVELS = dict(zip(_NAMES, (5, 10, 20, 30, 40, 50, 60), strict=True), WARNING=30, ERROR=40)
+_ALL, _PREFIX = "all", "popart:"
 _DEFAULT_PATTERN = "%Y-%m-%dT%H:%M:%S.%fZ %n %P.%t %L: %v"
-_FLAG = re.compile(r"%([-=]?)(\d*)(.)")
-_STRFTIME_FLAGS = "aAbBcYmdHIMSfprRTXzDx"
-_ALIGNMENTS: dict[str, Callable[[str, int], str]] = {"": str.rjust, "-": str.ljust, "=": str.center}
-
-_lock = threading.RLock()
 
 
-class _Thresholds:
+class _Levels:
     """The level of each module. Of the variables and `setLevel`, the latest change wins."""
 
     def __init__(self) -> None:
-        self._variables: tuple[str | None, str | None] = (None, None)
-        self._from_variables: dict[str, _Level] = {}
-        self._from_calls: dict[str, _Level] = {}
+        self.variables: list[str | None] = [None, None]
+        self.from_variables: dict[str, int] = {}
+        self.from_calls: dict[str, int] = {}
 
-    def of(self, module: str) -> _Level:
+    def of(self, module: str) -> int:
         self._follow_variables()
-        for levels in (self._from_calls, self._from_variables):
-            if level := levels.get(module) or levels.get(_ALL):
-                return level
-        return _WARN
+        choices = (d.get(m) for d in (self.from_calls, self.from_variables) for m in (module, _ALL))
+        return next(filter(None, choices), logging.WARNING)
 
     def set(self, module: str, name: str) -> None:
         self._follow_variables()
-        if level := _level_called(name):
-            kept = {} if module == _ALL else self._from_calls
-            self._from_calls = {**kept, module: level}
+        if level := _numbered({module: name}):
+            self.from_calls = level if module == _ALL else self.from_calls | level
 
     def _follow_variables(self) -> None:
-        variables = (os.environ.get("POPART_LOG_LEVEL"), os.environ.get("POPART_LOG_CONFIG"))
-        if variables == self._variables:
-            return
-        if any(new not in (None, old) for new, old in zip(variables, self._variables, strict=True)):
-            self._from_calls = {}
-        self._variables = name, config = variables
-        names = ({_ALL: name} if name else {}) | (_read_config(config) if config else {})
-        self._from_variables = {
-            module: level for module, name in names.items() if (level := _level_called(name))
-        }
+        name, config = now = [os.getenv("POPART_LOG_LEVEL"), os.getenv("POPART_LOG_CONFIG")]
+        if now != self.variables:
+            if any(new not in (None, old) for new, old in zip(now, self.variables, strict=True)):
+                self.from_calls = {}
+            self.variables = now
+            self.from_variables = _numbered(({_ALL: name} if name else {}) | _read_config(config))
 
 
-def _level_called(name: str) -> _Level | None:
-    """Return the level, however its name is cased or padded. Warn about an unknown name."""
-    key = name.strip().upper()
-    level = _LEVELS.get(_SYNONYMS.get(key, key))
-    if level is None:
-        _write("popart", _WARN, f"Ignoring the log level {name!r}. Use {', '.join(_LEVELS)}.")
-    return level
-
-
-def _read_config(path: str) -> dict[str, str]:
-    try:
-        with open(os.path.expanduser(path), encoding="utf-8") as file:
-            pairs = json.load(file)
-        if not isinstance(pairs, dict):
-            raise ValueError('it must hold an object like {"session": "DEBUG"}')
-    except (OSError, ValueError) as error:
-        _write("popart", _WARN, f"Ignoring POPART_LOG_CONFIG ({path}): {error}")
-        return {}
-    return {module.removeprefix(_PREFIX): str(name) for module, name in pairs.items()}
-
-
-class _Destination:
-    """Where lines go. The standard streams are written by descriptor, as a C++ library would."""
-
-    def __init__(self) -> None:
-        self._name = "stderr"
-        self._file: BinaryIO | None = None
-        self._truncated: set[str] = set()
-
-    def write(self, line: str) -> None:
-        name = os.environ.get("POPART_LOG_DEST") or "stderr"
-        if name != self._name:
-            self._open(name)
-        if self._file is not None:
-            descriptor = self._file.fileno()
+def _numbered(names: dict[str, Any]) -> dict[str, int]:
+    levels = {}
+    for module, name in names.items():
+        if level := _LEVELS.get(str(name).strip().upper()):
+            levels[module.removeprefix(_PREFIX)] = level
         else:
-            descriptor, stream = (1, sys.stdout) if name == "stdout" else (2, sys.stderr)
-            if stream is not None:
+            _complain(f"Ignoring the log level {name!r}. Use {', '.join(_NAMES)}.")
+    return levels
+
+
+def _read_config(path: str | None) -> dict[str, Any]:
+    try:
+        if isinstance(names := read_json(Path(os.path.expanduser(path))) if path else {}, dict):
+            return names
+        raise ValueError(f'{path} must hold an object like {{"session": "DEBUG"}}')
+    except (OSError, ValueError) as error:
+        _complain(f"Ignoring POPART_LOG_CONFIG: {error}")
+        return {}
+
+
+class _Handler(logging.Handler):
+    """Writes by descriptor, as a C++ library would, and never to a saved `sys.stderr`."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        """Fill in an spdlog pattern. Like spdlog, leave unknown flags as they are."""
+        now = datetime.fromtimestamp(record.created, UTC)
+        level = "trace" if record.levelno < logging.DEBUG else record.levelname.lower()
+        name = _PREFIX + ("python" if record.name == _ALL else record.name)
+        fields = {flag: now.strftime(f"%{flag}") for flag in "aAbBcYmdHIMSfprRTXzDx%"}
+        fields |= {"v": record.getMessage(), "n": name, "l": level, "L": level[0].upper()}
+        fields |= {"P": str(os.getpid()), "t": str(threading.get_native_id()), "^": "", "$": ""}
+        fields |= {"C": f"{now:%y}", "e": fields["f"][:3], "F": f"{now:%f}000"}
+        fields["E"] = str(int(record.created))
+        fields["+"] = f"[{now:%Y-%m-%d %T}.{fields['e']}] [{name}] [{level}] {fields['v']}"
+
+        def fill(match: re.Match[str]) -> str:
+            side = {"": ">", "-": "<", "=": "^"}[match[1]]
+            return f"{fields.get(match[3], match[0]):{side}{int(match[2] or 0)}}"
+
+        return re.sub(r"%([-=]?)(\d*)(.)", fill, os.getenv("POPART_LOG_FORMAT") or _DEFAULT_PATTERN)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # A full disk or a closed stream loses the line, not the user's run.
+        with contextlib.suppress(OSError, ValueError):
+            descriptor = _descriptor_of(os.getenv("POPART_LOG_DEST") or "stderr")
+            if stream := {1: sys.stdout, 2: sys.stderr}.get(descriptor):
                 stream.flush()  # What the program printed earlier stays earlier.
-        data = line.encode(errors="backslashreplace")
-        while data:
-            data = data[os.write(descriptor, data) :]
-
-    def _open(self, name: str) -> None:
-        if self._file is not None:
-            self._file.close()
-        self._name, self._file = name, None
-        if name not in ("stdout", "stderr"):
-            mode = "ab" if name in self._truncated else "wb"
-            try:
-                self._file = cast(BinaryIO, open(os.path.expanduser(name), mode))  # noqa: SIM115
-                self._truncated.add(name)
-            except OSError as error:
-                _write("popart", _WARN, f"Ignoring POPART_LOG_DEST ({name}): {error}")
+            # Appending is not atomic on NFS, hence the lock. Closing the copy releases it.
+            with open(os.dup(descriptor), "wb") as file:
+                if descriptor > 2:
+                    with contextlib.suppress(OSError):
+                        fcntl.lockf(file, fcntl.LOCK_EX)
+                file.write(f"{self.format(record)}\n".encode(errors="backslashreplace"))
 
 
-def _format(pattern: str, module: str, level: _Level, message: str) -> str:
-    """Fill in an spdlog pattern. Like spdlog, leave unknown flags as they are."""
-    now = datetime.now(UTC)
-    milliseconds = f"{now.microsecond // 1000:03}"
-    fields = {
-        "v": message,
-        "n": _PREFIX + module,
-        "l": level.word,
-        "L": level.word[0].upper(),
-        "P": str(os.getpid()),
-        "t": str(threading.get_native_id()),
-        "C": f"{now:%y}",
-        "e": milliseconds,
-        "F": f"{now:%f}000",
-        "E": str(int(now.timestamp())),
-        "+": f"[{now:%Y-%m-%d %H:%M:%S}.{milliseconds}] [{_PREFIX}{module}] [{level.word}] "
-        + message,
-        "%": "%",
-        "^": "",  # The start and the end of a coloured range.
-        "$": "",
-    }
-
-    def fill(match: re.Match[str]) -> str:
-        alignment, width, flag = match.groups()
-        text = now.strftime(f"%{flag}") if flag in _STRFTIME_FLAGS else fields.get(flag, match[0])
-        return _ALIGNMENTS[alignment](text, int(width or 0))
-
-    return _FLAG.sub(fill, pattern)
+@functools.cache
+def _descriptor_of(name: str) -> int:
+    if name in ("stdout", "stderr"):
+        return 1 if name == "stdout" else 2
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_TRUNC if _is_alone() else 0)
+    try:
+        return os.open(os.path.expanduser(name), flags, 0o666)
+    except OSError as error:
+        print(f"Ignoring POPART_LOG_DEST: {error}", file=sys.stderr, flush=True)
+        return 2
 
 
-_thresholds = _Thresholds()
-_destination = _Destination()
+def _is_alone() -> bool:
+    """Return whether no other process of this job may have written to the log already."""
+    try:
+        return this_instance().instances == 1 and multiprocessing.parent_process() is None
+    except ValueError:  # Some launcher has set the variables, though not so that popxl could join.
+        return False
 
 
-def _write(module: str, level: _Level, message: str) -> None:
-    pattern = os.environ.get("POPART_LOG_FORMAT") or _DEFAULT_PATTERN
-    # A full disk or a closed stream loses the line, not the user's run.
-    with _lock, contextlib.suppress(OSError, ValueError):
-        _destination.write(_format(pattern, module, level, message) + "\n")
+_levels, _handler = _Levels(), _Handler()
 
 
-class Logger:
+def _complain(problem: str) -> None:
+    _handler.handle(logging.LogRecord("popart", logging.WARNING, "", 0, problem, None, None))
+
+
+class Logger(logging.Logger):
     """Writes the lines of one module, such as `"session"`, and sets its level."""
 
     def __init__(self, name: str) -> None:
-        self.name = name.removeprefix(_PREFIX)
-        self._module = "python" if self.name == _ALL else self.name
+        super().__init__(name.removeprefix(_PREFIX))
+        self.addHandler(_handler)
 
-    def setLevel(self, level: str) -> None:
-        """Show lines from `level` up, in the whole process. An unknown level only warns.
-
-        The levels are TRACE, DEBUG, INFO, WARN, ERR, CRITICAL and OFF, in upper or lower case.
-        """
+    def setLevel(self, level: str) -> None:  # type: ignore[override]
+        """Show lines from `level` up, such as `"DEBUG"`, in the whole process."""
         if not isinstance(level, str):
-            raise TypeError(f"A log level is one of {', '.join(_LEVELS)}, not {level!r}.")
-        _thresholds.set(self.name, level)
+            raise TypeError(f"A log level is one of {', '.join(_NAMES)}, not {level!r}.")
+        _levels.set(self.name, level)
 
-    def _log(self, level: _Level, message: str) -> None:
-        if level >= _thresholds.of(self._module):
-            _write(self._module, level, str(message))
+    def isEnabledFor(self, level: int) -> bool:
+        """Return whether a line at `level` would be shown."""
+        return level >= _levels.of("python" if self.name == _ALL else self.name)
 
-    def trace(self, message: str) -> None:
-        """Log `message` at level TRACE."""
-        self._log(_TRACE, message)
-
-    def debug(self, message: str) -> None:
-        """Log `message` at level DEBUG."""
-        self._log(_DEBUG, message)
-
-    def info(self, message: str) -> None:
-        """Log `message` at level INFO."""
-        self._log(_INFO, message)
-
-    def warn(self, message: str) -> None:
-        """Log `message` at level WARN."""
-        self._log(_WARN, message)
-
-    def error(self, message: str) -> None:
-        """Log `message` at level ERR."""
-        self._log(_ERR, message)
-
-    def critical(self, message: str) -> None:
-        """Log `message` at level CRITICAL."""
-        self._log(_CRITICAL, message)
+    warn = logging.Logger.warning  # Python's own `warn` is deprecated.
+    trace = functools.partialmethod(logging.Logger.log, _LEVELS["TRACE"])
 
 
 def getLogger(name: str = _ALL) -> Logger:
