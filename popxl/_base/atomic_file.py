@@ -13,10 +13,11 @@ _ABANDONED_AFTER_SECONDS = 3600
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, withheld: int = 0) -> Iterator[Path]:
     """Yield a file to write, which becomes `path` if the block succeeds.
 
     It is alone in a temporary folder, so that a writer may keep files of its own beside it.
+    Whatever the umask, neither it nor that folder ever has the permissions `withheld`.
     """
     # Checked now, because the final rename would fail only after all the data is written.
     if path.is_dir():
@@ -24,10 +25,10 @@ def replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(path.parent)
     draft = path.parent / f".popxl-{uuid.uuid4().hex}.partial" / "draft"
-    draft.parent.mkdir()
+    draft.parent.mkdir(0o777 & ~withheld)
     try:
-        draft.touch()
-        mode = (path if path.is_file() else draft).stat().st_mode
+        draft.touch(0o666 & ~withheld)
+        mode = (path if path.is_file() else draft).stat().st_mode & ~withheld
         yield draft
         # A writer may have put a private file in the draft's place. Some mounts have no modes.
         with contextlib.suppress(OSError):

@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.backend import register_backend_factory
@@ -101,6 +101,40 @@ def optimised_program(compiled: Any) -> tuple[bytes, bytes]:
         return module, compiled.memory_analysis().serialized_buffer_assignment_proto
 
 
+class FlagsInForce(NamedTuple):
+    """Two of XLA's lists of passes, and all its settings but those for dumps."""
+
+    disabled_passes: str
+    only_passes: str
+    serialized: bytes
+
+
+def flags_in_force() -> FlagsInForce:
+    """Return what XLA made of `XLA_FLAGS`. It reads them once, and they may have changed since."""
+    with _needed("read XLA's flags", "Install jax 0.10.2 or 0.12.1, which do."):
+        from jaxlib import xla_client
+
+        options = xla_client.CompileOptions()
+        flags = options.executable_build_options.debug_options  # It dangles once `options` is gone.
+        for name in dir(flags):
+            if name.startswith("xla_dump_"):
+                setattr(flags, name, type(getattr(flags, name))())
+        passes = flags.xla_disable_hlo_passes, flags.xla_enable_hlo_passes_only
+        return FlagsInForce(*passes, options.SerializeAsString())
+
+
+def cuda_versions() -> dict[str, int]:
+    """Return the versions of the CUDA driver and of the libraries that JAX can load."""
+    with _needed("read CUDA's versions", "Install jax 0.10.2 or 0.12.1, which do."):
+        from jax._src.lib import cuda_versions as plugin
+
+        found = {}
+        for library in ("cuda_driver", "cuda_runtime", "cudnn", "cublas") if plugin else ():
+            with contextlib.suppress(RuntimeError):  # The library is not installed.
+                found[library] = getattr(plugin, f"{library}_get_version")()
+        return found
+
+
 # Starting JAX's backends.
 
 
@@ -139,9 +173,7 @@ def backend_startup() -> Iterator[None]:
         finally:
             logger.removeFilter(_screen_startup_record)
             if _bridge().backends_are_initialized():
-                from jaxlib import xla_client
-
-                xla_client.CompileOptions()  # Its defaults are the flags, so XLA reads them now.
+                flags_in_force()  # XLA reads the flags now, while they include ours.
 
 
 def _screen_startup_record(record: logging.LogRecord) -> bool:

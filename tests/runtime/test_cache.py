@@ -3,8 +3,10 @@
 import os
 import pickle
 import signal
+import stat
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
@@ -13,7 +15,7 @@ import pytest
 
 import popxl
 from popxl import ops
-from popxl.runtime.compile import cache_key
+from popxl.runtime.compile import cache_key, compiler, machine
 from tests.programs import load, store
 from tests.runtime.models import finish, start_python, summer
 
@@ -119,7 +121,7 @@ def test_every_kind_of_change_misses(folder):
     "elsewhere",
     [
         mock.patch.object(jax, "__version__", "0.0.1"),
-        mock.patch.object(cache_key, "_processor", lambda: "flags: another"),
+        mock.patch.object(machine, "_processor", lambda: "flags: another"),
         mock.patch.object(cache_key, "_own_source", lambda: b"another popxl"),
         mock.patch.dict(os.environ, XLA_FLAGS="--xla_cpu_enable_fast_min_max=false"),
         jax._src.config.optimization_level("O1"),
@@ -129,7 +131,7 @@ def test_every_kind_of_change_misses(folder):
 def test_a_file_from_another_setup_is_never_loaded(attempt, folder, elsewhere):
     attempt()
     (ours,) = folder.iterdir()
-    with elsewhere:
+    with elsewhere, mock.patch.object(compiler, "machine_of", machine.machine_of.__wrapped__):
         assert attempt() == (False, [])
     (theirs,) = set(folder.iterdir()) - {ours}
     theirs.replace(ours)
@@ -209,6 +211,141 @@ def test_an_unusable_folder_costs_one_warning(attempt, folder, tmp_path):
         hit, warnings = attempt(cachePath=path)
         assert not hit and len(warnings) == 1
     assert list(folder.iterdir()) == [file]
+
+
+def give_away(path):
+    if os.geteuid() != 0:
+        pytest.skip("Only root can change an owner.")
+    os.chown(path, 12345, -1)
+
+
+def link_from_elsewhere(path):
+    path.symlink_to(path.rename(path.parent.with_name("elsewhere")))
+
+
+def let_the_group_write(path):
+    path.chmod(0o775)
+
+
+def let_others_write(path):
+    path.chmod(0o1757)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (let_the_group_write, "other users can write"),
+        (let_others_write, "other users can write"),
+        (give_away, "belongs to user 12345"),
+        (link_from_elsewhere, "symbolic link"),
+    ],
+)
+def test_a_file_that_others_control_is_not_unpickled_and_is_replaced(
+    attempt, folder, spoil, reason
+):
+    attempt()
+    spoil(*folder.iterdir())
+    with mock.patch.object(pickle, "loads", wraps=pickle.loads) as loads:
+        hit, (warning,) = attempt()
+    assert not hit and not loads.called and reason in warning
+    assert attempt() == (True, [])
+
+
+@pytest.mark.parametrize("spoil", [let_the_group_write, let_others_write, give_away])
+def test_a_folder_that_others_control_is_neither_read_nor_written(attempt, folder, tmp_path, spoil):
+    (tmp_path / "link").symlink_to(folder)
+    attempt()
+    assert attempt(cachePath=tmp_path / "link") == (True, [])
+    spoil(folder)
+    with mock.patch.object(compiler, "pickle") as pickling:
+        for path in (folder, tmp_path / "link"):
+            hit, (warning,) = attempt(cachePath=path)
+            assert not hit and f"Could not use {path}" in warning
+    assert pickling.mock_calls == []
+
+
+def test_a_folder_that_someone_makes_during_the_compilation_is_not_written(attempt, folder):
+    def compile_meanwhile(*arguments, compile_as=compiler.compile_as):
+        folder.mkdir()
+        let_others_write(folder)
+        return compile_as(*arguments)
+
+    with mock.patch.object(compiler, "compile_as", compile_meanwhile):
+        _, (warning,) = attempt()
+    assert "other users can write" in warning and not any(folder.iterdir())
+
+
+def test_what_root_has_cached_serves_any_user(attempt):
+    if os.geteuid() != 0:
+        pytest.skip("Only root can make files that root owns.")
+    attempt()
+    with mock.patch.object(os, "geteuid", lambda: 12345):
+        assert attempt() == (True, [])
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0, 0o755), (0o002, 0o755), (0o077, 0o700)])
+def test_nobody_else_can_write_what_is_made_under_any_umask(attempt, folder, umask, mode):
+    seen = []
+
+    def note_modes(_):
+        seen.extend(stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.rglob("*")))
+
+    before = os.umask(umask)
+    try:
+        with mock.patch.object(os, "fsync", note_modes):
+            assert [attempt(), attempt()] == [(False, []), (True, [])]
+    finally:
+        os.umask(before)
+    # First the draft in its own folder, and then the finished file.
+    assert seen == [mode, mode, mode & 0o666, mode, mode & 0o666]
+
+
+@pytest.mark.parametrize("library", ["cuda_driver", "cudnn"])
+def test_a_gpu_with_another_driver_or_cudnn_is_another_machine(monkeypatch, library):
+    plugin, client = mock.Mock(), SimpleNamespace(platform="gpu", platform_version="cuda 12090")
+    monkeypatch.setattr(jax._src.lib, "cuda_versions", plugin)
+    getattr(plugin, f"{library}_get_version").side_effect = [1, 1, 2, RuntimeError("not found")]
+    first, same, *others = (machine.machine_of.__wrapped__(client) for _ in range(4))
+    assert first == same and first not in others
+
+
+CHANGING_CORES = """
+import os, sys, popxl
+from tests.runtime.models import summer
+
+cpus, ir = sorted(os.sched_getaffinity(0)), summer().ir
+os.sched_setaffinity(0, cpus[: int(sys.argv[1])])
+ir.options.enableEngineCaching = False
+popxl.Session(ir)
+os.sched_setaffinity(0, cpus[: int(sys.argv[2])])
+print(popxl.Session(summer().ir).report().cache_hit, end="")
+"""
+
+
+@pytest.mark.long
+def test_the_cores_that_xla_started_with_count():
+    if not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("It needs two cores that can be taken away.")
+
+    def hits(at_the_start, later, **variables):
+        return finish(start_python(CHANGING_CORES, at_the_start, later, **variables))[0] == "True"
+
+    assert [hits(1, 2), hits(2, 2), hits(1, 1), hits(2, 2, NPROC="3")] == [0, 0, 1, 0]
+
+
+@pytest.mark.long
+def test_the_flags_that_xla_has_read_count_even_if_they_are_unset_later(tmp_path):
+    script = """
+import os, popxl
+from tests.runtime.models import summer
+
+popxl.Session(summer(replicas=2).ir)
+del os.environ["XLA_FLAGS"]
+print(popxl.Session(summer().ir).report().cache_hit, end="")
+"""
+    flags = ["--xla_cpu_enable_fast_math", "", f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text"]
+    hits = [finish(start_python(script, XLA_FLAGS=each))[0] for each in flags]
+    assert hits == ["False", "False", "True"]
 
 
 def test_any_path_can_be_the_folder(attempt, tmp_path, monkeypatch):

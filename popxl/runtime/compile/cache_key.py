@@ -3,21 +3,20 @@
 import functools
 import hashlib
 import os
-import platform
-import re
 import sys
-from pathlib import Path
 
 import jax
 import jaxlib
 import ml_dtypes
 import numpy as np
 
+from popxl._base.jax_internals import flags_in_force
 from popxl._base.version import PACKAGE_FOLDER, __version__
 from popxl.core.call_graph import callees_first
 from popxl.core.fingerprint import fingerprint
 from popxl.core.ir import Program
 from popxl.lowering.entry import Entry
+from popxl.runtime.compile.xla_flags import user_flags
 
 # The settings that JAX passes on to XLA's compiler. No version of JAX has all of them.
 _JAX_COMPILE_OPTIONS = (
@@ -33,7 +32,7 @@ _JAX_COMPILE_OPTIONS = (
 )
 
 
-def cache_key(program: Program, entry: Entry) -> bytes:
+def cache_key(program: Program, entry: Entry, machine: object) -> bytes:
     """Return 32 bytes that differ whenever the executable could."""
     devices = list(entry.mesh.devices.flat)
     lowered, state = entry.lowered, [*entry.lowered.written, *entry.lowered.read]
@@ -49,26 +48,15 @@ def cache_key(program: Program, entry: Entry) -> bytes:
         [temp for _, temp in state],
         sorted(map(repr, lowered.patched)),
         [(device.id, device.device_kind) for device in devices],
-        devices[0].client.platform_version,
+        machine,
         [module.__version__ for module in (jax, jaxlib, ml_dtypes, np)],
         sys.version_info[:2],
-        _xla_flags(),
+        user_flags(),
+        flags_in_force(),
         list(map(jax.config.values.get, _JAX_COMPILE_OPTIONS)),
-        _processor(),
     )
     computed = fingerprint(program, lowered.root, interface)
     return hashlib.sha256(computed + _own_source() + repr(facts).encode()).digest()
-
-
-def _xla_flags() -> list[str]:
-    """Return the flags in a canonical order, without those that only write debugging files."""
-    text = os.environ.get("XLA_FLAGS", "").strip()
-    if os.path.isfile(text):  # XLA takes the name of a file of flags too.
-        text = Path(text).read_text()
-    words = re.findall(r"""(?:"[^"]*"|'[^']*'|\S)+""", text)
-    flags = [word for word in words if not word.startswith("--xla_dump_")]
-    # Repeats of one flag keep their order, because the last one wins.
-    return sorted(flags, key=lambda flag: flag.partition("=")[0])
 
 
 @functools.cache
@@ -80,14 +68,3 @@ def _own_source() -> bytes:
                 with open(os.path.join(folder, name), "rb", buffering=0) as file:
                     digest.update(file.read())
     return digest.digest()
-
-
-@functools.cache
-def _processor() -> str:
-    """Describe the instruction set, since XLA compiles for exactly this one."""
-    try:
-        with open("/proc/cpuinfo") as lines:
-            return next(line for line in lines if line.startswith(("flags", "Features")))
-    except (OSError, StopIteration):
-        # Where the CPU's features cannot be read, an executable is reused only on this machine.
-        return f"{platform.machine()} {platform.node()}"

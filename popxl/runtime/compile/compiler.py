@@ -15,8 +15,10 @@ from popxl.core.ir import Program
 from popxl.lowering.dumps import dumps_are_wanted
 from popxl.lowering.entry import Entry, tracing_settings
 from popxl.lowering.pipeline import optimise
+from popxl.runtime.compile import xla_flags
 from popxl.runtime.compile.cache import CacheEntry
 from popxl.runtime.compile.cache_key import cache_key
+from popxl.runtime.compile.machine import machine_of
 from popxl.runtime.stopwatch import shown_if_slow
 from popxl.targets import VENDOR_KERNELS
 
@@ -41,9 +43,11 @@ class Executable:
 def obtain_executable(program: Program, entry: Entry) -> Executable:
     """Load the executable of `entry` if the cache has it. Otherwise compile it, and cache it."""
     start, options = time.perf_counter(), program.options
-    cache = None
+    xla_flags.warn_of_hazards()
+    # Asked even without a cache: a backend keeps the number of cores that it was made with.
+    machine, cache = machine_of(entry.mesh.devices.flat[0].client), None
     if options.enableEngineCaching:
-        cache = CacheEntry(options.cachePath, cache_key(program, entry))
+        cache = CacheEntry(options.cachePath, cache_key(program, entry, machine))
     executable = _load(cache, entry) if cache else None
     if executable and dumps_are_wanted():
         optimise(entry.lowered, entry.target)
@@ -51,7 +55,7 @@ def obtain_executable(program: Program, entry: Entry) -> Executable:
         _log.info("Starting compilation")
         with fallback.recording() as skipped:
             executable = _compile(entry, will_be_saved=cache is not None)
-        if cache and not skipped:
+        if cache and cache.is_usable and not skipped:
             _save(cache, executable)
     return replace(executable, seconds=time.perf_counter() - start)
 
@@ -87,7 +91,7 @@ def _by_xla(name: str, entry: Entry) -> jax.stages.Compiled:
         lowered, devices = lower_unpinned(traced), entry.mesh.devices
         if devices.size == 1 and devices.flat[0].platform == "cpu":  # It is untried on a GPU.
             fallback.attempt("drop_labels", drop_labels, lowered)
-        return lowered.compile(entry.target.xla_options(traced.jaxpr.jaxpr))
+        return lowered.compile(xla_flags.merged(entry.target.xla_options(traced.jaxpr.jaxpr)))
 
 
 def _working_bytes(compiled: jax.stages.Compiled) -> tuple[int, int]:
