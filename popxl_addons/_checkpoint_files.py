@@ -1,18 +1,23 @@
 """The files of a checkpoint, one at a time. Nothing is ever unpickled."""
 
+import contextlib
+import io
 import json
 import math
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import popxl
+from popxl._base.json_file import parse_json, read_json
 from popxl.tensor import Variable
 
 # NumPy's format has no bfloat16, so it is stored as a record, as float8 is.
 _BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+_LONGEST_HEADER = 10_000
 
 
 def write_archive(path: Path, data: np.ndarray) -> None:
@@ -28,36 +33,67 @@ def write_archive(path: Path, data: np.ndarray) -> None:
 
 def read_variable(path: Path, variable: Variable) -> np.ndarray:
     """Return the array in an archive or a raw file, having checked that `variable` can take it."""
-    dtype, shape = variable.dtype.as_numpy(), variable.shape_on_host
-    data = _read_archive(path) if path.suffix == ".npz" else _read_raw(path, variable)
-    if (narrow := variable._weight.widens) and data.dtype.newbyteorder("=") == narrow.as_numpy():
-        data = data.astype(dtype)
-    if data.dtype.newbyteorder("=") != dtype:
-        raise TypeError(f"{path} holds {data.dtype}, but '{variable.name}' is {dtype}.")
-    if data.shape != shape:
-        raise ValueError(
-            f"{path} holds shape {data.shape}, but '{variable.name}' has shape {shape} on the host."
-        )
+    data = (_read_archive if path.suffix == ".npz" else _read_raw)(path, variable)
     if variable._memmap_arr is not None and not variable._memmap_arr.flags.writeable:
         raise ValueError(
             f"{path} cannot be loaded, because '{variable.name}' is backed by a read-only "
             "np.memmap. Open that with mode 'r+', or pass `skip_memmap=True`."
         )
-    return data
+    return data.astype(variable.dtype.as_numpy(), copy=False)
 
 
-def _read_archive(path: Path) -> np.ndarray:
-    with path.open("rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive, archive.open(f"{path.stem}.npy") as member:
-                data = np.lib.format.read_array(member, allow_pickle=False)
-                member.read()  # The checksum is compared only at the end.
-        # Damage surfaces as anything from a KeyError to a MemoryError or a failed seek.
-        except Exception as error:
-            raise ValueError(
-                f"{path} is damaged, or holds no array of numbers called '{path.stem}': {error!r}"
-            ) from None
-    return data.view(popxl.bfloat16.as_numpy()) if data.dtype == _BFLOAT16 else data
+def _read_archive(path: Path, variable: Variable) -> np.ndarray:
+    with path.open("rb") as file, contextlib.ExitStack() as stack:
+        with _damage_reported(path):
+            archive = stack.enter_context(zipfile.ZipFile(file))
+            entry = archive.getinfo(f"{path.stem}.npy")
+            shape, dtype = _header_of(archive, entry)
+        # A small archive may inflate to any size, so the header is checked first.
+        dtype = popxl.bfloat16.as_numpy() if dtype == _BFLOAT16 else dtype
+        _require_fit(path, variable, shape, dtype)
+        with _damage_reported(path), archive.open(entry) as member:
+            return np.lib.format.read_array(member, allow_pickle=False).view(dtype)
+
+
+def _header_of(
+    archive: zipfile.ZipFile, entry: zipfile.ZipInfo
+) -> tuple[tuple[int, ...], np.dtype]:
+    # `zipfile` inflates the other methods without a bound.
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError("it is compressed by another method than deflate, which NumPy uses")
+    with archive.open(entry) as member:
+        head = io.BytesIO(member.read(_LONGEST_HEADER))
+    npy = np.lib.format
+    is_first_version = npy.read_magic(head) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, _, dtype = read_header(head)
+    if dtype.hasobject:
+        raise ValueError("it holds Python objects")
+    # The checksum is compared only once the entry has been read to its end.
+    if entry.file_size != head.tell() + dtype.itemsize * math.prod(shape):
+        raise ValueError(f"its size is not that of shape {shape}")
+    return shape, dtype
+
+
+@contextlib.contextmanager
+def _damage_reported(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Damage surfaces as anything from a KeyError to a failed seek.
+        raise ValueError(
+            f"{path} is damaged, or holds no array of numbers called '{path.stem}': {error!r}"
+        ) from None
+
+
+def _require_fit(path: Path, variable: Variable, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    accepted = [each.as_numpy() for each in (variable.dtype, variable._weight.widens) if each]
+    if dtype.newbyteorder("=") not in accepted:
+        raise TypeError(f"{path} holds {dtype}, but '{variable.name}' is {accepted[0]}.")
+    if shape != variable.shape_on_host:
+        raise ValueError(
+            f"{path} holds shape {shape}, but '{variable.name}' has shape "
+            f"{variable.shape_on_host} on the host."
+        )
 
 
 def _read_raw(path: Path, variable: Variable) -> np.ndarray:
@@ -85,17 +121,20 @@ def encode_session_state(state: dict[str, Any]) -> str:
             "Use numbers, strings, lists and dicts."
         )
 
-    return json.dumps(state, default=as_number)
+    text = json.dumps(state, default=as_number)
+    try:
+        parse_json(text)
+    except ValueError as error:
+        raise ValueError(f"`session_state` could not be loaded again, because {error}.") from None
+    return text
 
 
 def read_session_state(path: Path) -> dict[str, Any]:
     """Return what the JSON file holds. A missing one counts as no steps."""
     try:
-        state = json.loads(path.read_bytes())
+        state = read_json(path)
     except FileNotFoundError:
         return {"steps": 0}
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(state, dict):
-        raise ValueError(f"{path} must hold a JSON object, but holds {state!r}.")
+        raise ValueError(f"{path} must hold a JSON object, but holds {state!r:.80}.")
     return state

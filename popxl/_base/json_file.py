@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-_LARGEST_BYTES = 64 << 20
+LARGEST_BYTES = 64 << 20
 _DEEPEST = 100
 
 
 def read_json(path: Path, **options: Any) -> Any:
     """Return what `json.loads` makes of a file, or raise a ValueError that names it."""
     with path.open("rb") as file:
-        data = file.read(_LARGEST_BYTES + 1)
+        data = file.read(LARGEST_BYTES + 1)
     try:
         return parse_json(data, **options)
     except ValueError as error:
@@ -20,8 +20,8 @@ def read_json(path: Path, **options: Any) -> Any:
 
 def parse_json(data: bytes | str, **options: Any) -> Any:
     """Return what `json.loads` does, or raise a ValueError."""
-    if len(data) > _LARGEST_BYTES:
-        raise ValueError(f"it is larger than {_LARGEST_BYTES >> 20} MiB")
+    if len(data) > LARGEST_BYTES:
+        raise ValueError(f"it is larger than {LARGEST_BYTES >> 20} MiB")
     try:
         value = json.loads(data, **options)
         if not _is_too_deep(value):

@@ -87,6 +87,8 @@ def test_plain_safetensors_files_work_in_both_directions(path):
     np.testing.assert_equal(loaded(path, arrays), arrays)
     holding(arrays)[0].save_variables(path)
     np.testing.assert_equal(safetensors.numpy.load_file(path), arrays)
+    with safetensors.safe_open(path, "numpy") as file:
+        assert file.metadata()["format"] == "pt"
 
 
 def test_a_checkpoint_does_not_depend_on_kinds_sharding_or_placement(path):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import resource
 
 import numpy as np
 import pytest
@@ -112,6 +113,75 @@ def test_a_conversion_rounds_but_neither_overflows_nor_makes_integers(path):
     assert_array_equal(read()["a"], data.astype("e"))
 
 
+def by_hand(path, header, data=b""):
+    path.write_bytes(len(header).to_bytes(8, "little") + header.encode() + data)
+    return path
+
+
+def with_codes(path, dtype, codes):
+    entry = {"dtype": dtype, "shape": [len(codes)], "data_offsets": [0, len(codes)]}
+    return by_hand(path, json.dumps({"a": entry}), bytes(codes))
+
+
+# The values are those of the OCP's specification of 8-bit floats.
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [
+        ("F8_E4M3", {0x38: 1, 0xC2: -2.5, 0x01: 2**-9, 0x7E: 448, 0x7F: np.nan}),
+        ("F8_E5M2", {0x3C: 1, 0xC1: -2.5, 0x01: 2**-16, 0x7B: 57344, 0xFC: -np.inf}),
+    ],
+)
+def test_the_usual_float8_types_convert(path, dtype, values):
+    session, read = holding({"a": np.zeros(5, "e")})
+    with pytest.raises(ValueError, match=f"(?s)Pass `convert=True`.*the file has {dtype}"):
+        session.load_variables(with_codes(path, dtype, values))
+    session.load_variables(path, convert=True)
+    assert_array_equal(read()["a"], list(values.values()))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "one", "code", "ours", "value"),
+    [
+        ("F8_E4M3", 0x38, 0x7E, popxl.float8_143, 448),
+        ("F8_E5M2", 0x3C, 0x7C, popxl.float8_152, "inf"),
+    ],
+)
+def test_the_usual_float8_types_are_recoded_into_ours_if_they_fit(
+    path, dtype, one, code, ours, value
+):
+    session, read = holding({"a": np.zeros(1, ours.as_numpy())})
+    with pytest.raises(ValueError, match=f"cannot hold the file's {value}"):
+        session.load_variables(with_codes(path, dtype, [code]), convert=True)
+    session.load_variables(with_codes(path, dtype, [one]), convert=True)
+    assert read()["a"].tobytes() == b"\x40"
+
+
+DEEP = "[" * 50_000 + "]" * 50_000
+EMPTY = '"dtype": "F32", "shape": [0], "data_offsets": [0, 0]'
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        f'{{"a": {{{EMPTY}, "more": {DEEP}}}}}',
+        json.dumps({"__metadata__": {"popxl_format": "1", "popxl_variables": DEEP}}),
+    ],
+    ids=["entry", "metadata"],
+)
+def test_a_deeply_nested_header_is_refused(path, header):
+    with pytest.raises(ValueError, match=f"{path.name} is damaged.*(100 deep|recursion limit)"):
+        holding({})[0].load_variables(by_hand(path, header))
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "a.index.json"])
+def test_a_huge_header_or_index_is_refused(tmp_path, name):
+    with (tmp_path / name).open("wb") as file:
+        file.write((2**26 + 1).to_bytes(8, "little"))
+        file.truncate(1 << 36)  # It is sparse.
+    with pytest.raises(ValueError, match=f"{name}.*64 MiB"):
+        holding({})[0].load_variables(tmp_path / name)
+
+
 def split_over(parts, whole):
     """Return a Session with `whole` split along each of its axes, and the variables."""
     ir = popxl.Ir(2 * parts)
@@ -191,6 +261,37 @@ def test_a_folder_of_shards_loads(index, encoding):
         assert [data[0] for data in read().values()] == [1, 2, 3]
 
 
+@pytest.mark.long
+def test_more_shards_than_descriptors_load(index):
+    arrays = {f"w{i}": i * ONE for i in range(1100)}
+    for name, data in arrays.items():
+        written(index.with_name(name), {name: data})
+    index.write_text(json.dumps({"weight_map": {name: name for name in arrays}}))
+    session, read = holding(dict.fromkeys(arrays, -ONE))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    try:
+        session.load_variables(index)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    np.testing.assert_equal(read(), arrays)
+
+
+def test_a_file_that_is_replaced_during_a_load_is_never_read_under_its_old_header(index):
+    def replace_the_file(name):  # `rename` is called between reading the headers and the data.
+        written(index.with_name("new"), {"b": 7 * ONE, "z": ONE}).replace(two)
+        return name
+
+    index.write_text(json.dumps({"weight_map": SHARD_OF}))
+    two, (session, read) = index.with_name("two.safetensors"), holding({"b": 0 * ONE})
+    session.load_variables(two, rename=replace_the_file)
+    assert read()["b"].tolist() == [2, 2]
+    written(two, {"b": 3 * ONE})
+    with pytest.raises(OSError, match="two.safetensors was replaced"):
+        session.load_variables(index, strict=False, rename=replace_the_file)
+    assert read()["b"].tolist() == [2, 2]
+
+
 def test_a_folder_with_one_file_loads(tmp_path):
     session, read = holding({"a": 0 * ONE})
     session.load_variables(written(tmp_path / "model.safetensors", {"a": ONE}).parent)
@@ -205,6 +306,9 @@ def with_b_in(shard):
     ("text", "error", "message"),
     [
         ("", ValueError, "is not JSON"),
+        pytest.param(DEEP, ValueError, "index.json.*100 deep", id="deep"),
+        pytest.param("[" * 101 + "]" * 101, ValueError, "100 deep", id="101"),
+        pytest.param("[" * 100 + "]" * 100, ValueError, 'has no "weight_map"', id="100"),
         ("[]", ValueError, 'has no "weight_map"'),
         ('{"weight_map": {"a": "x", "a": "y"}}', ValueError, "gives 'a' twice"),
         (with_b_in(None), ValueError, "no file beside it"),

@@ -82,7 +82,7 @@ class _Match:
                 return _OTHER_TYPE
         if theirs is ours or (theirs and theirs is self.weight.widens):
             return None
-        if theirs is None or not (theirs.is_floating_point and ours.is_floating_point):
+        if not (self.stored.is_floating_point and ours.is_floating_point):
             return _OTHER_TYPE
         return None if convert else _OTHER_FLOAT
 
@@ -111,11 +111,13 @@ class _Match:
 
     def _first_overflow(self) -> float | None:
         """Return a value that the conversion would turn into an infinity or a NaN."""
-        source, target = dtypes._BY_NAME[self.stored.dtype], self.weight.value.dtype
-        if source is target or _largest(source) <= _largest(target):
+        source, target = self.stored.native, self.weight.value.dtype
+        if source == target._native:
+            return None
+        # Our float8 types have no infinity, so they lose those whatever their range.
+        if _largest(source) <= _largest(target._native) and not target._is_float8:
             return None
         for given, converted in self._pieces():
-            # A float8 type has no infinity, so it loses those too.
             with np.errstate(invalid="ignore"):
                 is_new_nan = np.isnan(converted) & ~np.isnan(given)
                 lost = is_new_nan | (np.isinf(converted) & np.isfinite(given))
@@ -125,14 +127,14 @@ class _Match:
 
     def _pieces(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield each flat piece of the data as it is stored, and in the variable's dtype."""
-        source, target = dtypes._BY_NAME[self.stored.dtype], self.weight.value.dtype
+        source, target = self.stored.native, self.weight.value.dtype._native
         for chunk in self.stored.chunks():
-            given = converted = np.frombuffer(chunk, source._native)
-            if source is not target:
+            given = converted = np.frombuffer(chunk, source)
+            if source != target:
                 # NumPy has no direct cast between some of the narrow types.
                 exact = given.astype(np.float32) if given.itemsize < 4 else given
                 with np.errstate(over="ignore", invalid="ignore"):
-                    converted = exact.astype(target._native, copy=False)
+                    converted = exact.astype(target, copy=False)
             yield given, converted
 
     def fill(self, host: np.ndarray) -> None:
@@ -153,8 +155,8 @@ class _Match:
             np.stack(np.split(whole, len(parts), self.axis), out=parts)
 
 
-def _largest(dtype: dtypes.dtype) -> float:
-    return float(ml_dtypes.finfo(dtype._native).max)
+def _largest(dtype: np.dtype) -> float:
+    return float(ml_dtypes.finfo(dtype).max)
 
 
 def _joined(shape: Shape, rank: int, axis: int) -> Shape | None:

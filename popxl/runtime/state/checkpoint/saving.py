@@ -55,7 +55,8 @@ def save(path: Path, weights: Iterable[Weight], read: Read) -> None:
             for w, data in arrays.items()
         }
         specs = {w.value.name: tensor_spec(w.value.dtype, data) for w, data in arrays.items()}
-        metadata = {VERSION_KEY: str(VERSION), VARIABLES_KEY: json.dumps(facts)}
+        # Older versions of `transformers` refuse a file that does not name a format.
+        metadata = {"format": "pt", VERSION_KEY: str(VERSION), VARIABLES_KEY: json.dumps(facts)}
         try:
             safetensors.serialize_file(specs, draft, metadata)
         except safetensors.SafetensorError as error:
