@@ -109,7 +109,8 @@ def test_the_arguments_of_a_notebooks_kernel_are_ignored(monkeypatch):
 @pytest.mark.parametrize(
     ("path", "text", "expected"),
     [
-        ("model.layers", "010", 10),
+        ("model.layers", "'010'", 10),
+        ("model.layers", "2.0", 2),
         ("model.layers", "1e3", 1000),
         ("model.layers", "'1_000'", 1000),
         ("model.eval", "ON", True),
@@ -118,27 +119,29 @@ def test_the_arguments_of_a_notebooks_kernel_are_ignored(monkeypatch):
         ("model.attention", "", Model.Attention(heads=8)),
         ("training.optimizer.learning_rate.maximum", "-.inf", -np.inf),
         ("execution.available_memory_proportion", "1", (1.0,)),
-        ("checkpoint.save", "1.10", "1.10"),
-        ("checkpoint.save", "no", "no"),
+        ("checkpoint.save", "'1.10'", "1.10"),
+        ("checkpoint.save", "2024", "2024"),
         ("checkpoint.save", "2023-01-02", "2023-01-02"),
     ],
 )
 def test_the_fields_type_decides_what_text_means(tmp_path, path, text, expected):
-    (tmp_path / "a.yml").write_text(nested(path, text), encoding="utf-16")
+    (tmp_path / "a.yml").write_text(nested(path, text), encoding="utf-8-sig")
     assert repr(at(Settings.load(tmp_path / "a.yml"), path)) == repr(expected)
 
 
 @pytest.mark.parametrize(
     ("path", "text", "shown"),
     [
-        ("model.layers", "2.5", "'2.5', but must be a whole number"),
+        ("model.layers", "2.5", "2.5, but must be a whole number"),
         ("model.layers", "", "None, but must be a whole number"),
-        ("model.layers", "true", "'true'"),
+        ("model.layers", "true", "True, but must be a whole number"),
         ("model.eval", "maybe", "'maybe', but must be true or false"),
         ("model.precision", "int8", "'int8', but must be one of float32, float16"),
-        ("model.attention", "4", "'4', but must be a map"),
-        ("execution.available_memory_proportion", "[1, x]", "['1', 'x'], but must be a list"),
+        ("model.attention", "4", "4, but must be a map"),
+        ("execution.available_memory_proportion", "[1, x]", "[1, 'x'], but must be a list"),
         ("checkpoint.save", "[a]", "['a'], but must be text"),
+        ("checkpoint.save", "1.10", "1.1, but must be text in quotes"),
+        ("checkpoint.save", "no", "False, but must be text in quotes"),
     ],
 )
 def test_a_bad_value_names_the_file_the_key_and_itself(tmp_path, path, text, shown):
@@ -152,12 +155,12 @@ def test_a_bad_value_names_the_file_the_key_and_itself(tmp_path, path, text, sho
     ("name", "text", "message"),
     [
         ("a.toml", "", "must be a .yml"),
-        ("a.yml", "", "`release` is missing"),
-        ("a.yml", "release: [tiny]", r"`release` is \['tiny'\]"),
+        ("a.yml", "", "`release` must be a map"),
+        ("a.yml", "release: [tiny]", "`release` must be a map"),
         ("a.yml", "release: {small: {}}", "no preset 'tiny'.*small"),
         ("a.yml", "a: 1\n\tb: 2", "(?s)not valid YAML.*line 2"),
         ("a.yml", "a: !!python/name:os.getcwd", "not valid YAML"),
-        ("a.yml", "a:\xa01\nb: 2", "no-break spaces"),
+        ("a.yml", "a: !!bool maybe", "not valid YAML"),
         ("a.json", "{", "not valid JSON"),
     ],
 )
@@ -168,11 +171,63 @@ def test_a_bad_file_is_named(tmp_path, name, text, message):
     assert name in str(caught.value)
 
 
-def test_unknown_and_repeated_keys_are_warned_of(tmp_path, caplog):
-    (tmp_path / "a.yml").write_text("model:\n  layer: 9\n  eval: no\n  eval: yes\n")
+def doubling(pattern):
+    """Return 40 lines, each of which uses the one before it twice."""
+    lines = [f"l{i + 1}: &l{i + 1} " + pattern.replace("*", f"*l{i}") for i in range(40)]
+    return "\n".join(["l0: &l0 {a: 1}", *lines])
+
+
+BEYOND_A_LIMIT = {
+    "aliases.yml": (doubling("[*, *]"), "expand to over 1,000,000"),
+    "merges.yml": (doubling("{<<: [*, *]}"), "expand to over 1,000,000"),
+    "words.yml": (f"a: &a {'x' * 20_000}\nb: [{'*a, ' * 50}]", "expand to over 1,000,000"),
+    "cycle.yml": ("a: &a [*a]", "more than 100 deep"),
+    "101.yml": ("{a: " * 101 + "}" * 101, "more than 100 deep"),
+    "deep.yml": ("- " * 50_000, "more than 100 deep"),
+    "101.json": ("[" * 101 + "]" * 101, "more than 100 deep"),
+    "deep.json": ("[" * 100_000, "more than 100 deep"),
+    "large.yml": ("#" * 262_145, "larger than 256 KiB"),
+}
+
+
+@pytest.mark.parametrize("name", BEYOND_A_LIMIT)
+def test_a_file_beyond_a_limit_is_refused(tmp_path, name):
+    text, message = BEYOND_A_LIMIT[name]
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+        Settings.load(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["a.yml", "a.json"])
+def test_a_file_at_the_limits_is_read(tmp_path, name):
+    text = '{"model": {"layers": 3}, "x": ' + '{"a": ' * 99 + "1" + "}" * 100
+    (tmp_path / name).write_text(text.ljust(262_144))
+    assert Settings.load(tmp_path / name).model.layers == 3
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_yaml_in_another_encoding_is_refused(tmp_path, encoding):
+    (tmp_path / "a.yml").write_text("checkpoint: {save: café}", encoding)
+    with pytest.raises(ValueError, match="a.yml cannot be decoded.*Save it as UTF-8"):
+        Settings.load(tmp_path / "a.yml")
+
+
+def test_an_unknown_key_is_dropped_with_a_warning(tmp_path, caplog):
+    (tmp_path / "a.yml").write_text("model:\n  layer: 9\n  eval: yes\n")
     assert Settings.load(tmp_path / "a.yml").model == Model(eval=True)
-    assert "a.yml, line 4: `eval` is given again" in caplog.text
-    assert "`model.layer` is not a setting, so '9' is ignored. Did you mean `layers`" in caplog.text
+    assert caplog.messages == [
+        f"{tmp_path}/a.yml: `model.layer` is not a setting, so it is ignored."
+    ]
+
+
+def test_an_optional_section_exists_only_if_something_is_given_for_it():
+    @dataclass
+    class Outer(Config):
+        model: Model | None = None
+
+    assert parse_args_with_config_file(Outer, []).model is None
+    assert parse_args_with_config_file(Outer, ["--layers", "2"]).model == Model(layers=2)
+    assert Outer.from_dict({"model": {}}).model == Model()
 
 
 def test_what_is_written_is_read_back(tmp_path, monkeypatch):

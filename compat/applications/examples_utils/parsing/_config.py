@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import difflib
 import enum
 import logging
 import os
@@ -18,7 +17,7 @@ from examples_utils.parsing._files import FilePath, read
 from examples_utils.parsing._values import convert, without_none
 
 C = TypeVar("C")
-Values = dict[str, Any]  # The fields that were given, converted. A section's are nested.
+Keys = tuple[str, ...]  # The way to a field through its sections.
 
 _log = logging.getLogger(__name__)
 
@@ -44,12 +43,12 @@ class Config:
     @classmethod
     def from_dict(cls, d: Mapping[str, Any]) -> Self:
         """Return the defaults, overlaid by `d`. An unknown key is dropped with a warning."""
-        return instance(cls, checked(cls, d, cls.__name__))
+        return build(cls, d, cls.__name__, (), {})
 
     @classmethod
     def load(cls, path: FilePath) -> Self:
         """Like `from_dict`, for the content of a YAML file."""
-        return instance(cls, checked(cls, read(path), path))
+        return build(cls, read(path), path, (), {})
 
     def to_dict(self) -> dict[str, Any]:
         """Return nested plain data, with a `Choice` as its name and a tuple as a list."""
@@ -89,67 +88,56 @@ def field_types(cls: Any) -> dict[str, Any]:
     }
 
 
-def section_of(kind: Any) -> Any:
-    """Return the dataclass that a field of type `kind` holds, or None if the field is a leaf."""
-    kind, _ = without_none(kind)
-    return kind if dataclasses.is_dataclass(kind) else None
+def build(
+    cls: type[C], data: Any, source: object, at: Keys, options: Mapping[Keys, Any], base: Any = None
+) -> C:
+    """Return a `cls` that is new at every level, from `data`, which is `at` a place in `source`.
 
-
-def checked(cls: Any, data: Any, source: object, *keys: str) -> Values:
-    """Convert `data` for the fields of `cls`. Messages say that it is at `keys` in `source`."""
-    if dataclasses.is_dataclass(data):
-        data = _plain(data)
-    if not isinstance(data, Mapping | None):
-        what = f"`{'.'.join(keys)}`" if keys else "the content"
-        raise ValueError(f"{source}: {what} is {data!r}, but must be a map of `name: value`.")
-    kinds, values = field_types(cls), {}
-    for name, value in (data or {}).items():
-        key = ".".join([*keys, str(name)])
+    `options` win over `data`. What neither gives is as in `base`, or else in the class.
+    """
+    data, kinds, values = {} if data is None else data, field_types(cls), {}
+    if not isinstance(data := _plain(data) if isinstance(data, Config) else data, Mapping):
+        raise ValueError(
+            f"{_place(source, at)} is {data!r:.80}, but must be a map of `name: value`."
+        )
+    for name in data:
         if name not in kinds:
-            similar = difflib.get_close_matches(str(name).lower(), kinds, 1)
-            hint = f" Did you mean `{similar[0]}`?" if similar else ""
-            _log.warning(f"{source}: `{key}` is not a setting, so {value!r} is ignored.{hint}")
-        elif section := section_of(kinds[name]):
-            if value is not None:
-                values[name] = checked(section, value, source, key)
-        else:
+            _log.warning(f"{_place(source, (*at, name))} is not a setting, so it is ignored.")
+    for name, kind in kinds.items():
+        keys, default = (*at, name), _default_of(cls, name) if base is None else getattr(base, name)
+        section = without_none(kind)[0]
+        is_given = data.get(name) is not None or any(k[: len(keys)] == keys for k in options)
+        if dataclasses.is_dataclass(section) and (is_given or default is not None):
+            inner: Any = type(default) if dataclasses.is_dataclass(default) else section
+            values[name] = build(inner, data.get(name), source, keys, options, _if_changed(default))
+        elif keys in options:
+            values[name] = options[keys]
+        elif name in data:
             try:
-                values[name] = convert(value, kinds[name])
+                values[name] = convert(data[name], kind)
             except ValueError as expected:
-                raise ValueError(
-                    f"{source}: `{key}` is {value!r}, but must be {expected}."
-                ) from None
-    return values
-
-
-def instance(cls: type[C], values: Values, base: C | None = None) -> C:
-    """Return a `cls` that is new at every level. What `values` lacks is as in `base`, if given."""
-    arguments = {}
-    fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
-    for name, kind in field_types(cls).items():
-        default = _default_of(fields[name]) if base is None else getattr(base, name)
-        section = section_of(kind)
-        if section and isinstance(default, section):
-            arguments[name] = instance(type(default), values.get(name, {}), _if_changed(default))
-        elif section and (name in values or default is dataclasses.MISSING):
-            arguments[name] = instance(section, values.get(name, {}))
-        elif name in values:
-            arguments[name] = values[name]
+                problem = f"is {data[name]!r:.80}, but must be {expected}"
+                raise ValueError(f"{_place(source, keys)} {problem}.") from None
         elif default is dataclasses.MISSING:
             raise ValueError(f"`{name}` of {cls.__name__} has no default, so it must be given.")
         else:
-            arguments[name] = copy.copy(default)
-    return cls(**arguments)
+            values[name] = copy.copy(default)
+    return cls(**values)
 
 
-def _if_changed(section: C) -> C | None:
+def _place(source: object, keys: Keys) -> str:
+    return f"{source}: `{'.'.join(map(str, keys))}`" if keys else str(source)
+
+
+def _if_changed(section: Any) -> Any:
     """Return a default section unless it is just `Section()`, whose derived fields are stale."""
     with contextlib.suppress(TypeError):
-        if section == type(section)():
+        if not dataclasses.is_dataclass(type(section)) or section == type(section)():
             return None
     return section
 
 
-def _default_of(field: dataclasses.Field[Any]) -> Any:
+def _default_of(cls: Any, name: str) -> Any:
+    field = cls.__dataclass_fields__[name]
     factory = field.default_factory
     return field.default if factory is dataclasses.MISSING else factory()

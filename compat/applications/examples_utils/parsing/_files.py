@@ -1,7 +1,7 @@
-"""Reading a YAML or JSON file of settings."""
+"""Reading a YAML or JSON file of settings, within limits that bound the time and the memory."""
 
+import contextlib
 import json
-import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -10,42 +10,40 @@ import yaml
 
 FilePath = str | os.PathLike[str]
 
-_log = logging.getLogger(__name__)
-
-
-class Unquoted(str):
-    """Text that YAML would take for a number, a truth value or a date.
-
-    The field's type decides instead, so that a folder called `1.10` or `no` keeps its name, and
-    `010` is ten.
-    """
-
-
-class _Loader(yaml.SafeLoader):
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, seen = super().compose_mapping_node(anchor), set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    place = f"{key.start_mark.name}, line {key.start_mark.line + 1}"
-                    _log.warning(f"{place}: `{key.value}` is given again, and replaces the first.")
-                seen.add(key.value)
-        return node
-
-
-for _kind in ("bool", "int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: Unquoted(node.value))
+_LARGEST_BYTES, _LARGEST_EXPANDED, _DEEPEST = 256 << 10, 1_000_000, 100
 
 
 def read(path: FilePath) -> Any:
     """Return the content of a file, which is YAML unless its name ends in `.json`."""
-    path = Path(path).expanduser()
-    is_json = path.suffix.lower() == ".json"
-    with path.open("rb") as file:
-        try:
-            return json.load(file) if is_json else yaml.load(file, _Loader)
-        except (ValueError, yaml.YAMLError) as error:
-            problem = f"{path} is not valid {'JSON' if is_json else 'YAML'}: {error}"
-    if "\N{NO-BREAK SPACE}".encode() in path.read_bytes():
-        problem += "\nIt has no-break spaces, which look like ordinary ones. Replace them."
-    raise ValueError(problem)
+    kind = "JSON" if Path(path).suffix.lower() == ".json" else "YAML"
+    with Path(path).expanduser().open("rb") as file:
+        data = file.read(_LARGEST_BYTES + 1)
+    try:
+        if len(data) > _LARGEST_BYTES:
+            raise ValueError(f"it is larger than {_LARGEST_BYTES >> 10} KiB")
+        with contextlib.suppress(RecursionError):
+            if kind == "JSON":
+                _measure(content := json.loads(data))
+                return content
+            # Nodes are measured, because loading already expands the merges.
+            _measure(yaml.compose(text := data.decode("utf-8-sig"), yaml.SafeLoader))
+            return yaml.safe_load(text)
+        raise ValueError(f"it is nested more than {_DEEPEST} deep")
+    except UnicodeError as error:
+        raise ValueError(f"{path} cannot be decoded: {error}. Save it as UTF-8.") from None
+    except Exception as error:  # A bad scalar such as `!!bool x` is not a YAMLError.
+        raise ValueError(f"{path} is not valid {kind}: {error}") from None
+
+
+def _measure(item: Any, depth: int = 0) -> int:
+    """Return the characters and items in JSON data or a YAML node, with its aliases expanded."""
+    value = item.value if isinstance(item, yaml.Node) else item
+    if not isinstance(value, dict | list | tuple):
+        return 1 + len(str(value))
+    depth, size = depth + (not isinstance(value, tuple)), 1  # A tuple is a key and its value.
+    if depth > _DEEPEST:
+        raise RecursionError
+    for part in value.values() if isinstance(value, dict) else value:
+        if (size := size + _measure(part, depth)) > _LARGEST_EXPANDED:
+            raise ValueError(f"its aliases expand to over {_LARGEST_EXPANDED:,} characters")
+    return size

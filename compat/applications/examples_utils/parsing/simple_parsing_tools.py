@@ -7,38 +7,25 @@ and the file over the class's defaults.
 import argparse
 import builtins
 import collections
+import dataclasses
 import shlex
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from examples_utils.parsing._config import (
-    C,
-    Choice,
-    Config,
-    Values,
-    checked,
-    field_types,
-    flag,
-    instance,
-    section_of,
-)
+from examples_utils.parsing._config import C, Choice, Config, Keys, build, field_types, flag
 from examples_utils.parsing._files import FilePath, read
 from examples_utils.parsing._values import convert, is_sequence, without_none
 
 __all__ = ["Choice", "Config", "flag", "parse_args_with_config_file", "parse_args_with_presets"]
-
-_Keys = tuple[str, ...]
 
 
 def parse_args_with_config_file(cls: type[C], argv: Iterable[str] | None = None) -> C:
     """Return a `cls` from `argv` (by default `sys.argv`), in which `--config` may name a file."""
     parser = argparse.ArgumentParser()
     parser.add_argument("--config", metavar="PATH", help="a YAML file of settings")
-    options = _Options(parser, cls)
-    path = parser.parse_args(_as_list(argv)).config
-    return options.applied_to({} if path is None else checked(cls, read(path), path))
+    args, options = _parse(parser, cls, argv, ignores_unknown=False)
+    return build(cls, {} if args.config is None else read(args.config), args.config, (), options)
 
 
 def parse_args_with_presets(
@@ -59,101 +46,65 @@ def parse_args_with_presets(
         custom_args: Adds further options to the parser.
         CLI_args: What to parse in place of `sys.argv`. Inside IPython, unknown options are ignored.
     """
-    presets = _presets(config_file, presets_key)
-    in_ipython = _in_ipython()
+    if Path(config_file).suffix.lower() not in (".yml", ".yaml", ".json"):
+        raise ValueError(f"{config_file} must be a .yml, .yaml or .json file.")
+    content = read(config_file)
+    if not isinstance(content, Mapping) or not isinstance(content.get(presets_key), Mapping):
+        raise ValueError(f"{config_file}: `{presets_key}` must be a map from names to presets.")
+    presets = {str(name): preset for name, preset in content[presets_key].items()}
+    in_ipython = hasattr(builtins, "__IPYTHON__")
     # A notebook's kernel is started with `--f=<file>`, which is short for no option of ours.
     parser = argparse.ArgumentParser(allow_abbrev=not in_ipython or CLI_args is not None)
     parser.add_argument("--config", choices=presets, default=default, help="a preset's name")
     if custom_args is not None:
         custom_args(parser)
-    options = _Options(parser, cls)
-    argv = _as_list(CLI_args)
-    args = parser.parse_known_args(argv)[0] if in_ipython else parser.parse_args(argv)
+    args, options = _parse(parser, cls, CLI_args, ignores_unknown=in_ipython)
     if args.config not in presets:
-        raise ValueError(
-            f"{config_file}: `{presets_key}` has no preset {args.config!r}. Pass `--config` with "
-            f"one of {', '.join(presets)}."
+        raise ValueError(f"{config_file} has no preset {args.config!r}, only {', '.join(presets)}.")
+    at = (presets_key, args.config)
+    options = {at + keys: value for keys, value in options.items()}
+    return build(cls, presets[args.config], config_file, at, options), args
+
+
+def _parse(
+    parser: argparse.ArgumentParser, cls: type, argv: Iterable[str] | None, ignores_unknown: bool
+) -> tuple[argparse.Namespace, dict[Keys, Any]]:
+    """Return the options that `parser` has already, and those given for the leaves of `cls`."""
+    kinds = dict(_leaves(cls))
+    names = _option_names(kinds)
+    for keys, name in names.items():
+        kind, is_optional = without_none(kinds[keys])
+        parser.add_argument(
+            f"--{name}",
+            dest=f"--{name}",  # No custom option has such a place in the namespace.
+            nargs="+" if is_sequence(kind) else "?" if kind is bool or is_optional else None,
+            const=True if kind is bool else None,
+            default=argparse.SUPPRESS,
+            metavar="VALUE",
+            help=".".join(keys),
         )
-    values = checked(cls, presets[args.config], config_file, presets_key, args.config)
-    return options.applied_to(values), args
+    if argv is not None:
+        argv = shlex.split(argv) if isinstance(argv, str) else list(map(str, argv))
+    args = parser.parse_known_args(argv)[0] if ignores_unknown else parser.parse_args(argv)
+    options = {}
+    for keys, name in names.items():
+        if f"--{name}" in args:
+            try:
+                options[keys] = convert(text := vars(args).pop(f"--{name}"), kinds[keys])
+            except ValueError as expected:
+                parser.error(f"argument --{name}: {text!r} is not {expected}")
+    return args, options
 
 
-def _presets(path: FilePath, key: str) -> dict[str, Any]:
-    if Path(path).suffix.lower() not in (".yml", ".yaml", ".json"):
-        raise ValueError(f"{path} must be a .yml, .yaml or .json file.")
-    content = read(path)
-    if not isinstance(content, Mapping) or key not in content:
-        found = list(content) if isinstance(content, Mapping) else []
-        raise ValueError(f"{path}: `{key}` is missing. The file's keys are {found}.")
-    if not isinstance(content[key], Mapping):
-        raise ValueError(f"{path}: `{key}` is {content[key]!r}, but must map names to presets.")
-    return {str(name): preset for name, preset in content[key].items()}
-
-
-def _as_list(argv: Iterable[str] | None) -> list[str] | None:
-    if argv is None:
-        return None
-    return shlex.split(argv) if isinstance(argv, str) else list(map(str, argv))
-
-
-def _in_ipython() -> bool:
-    getters = (
-        getattr(place, "get_ipython", None) for place in (builtins, sys.modules.get("IPython"))
-    )
-    return hasattr(builtins, "__IPYTHON__") or any(get() is not None for get in getters if get)
-
-
-class _Options:
-    """The options for the leaves of a dataclass, and what the command line gave for them."""
-
-    def __init__(self, parser: argparse.ArgumentParser, cls: type[Any]) -> None:
-        self._cls, self._given = cls, dict[_Keys, Any]()
-        kinds = dict(_leaves(cls))
-        group = parser.add_argument_group(f"settings of {cls.__name__}")
-        for keys, name in _option_names(kinds).items():
-            kind, is_optional = without_none(kinds[keys])
-            may_be_bare = kind is bool or is_optional
-            group.add_argument(
-                f"--{name}",
-                action=self._action(keys, kinds[keys]),
-                nargs="+" if is_sequence(kind) else "?" if may_be_bare else None,
-                const=True if kind is bool else None,
-                default=argparse.SUPPRESS,
-                metavar="VALUE",
-                help=".".join(keys),
-            )
-
-    def _action(self, keys: _Keys, kind: Any) -> type[argparse.Action]:
-        given = self._given
-
-        class Record(argparse.Action):
-            def __call__(self, parser: Any, args: Any, text: Any, option: Any = None) -> None:
-                try:
-                    given[keys] = convert(text, kind)
-                except ValueError as expected:
-                    raise argparse.ArgumentError(self, f"{text!r} is not {expected}") from None
-
-        return Record
-
-    def applied_to(self, values: Values) -> Any:
-        """Return the dataclass with `values`, overlaid by the command line."""
-        for (*parents, name), value in self._given.items():
-            section = values
-            for parent in parents:
-                section = section.setdefault(parent, {})
-            section[name] = value
-        return instance(self._cls, values)
-
-
-def _leaves(cls: type[Any], *parents: str) -> Iterator[tuple[_Keys, Any]]:
+def _leaves(cls: Any, *parents: str) -> Iterator[tuple[Keys, Any]]:
     for name, kind in field_types(cls).items():
-        if section := section_of(kind):
+        if dataclasses.is_dataclass(section := without_none(kind)[0]):
             yield from _leaves(section, *parents, name)
         else:
             yield (*parents, name), kind
 
 
-def _option_names(leaves: Iterable[_Keys]) -> dict[_Keys, str]:
+def _option_names(leaves: Iterable[Keys]) -> dict[Keys, str]:
     """Name each leaf by the end of its path. Where names clash, the deeper leaves show more."""
     shown = dict.fromkeys(leaves, 1)
     while True:
