@@ -2,11 +2,10 @@
 
 import json
 from datetime import datetime
-from pathlib import Path
 
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from pretrained import Generation, InputError, TextCodec
+from pretrained import Generation, InputError, TextCodec, read_text
 
 
 class ChatTemplate:
@@ -14,7 +13,7 @@ class ChatTemplate:
 
     def __init__(self, files):
         self.codec = TextCodec(files)
-        text = files.read("chat_template.jinja", _read_text, required=False)
+        text = files.read("chat_template.jinja", read_text, required=False)
         text = text or files.optional_json("tokenizer_config.json").get("chat_template")
         if isinstance(text, list):
             text = next((x["template"] for x in text if x["name"] == "default"), None)
@@ -39,10 +38,6 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can raise anything.
             raise InputError(f"The model's chat template fails: {error}") from None
         return self.codec.encode(text, add_special_tokens=False)
-
-
-def _read_text(path):
-    return Path(path).read_text("utf-8-sig")
 
 
 class _Generation(Extension):

@@ -1,12 +1,11 @@
 """Fine-tune GPT-2 on a text file with Adam, data-parallel and tensor-parallel at once."""
 
 import argparse
-import codecs
 from pathlib import Path
 
 import numpy as np
 from gpt2_model import DEFAULT_MODEL, GPT2, Pretrained
-from pretrained import InputError, positive, run_script
+from pretrained import InputError, positive, read_text, run_script
 from tqdm import tqdm
 
 import popxl
@@ -73,11 +72,7 @@ def adam_(weight, grad, step, learning_rate):
 
 def read_tokens(path, tokenizer):
     """Return the tokens of a text file, without its byte order mark and carriage returns."""
-    is_utf16 = path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = path.read_text("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeError as error:
-        raise InputError(f"'{path}' cannot be decoded: {error}. Save it as UTF-8.") from None
+    text = read_text(path)
     if "\0" in text:
         raise InputError(f"'{path}' has NUL characters, so it is not plain text. Save it as UTF-8.")
     return np.array(tokenizer.encode(text), np.int32)

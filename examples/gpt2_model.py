@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-from pretrained import Generation, InputError, ModelFiles, TextCodec
+from pretrained import Generation, InputError, ModelFiles, TextCodec, parse_json, read_bytes
 from safetensors.numpy import load_file, save_file
 
 import popxl
@@ -65,14 +65,14 @@ class Pretrained:
             )
         model.weights = read_weights(files, model.config)
         model.config["tie_word_embeddings"] = HEAD not in model.weights
-        paths = {name: files.read(name, required=False) for name in COMPANIONS}
-        model.companions = {name: path.read_bytes() for name, path in paths.items() if path}
+        found = {name: files.read(name, read_bytes, required=False) for name in COMPANIONS}
+        model.companions = {name: data for name, data in found.items() if data is not None}
         return model
 
     def generation(self):
         stored = self.companions.get("generation_config.json")
         try:
-            return Generation(self.config, None if stored is None else dict(json.loads(stored)))
+            return Generation(self.config, None if stored is None else parse_json(stored))
         except (TypeError, ValueError) as error:
             raise InputError(f"Cannot read the model's generation_config.json: {error}") from None
 

@@ -1,5 +1,6 @@
 """What the language model examples share: a model's files, settings and tokenizer, and errors."""
 
+import contextlib
 import json
 import re
 import sys
@@ -9,6 +10,7 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from tokenizers import Tokenizer
 
+LARGEST_FILE_BYTES, DEEPEST_JSON = 64 << 20, 100
 OTHER_MODEL = "Choose a model without it."
 TOKEN_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
@@ -64,8 +66,37 @@ def run_script(main):
         sys.exit(f"error: {error}")
 
 
+def read_text(path):
+    try:
+        return Path(path).read_text("utf-8-sig")
+    except UnicodeError as error:
+        raise InputError(f"'{path}' cannot be decoded: {error}. Save it as UTF-8.") from None
+
+
+def read_bytes(path):
+    """Return the content of one of a model's files other than its weights."""
+    with open(path, "rb") as file:
+        if len(data := file.read(LARGEST_FILE_BYTES + 1)) > LARGEST_FILE_BYTES:
+            raise ValueError(f"it is larger than {LARGEST_FILE_BYTES >> 20} MiB")
+    return data
+
+
+def parse_json(data):
+    """Return the object in `data`, unless its depth could exhaust the stack later on."""
+    with contextlib.suppress(RecursionError):
+        level = [content := json.loads(data)]
+        if not isinstance(content, dict):
+            raise ValueError("it must hold a JSON object")
+        for _ in range(DEEPEST_JSON):
+            items = (item for x in level for item in (x.values() if type(x) is dict else x))
+            level = [item for item in items if type(item) in (dict, list)]
+        if not level:
+            return content
+    raise ValueError(f"it is nested more than {DEEPEST_JSON} deep")
+
+
 def read_json(path):
-    return dict(json.loads(Path(path).read_bytes()))
+    return parse_json(read_bytes(path))
 
 
 def refuse_others(settings, supported, where, way_out="Remove it from a copy of the model."):

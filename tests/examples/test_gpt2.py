@@ -315,7 +315,7 @@ def test_an_interrupted_run_resumes_to_the_same_losses(command, capsys, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")]
 )
 def test_a_text_has_the_same_tokens_however_it_is_saved(one_layer, tmp_path, encoding, newline):
     (tmp_path / "text").write_text(TEXT, encoding, newline=newline)
@@ -329,17 +329,36 @@ def test_a_text_has_the_same_tokens_however_it_is_saved(one_layer, tmp_path, enc
         (b"", [], "has 0 tokens"),
         (b"12345678", [], "has 8 tokens, but needs more than --length, 8"),
         (TEXT.encode("latin-1"), [], "cannot be decoded.*Save it as UTF-8"),
+        (TEXT.encode("utf-16"), [], "cannot be decoded.*Save it as UTF-8"),
         ("No byte order mark".encode("utf-16-le"), [], "not plain text"),
         (TEXT.encode(), ["--length=33"], "the model has 32 positions"),
         (TEXT.encode(), ["--tensor-parallel=3"], "4 heads cannot be split over 3"),
         (TEXT.encode(), ["--resume"], "There is no .* to resume from"),
     ],
-    ids=["empty", "short", "latin-1", "utf-16-le", "length", "heads", "resume"],
+    ids=["empty", "short", "latin-1", "utf-16", "utf-16-le", "length", "heads", "resume"],
 )
 def test_bad_training_input_is_explained(command, tmp_path, content, arguments, message):
     (tmp_path / "text").write_bytes(content)
     with pytest.raises(gpt2.InputError, match=message):
         finetune.main([*command, *arguments])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[" * 100_000, "more than 100 deep"),
+        ('{"a": ' * 101 + "1" + "}" * 101, "more than 100 deep"),
+        ('[["model_type", "gpt2"]]', "must hold a JSON object"),
+        (None, "larger than 64 MiB"),
+    ],
+    ids=["deep", "101", "list", "huge"],
+)
+def test_a_config_beyond_the_limits_is_refused(tmp_path, text, message):
+    (tmp_path / "config.json").write_text(text or "")
+    if text is None:
+        os.truncate(tmp_path / "config.json", 1 << 36)  # It is sparse.
+    with pytest.raises(gpt2.InputError, match=f"config.json.*{message}"):
+        gpt2.Pretrained.load(tmp_path)
 
 
 @pytest.mark.long
