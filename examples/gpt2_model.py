@@ -63,6 +63,12 @@ class Pretrained:
                 f"'{source}' has activation_function={activation!r} in its config.json. Choose a "
                 f"model with one of {', '.join(ACTIVATIONS)}."
             )
+        for key, default in DEFAULTS.items():
+            if type(model.config[key]) not in (type(default), int):
+                raise InputError(
+                    f"'{source}' has {key}={model.config[key]!r} in its config.json, but needs a "
+                    f"value like {json.dumps(default)}."
+                )
         model.weights = read_weights(files, model.config)
         model.config["tie_word_embeddings"] = HEAD not in model.weights
         found = {name: files.read(name, read_bytes, required=False) for name in COMPANIONS}

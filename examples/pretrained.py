@@ -125,7 +125,10 @@ class Generation:
         if self.settings.get("cache_implementation") == "quantized":
             self.refuse_others({"cache_implementation": None})
         ids = self.settings.get("eos_token_id", [])
-        self.end_tokens = set(ids if isinstance(ids, list) else [ids])
+        ends = ids if isinstance(ids, list) else [ids]
+        if any(type(end) is not int for end in ends):
+            raise InputError(f"{self.where} has eos_token_id={ids!r}. Tokens are whole numbers.")
+        self.end_tokens = set(ends)
         self.window = self._window(config)
 
     @classmethod

@@ -161,6 +161,7 @@ def test_a_bad_value_names_the_file_the_key_and_itself(tmp_path, path, text, sho
         ("a.yml", "a: 1\n\tb: 2", "(?s)not valid YAML.*line 2"),
         ("a.yml", "a: !!python/name:os.getcwd", "not valid YAML"),
         ("a.yml", "a: !!bool maybe", "not valid YAML"),
+        ("a.yml", "a:\xa01\nb: 2", "no-break spaces"),
         ("a.json", "{", "not valid JSON"),
     ],
 )

@@ -361,6 +361,20 @@ def test_a_config_beyond_the_limits_is_refused(tmp_path, text, message):
         gpt2.Pretrained.load(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("file", "key", "value"),
+    [
+        ("config.json", "n_layer", "1"),
+        ("config.json", "n_head", 4.0),
+        ("config.json", "scale_attn_weights", "false"),
+        ("generation_config.json", "eos_token_id", [1, "2"]),
+    ],
+)
+def test_a_setting_of_another_type_is_refused(one_layer, tmp_path, file, key, value):
+    with pytest.raises(gpt2.InputError, match=f"has {key}="):
+        gpt2.Pretrained.load(edited(one_layer, tmp_path / "a", file, **{key: value})).generation()
+
+
 @pytest.mark.long
 @pytest.mark.skipif(os.environ.get("POPXL_TEST_GPT2") != "1", reason="downloads 550 MB")
 @pytest.mark.parametrize("replicas", [1, 2, 4])

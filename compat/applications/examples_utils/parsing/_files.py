@@ -32,7 +32,8 @@ def read(path: FilePath) -> Any:
     except UnicodeError as error:
         raise ValueError(f"{path} cannot be decoded: {error}. Save it as UTF-8.") from None
     except Exception as error:  # A bad scalar such as `!!bool x` is not a YAMLError.
-        raise ValueError(f"{path} is not valid {kind}: {error}") from None
+        hint = "\nIt has no-break spaces. Use ordinary ones." if b"\xc2\xa0" in data else ""
+        raise ValueError(f"{path} is not valid {kind}: {error}{hint}") from None
 
 
 def _measure(item: Any, depth: int = 0) -> int:
