@@ -9,9 +9,8 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from popxl._base.json_file import read_json
-
 from popxl._base.atomic_file import replacing
+from popxl._base.json_file import read_json
 from popxl.tensor import Variable
 from popxl_addons import _checkpoint_files as files
 from popxl_addons._checkpoint_folder import model_files

@@ -13,19 +13,20 @@ _ABANDONED_AFTER_SECONDS = 3600
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, withheld: int = 0) -> Iterator[Path]:
     """Yield a file to write, which becomes `path` if the block succeeds.
 
     It is alone in a temporary folder, so that a writer may keep files of its own beside it.
+    Whatever the umask, neither it nor that folder ever has the permissions `withheld`.
     """
     # Checked now, because the final rename would fail only after all the data is written.
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder, so it cannot be replaced by a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with scratch_in(path.parent) as scratch:
+    with scratch_in(path.parent, 0o777 & ~withheld) as scratch:
         draft = scratch / "draft"
-        draft.touch()
-        mode = (path if path.is_file() else draft).stat().st_mode
+        draft.touch(0o666 & ~withheld)
+        mode = (path if path.is_file() else draft).stat().st_mode & ~withheld
         yield draft
         # A writer may have put a private file in the draft's place. Some mounts have no modes.
         with contextlib.suppress(OSError):
