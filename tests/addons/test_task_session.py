@@ -27,6 +27,7 @@ from popxl_addons.task_session import (
     initialise_memmap_dir_from_checkpoint,
     write_variables_pb,
 )
+from popxl_addons.variable_factory import VariableFactory
 from tests.runtime.test_poprun import launch
 
 FIXTURE = Path(__file__).with_name("graphcore_checkpoint")
@@ -175,13 +176,35 @@ def test_keys_on_one_side_are_reported_as_asked(session, tmp_path, caplog):
     with pytest.raises(ValueError, match="'loud'"):
         session.load_checkpoint(tmp_path, "loud")
     assert get_all(session) == {2}
-    session.session_state["epoch"] = 4
     session.load_checkpoint(tmp_path)
-    assert ["['b']" in caplog.messages[0], "['epoch']" in caplog.messages[1]] == [True, True]
+    assert "['b']" in caplog.messages[0] and "no session_info.json" in caplog.messages[1]
     assert session.session_state == {"steps": 0}
     assert get_all(session) == {0, 1, 2}
     session.load_checkpoint(tmp_path, "none")
-    assert len(caplog.messages) == 2
+    assert len(caplog.messages) == 3
+
+
+def test_by_default_a_checkpoint_that_is_incomplete_or_foreign_is_refused(
+    session, tmp_path, caplog
+):
+    session.save_checkpoint(tmp_path)
+    counters(a=np.float32([0, 0])).load_checkpoint(tmp_path)
+    assert "Missing from this session: ['b']" in caplog.text
+    with pytest.raises(ValueError, match=r"lacks \['c'\]"):
+        counters(c=np.int32(0)).load_checkpoint(tmp_path)
+    (tmp_path / "model/b.npz").unlink()
+    set_all(session, 2)
+    with pytest.raises(ValueError, match=r"lacks \['b'\].*none"):
+        session.load_checkpoint(tmp_path)
+    assert get_all(session) == {2}
+
+
+def test_a_missing_count_of_steps_is_never_an_error(session, tmp_path, caplog):
+    session.save_checkpoint(tmp_path)
+    (tmp_path / "session_info.json").unlink()
+    session.session_state["epoch"] = 4
+    session.load_checkpoint(tmp_path, "error")
+    assert session.session_state == {"steps": 0} and "no session_info.json" in caplog.text
 
 
 def test_sessions_share_variables_by_key(session):
@@ -259,13 +282,23 @@ def before_each_change(monkeypatch, hook):
 
         return step
 
-    for name in ("rename", "replace", "link", "unlink"):
+    for name in ("rename", "replace", "link", "unlink", "rmdir"):
         monkeypatch.setattr(os, name, hooked(getattr(os, name)))
+
+
+def content(session, path):
+    """Return the numbers in the checkpoint at `path`, or None if there is none."""
+    try:
+        return loaded(session, path)
+    except FileNotFoundError as error:
+        assert "holds no checkpoint" in str(error) or not path.exists()
+        return None
 
 
 @pytest.mark.parametrize("has_links", [True, False])
 def test_a_save_that_is_killed_at_any_step_leaves_a_whole_checkpoint(session, tmp_path, has_links):
     folder, left = tmp_path / "folder", []
+    folder.mkdir()
 
     def no_links(*args):
         raise PermissionError
@@ -280,36 +313,64 @@ def test_a_save_that_is_killed_at_any_step_leaves_a_whole_checkpoint(session, tm
             before_each_change(patch, keep_what_a_kill_would_leave)
             session.save_checkpoint(folder)
 
-    def content(path):
-        try:
-            return loaded(session, path)
-        except FileNotFoundError:
-            return None
-
-    assert [found for found, _ in itertools.groupby(map(content, left))] == [None, {1}, {2}]
+    contents = [content(session, path) for path in left]
+    assert [found for found, _ in itertools.groupby(contents)] == [None, {1}, {2}]
     for path in left[::3]:
         set_all(session, 3)
         session.save_checkpoint(path)
         assert (tree(path).keys(), loaded(session, path)) == (tree(folder).keys(), {3})
 
 
-def test_a_save_that_fails_at_any_step_changes_nothing(session, tmp_path):
-    session.save_checkpoint(tmp_path)
-    before = tree(tmp_path)
+@pytest.mark.parametrize("has_notes", [False, True])
+def test_a_kill_leaves_each_folder_of_a_series_whole_or_gone(session, tmp_path, has_notes):
+    run, left, session.max_checkpoints = tmp_path / "run", [], 1
+    session.save_checkpoint(run / "step_1")
+    if has_notes:
+        (run / "step_1/model/notes.txt").write_text("mine")
     set_all(session, 2)
-    for failing in itertools.count():
+    with pytest.MonkeyPatch.context() as patch:
+        before_each_change(
+            patch, lambda: left.append(shutil.copytree(run, tmp_path / str(len(left))))
+        )
+        session.save_checkpoint(run / "step_2")
+    contents = [[content(session, path / f"step_{n}") for n in (1, 2)] for path in left]
+    assert [found for found, _ in itertools.groupby(contents)] == [
+        [{1}, None],
+        [{1}, {2}],
+        [None, {2}],
+    ]
+    for path, (old, new) in zip(left, contents, strict=True):
+        assert (path / "step_1").exists() == bool(old or has_notes)
+        assert (path / "step_2").exists() == bool(new)
+    assert set(tree(run / "step_1")) == ({"model", "model/notes.txt"} if has_notes else set())
 
-        def interrupt(steps=itertools.count(), failing=failing):  # noqa: B008
-            if next(steps) == failing:
-                raise KeyboardInterrupt
 
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            before_each_change(patch, interrupt)
-            session.save_checkpoint(tmp_path)
-        if tree(tmp_path) != before:
-            break
-    assert failing > 12  # Four files are linked, deleted and moved in, between two renames.
-    assert loaded(session, tmp_path) == {2}
+def test_a_save_that_fails_while_it_writes_changes_nothing(session, tmp_path):
+    session.save_checkpoint(tmp_path / "old")
+    before, session.dataloader.save = tree(tmp_path), lambda path: 1 / 0
+    set_all(session, 2)
+    for name in ("old", "new"):
+        with pytest.raises(ZeroDivisionError):
+            session.save_checkpoint(tmp_path / name)
+    assert tree(tmp_path) == before
+
+
+def test_archives_that_are_the_users_outlive_every_save(session, tmp_path):
+    (tmp_path / "model").mkdir()
+    np.savez(tmp_path / "model/words.npz", words=[1])
+    np.ones(2).tofile(tmp_path / "model/raw.npy")
+    mine = tree(tmp_path)
+    for _ in range(2):
+        session.save_checkpoint(tmp_path)
+    assert mine.items() < tree(tmp_path).items()
+
+
+def test_rotation_stays_within_a_series(session, tmp_path):
+    session.max_checkpoints = 1
+    for name in ("best", "step_9", "last", "other/step_9", "step_10", "last"):
+        session.save_checkpoint(tmp_path / name)
+    kept = sorted(str(p.parent.relative_to(tmp_path)) for p in tmp_path.rglob("model"))
+    assert kept == ["best", "last", "other/step_9", "step_10"]
 
 
 def test_saving_over_a_checkpoint_removes_its_files_and_no_others(session, tmp_path):
@@ -334,20 +395,21 @@ def test_only_the_newest_are_kept_and_only_our_files_are_deleted(tmp_path, monke
 
     session.save_checkpoint("1")
     monkeypatch.chdir(FIXTURE)
-    assert save("2", "1", "1/inner") == ["1", "1/inner"]
+    assert save("2", "1", "1/inner", "3") == ["1", "1/inner", "3"]
     assert not (tmp_path / "2").exists()
-    (tmp_path / "1/inner/session_info.json").write_text('{"steps": 1000}')
-    assert save("3") == ["1/inner", "3"]
+    (tmp_path / "1/session_info.json").write_text('{"steps": 1000}')
     (tmp_path / "3").rename(tmp_path / "archive")
     (tmp_path / "3").symlink_to("archive")
-    assert save("4", "5") == ["4", "5", "archive"]
-    assert set(tree(tmp_path / "1")) == {"inner", "inner/session_info.json"}
+    assert save("4", "5") == ["1/inner", "4", "5", "archive"]
+    assert sorted(os.listdir(tmp_path / "1")) == ["inner", "session_info.json"]
+    shutil.rmtree(tmp_path / "1")
 
     monkeypatch.setattr(session.dataloader, "save", lambda path: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         save("6")
     assert save() == ["4", "5", "archive"]
     session.dataloader = Loader()
+    (tmp_path / "4/notes.txt").touch()
     monkeypatch.setattr(Path, "rmdir", lambda path: os.rmdir(tmp_path))
     assert save("7") == ["5", "7", "archive"]
     assert "4 could not be deleted" in caplog.text
@@ -371,6 +433,27 @@ def test_memory_mapped_variables(tmp_path):
         counters(table=np.zeros(3, np.float32)).load_checkpoint(FIXTURE, "none")
 
 
+@pytest.mark.parametrize("first", ["mapped", "read again", "in memory", "unsigned"])
+def test_a_memmap_dir_resumes_from_any_checkpoint(tmp_path, first):
+    def session_in(folder, **options):
+        ir = popxl.Ir()
+        with ir.main_graph:
+            factory = VariableFactory(lambda: np.zeros(3, np.float16), popxl.float16)
+            w = factory.create_tensor("net.w", memmap_dir=folder, **options)
+            w += 1
+        return TaskSession([], [], NamedTensors(key=w), ir=ir)
+
+    with session_in(None if first == "in memory" else tmp_path / "first") as session:
+        session.run()
+        session.save_checkpoint(tmp_path / "saved")
+    if first == "unsigned":
+        np.savez(tmp_path / "saved/model/key.npz", key=np.ones(3, np.float16))
+    initialise_memmap_dir_from_checkpoint(tmp_path / "saved", tmp_path / "second")
+    resumed = session_in(tmp_path / "second", read_only_if_exists=first == "read again")
+    resumed.load_checkpoint(tmp_path / "saved", "error", skip_memmap=True)
+    assert tree(tmp_path / "second") == {"net.w.npy": np.ones(3, np.float16).tobytes()}
+
+
 def test_a_save_after_a_fault_has_the_devices_values_in_every_retrieval_mode(tmp_path, capfd):
     ir = popxl.Ir(2)
     with ir.main_graph, popxl.in_sequence():
@@ -382,12 +465,13 @@ def test_a_save_after_a_fault_has_the_devices_values_in_every_retrieval_mode(tmp
         offset = popxl.h2d_stream((), popxl.int32)
         ops.remote_store(popxl.remote_buffer((), t.dtype), ops.host_load(offset), t)
     with TaskSession([offset], [], NamedTensors(**state), ir=ir) as session:
+        session.save_checkpoint(tmp_path / "0")
         with pytest.raises(PopartRuntimeError):
             session.run({offset: np.int32([5, 5])})
-        session.save_checkpoint(tmp_path)
+        session.save_checkpoint(tmp_path / "1")
     assert "a fault may have partly updated" in capfd.readouterr().err
-    for mode in modes:
-        assert np.load(tmp_path / f"model/{mode}.npz")[mode].tolist() == [1, 11]
+    for mode, n in itertools.product(modes, (0, 1)):  # The good one is not rotated out.
+        assert np.load(tmp_path / f"{n}/model/{mode}.npz")[mode].tolist() == [n, 10 + n]
 
 
 def test_only_the_sessions_own_variables_can_be_saved(session, tmp_path):

@@ -40,7 +40,7 @@ def test_a_view_of_the_host_copy_never_reaches_the_device_by_itself():
         session.weights_from_host()
         view[...] = 3
         assert seen(session) == 2
-    assert (view == 2).all()
+    assert (view == 3).all()
 
 
 def test_another_session_writes_the_host_copy_but_not_this_device():
@@ -49,9 +49,9 @@ def test_another_session_writes_the_host_copy_but_not_this_device():
         second.write_variable_data(w, np.full(SIZE, 2, "f"))
         assert (seen(first), seen(second)) == (1, 2)
         first.weights_to_host()
-        assert (seen(first), seen(second)) == (1, 2)
-        second.weights_from_host()
-        assert seen(second) == 1
+        assert [each.get_tensor_data(w)[0] for each in (first, second)] == [1, 2]
+        first.weights_from_host()
+        assert seen(first) == 2
 
 
 def test_a_variable_that_one_entry_point_writes_keeps_its_host_copy():

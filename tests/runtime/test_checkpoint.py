@@ -187,16 +187,16 @@ def test_a_save_makes_its_folder_and_gives_the_usual_permissions(tmp_path):
     assert stat.S_IMODE(path.stat().st_mode) == 0o640 and os.listdir(path.parent) == ["weights"]
 
 
-def test_with_a_read_only_memmap_the_device_is_saved_a_variable_at_a_time(path, tmp_path):
+def test_chosen_variables_are_saved_from_the_device_one_at_a_time(path, tmp_path):
     ir, data = popxl.Ir(), np.zeros(1 << 20, "f")
     with ir.main_graph, popxl.in_sequence():
         frozen = popxl.variable(mapped(tmp_path / "frozen", data + 3, "r"), name="frozen")
         trained = [growing("plain", data, frozen, name=f"w{i}") for i in range(6)]
-    with popxl.Session(ir) as session:
+    with popxl.Session(ir, weights_to_host_on_exit=False) as session:
         session.run()
         tracemalloc.start()
         try:
-            session.save_variables(path)
+            session.save_variables(path, [frozen, *trained])
             _, peak = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()
@@ -212,20 +212,23 @@ def test_a_load_fills_memmaps_unless_they_are_read_only(path, tmp_path):
         session.save_variables(path)
     with pytest.raises(ValueError, match="'total' has other values in a read-only"):
         session.load_variables(path)
-    assert session.get_tensor_data(model.count) == 0
+    assert session.get_tensor_data(model.total).tolist() == [0, 0]
     popxl.Session(summer(np.memmap(tmp_path / "total", "f")).ir).load_variables(path)
     assert np.fromfile(tmp_path / "total", "f").tolist() == [1, 1]
 
 
-def test_a_save_after_a_fault_warns_and_spares_the_host_copies(path, capfd):
+def test_a_save_after_a_fault_warns_and_replaces_nothing(path, capfd):
     model = faulty()
     with popxl.Session(model.ir) as session:
         with pytest.raises(popart.popart_runtime_error):
             model.step(session, 10)
         session.save_variables(path)
         assert "may have partly updated" in capfd.readouterr().err
+        with pytest.raises(popart.popart_runtime_error):
+            model.step(session, 10)
+    with pytest.raises(RuntimeError, match=r"not replaced.*\['total', 'count'\].*new path"):
+        session.save_variables(path)
     assert safetensors.numpy.load_file(path)["count"] == 1
-    assert session.get_tensor_data(model.count) == 0
 
 
 @pytest.mark.long

@@ -142,7 +142,7 @@ def test_a_fault_stands_until_what_it_may_have_spoilt_is_written_again(capfd):
             session.run({offset: 2}, entry_point="peek")
     assert session.get_tensor_data(steps) == 1
 
-    for recovers, expected in ((False, 1), (True, 3)):
+    for recovers, expected in ((False, 2), (True, 4)):
         with session:
             with pytest.raises(popart.exception, match="may be partly updated"):
                 session.run({offset: 2})
@@ -150,7 +150,7 @@ def test_a_fault_stands_until_what_it_may_have_spoilt_is_written_again(capfd):
             if recovers:
                 session.run({offset: 0})
         assert session.get_tensor_data(steps) == expected
-        assert ("no weights are copied" in capfd.readouterr().err) != recovers
+        assert ("partly updated" in capfd.readouterr().err) != recovers
 
 
 def test_state_that_one_entry_point_loses_is_restored_for_all():

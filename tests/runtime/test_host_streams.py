@@ -10,7 +10,6 @@ import pytest
 import popart
 import popxl
 from popxl import ops
-from popxl.runtime.runner import Runner
 from tests.programs import PLACEMENTS, load, store
 from tests.runtime.models import assert_same_bits, summer
 
@@ -228,13 +227,7 @@ def test_large_outputs_are_the_users_own_to_write_and_to_keep(dtype, placement):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_large_run_takes_a_large_input_by_an_inbox_and_keeps_nothing_of_it(dtype, monkeypatch):
-    def spy(self, point, inputs, read, run=Runner.run):
-        # JAX would copy a NumPy array in another thread, and might start the run there.
-        assert not isinstance(inputs[0], np.ndarray)
-        return run(self, point, inputs, read)
-
-    monkeypatch.setattr(Runner, "run", spy)
+def test_a_large_run_keeps_nothing_of_a_large_input(dtype):
     ir = popxl.Ir()
     with ir.main_graph, popxl.in_sequence():
         stream = popxl.h2d_stream((300, 200), popxl.float32)

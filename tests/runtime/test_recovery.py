@@ -1,5 +1,6 @@
 """What is left of a Session after a fault, a signal or a failure."""
 
+import ctypes
 import faulthandler
 import os
 import signal
@@ -17,6 +18,8 @@ import popxl
 from popxl import ops
 from tests.programs import store
 from tests.runtime.models import faulty, finish, mapped, start_python, summer
+
+SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP
 
 
 def calling(callback):
@@ -38,7 +41,7 @@ def cause_fault(model, session):
 @pytest.fixture
 def handle():
     """`signal.signal`, undone at the end. A test runner may have been started ignoring Ctrl-C."""
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    before = {number: signal.getsignal(number) for number in SIGNALS}
     signal.signal(signal.SIGINT, signal.default_int_handler)
     yield signal.signal
     for number, handler in before.items():
@@ -59,7 +62,8 @@ def test_a_fault_never_reaches_the_host_copies_unasked(tmp_path, capfd):
         cause_fault(model, session)
         session.write_variable_data(model.count, 0)
     assert file.tolist() == [1, 1]
-    assert "no weights are copied to the host" in capfd.readouterr().err
+    assert "A fault may have partly updated ['total']" in capfd.readouterr().err
+    assert session.get_tensor_data(model.total).tolist() == [12, 12]
 
 
 @pytest.mark.parametrize("accept", ["run", "download"])
@@ -114,11 +118,56 @@ def test_ctrl_c_at_any_point_of_a_run_leaves_whole_state(handle, is_first_run):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-def test_a_handler_of_sigterm_sees_the_finished_run(handle):
-    model, seen = calling(lambda: os.kill(os.getpid(), signal.SIGTERM)), []
+@pytest.mark.parametrize("number", SIGNALS)
+def test_a_handler_sees_the_finished_run_however_often_its_signal_comes(handle, number):
+    model, seen = calling(lambda: [signal.raise_signal(number) for _ in range(3)]), []
     with popxl.Session(model.ir) as session:
-        handle(signal.SIGTERM, lambda *_: seen.append(int(session.get_tensor_data(model.count))))
+        handle(number, lambda *_: seen.append(int(session.get_tensor_data(model.count))))
         model.step(session)
+    assert seen == [1]
+
+
+def test_a_handler_that_raises_keeps_no_other_from_running(handle):
+    model, seen = calling(lambda: [signal.raise_signal(number) for number in SIGNALS]), []
+    for number in SIGNALS[1:]:
+        handle(number, lambda number, frame: seen.append(number))
+    handlers = list(map(signal.getsignal, SIGNALS))
+    with pytest.raises(KeyboardInterrupt), popxl.Session(model.ir) as session:
+        model.step(session)
+    assert sorted(seen) == sorted(SIGNALS[1:]) and handlers == list(map(signal.getsignal, SIGNALS))
+    assert session.get_tensor_data(model.count) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads glibc's `struct sigaction`.")
+def test_a_run_leaves_the_flags_of_handlers_alone(handle):
+    def restarts():
+        action = (ctypes.c_int * 64)()
+        ctypes.CDLL(None).sigaction(signal.SIGUSR1, None, action)
+        return bool(action[34] & 0x10000000)
+
+    handle(signal.SIGUSR1, print)
+    model = summer()
+    with popxl.Session(model.ir) as session:
+        for wanted in (True, False, True):
+            signal.siginterrupt(signal.SIGUSR1, not wanted)
+            model.step(session)
+            assert restarts() == wanted
+
+
+def test_a_thread_that_waits_gets_its_turn_before_the_next_run():
+    seen = []
+    reader = threading.Thread(target=lambda: seen.append(int(session.get_tensor_data(model.count))))
+
+    def start_reading():
+        if reader.ident is None:
+            reader.start()
+            reader.join(0.2)
+
+    model = calling(start_reading)
+    with popxl.Session(model.ir) as session:
+        for _ in range(50):
+            model.step(session)
+        reader.join()
     assert seen == [1]
 
 
@@ -152,7 +201,7 @@ def test_a_second_ctrl_c_stops_waiting_and_the_next_call_waits_instead(handle, c
                 model.step(session, amount)
             assert session.get_tensor_data(model.count) == count
     assert "In the interrupted run, `remote_store`" in capfd.readouterr().err
-    assert session.get_tensor_data(model.count) == 1
+    assert session.get_tensor_data(model.count) == 2
 
 
 def test_lost_state_is_reported_until_it_is_restored(tmp_path, capfd):
@@ -183,7 +232,7 @@ def test_lost_state_is_reported_until_it_is_restored(tmp_path, capfd):
         broken.set()
         with pytest.raises(popart.popart_runtime_error):
             model.step(session)
-    assert "no weights are copied to the host" in capfd.readouterr().err
+    assert "The changes to ['total', 'count'] are dropped" in capfd.readouterr().err
     assert session.get_tensor_data(model.count) == 1
 
 
@@ -210,24 +259,65 @@ with popxl.Session(model.ir) as session:
     assert finish(start_python(script))[0] == "1 [2. 2.]\n"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="It limits the address space.")
+@pytest.mark.long
+@pytest.mark.parametrize("runs", [0, 2])
+def test_an_allocation_that_fails_in_xla_gives_one_error_in_any_run(runs):
+    script = """
+import resource, sys, jax.numpy as jnp, popart, popxl, pytest
+from tests.programs import store
+from tests.runtime.models import summer
+
+hungry = popxl.custom_op(lambda x: jnp.outer(jnp.arange(3 << 20, dtype="f") * x[0], x).ravel())
+model = summer(then=lambda amount: store(hungry(amount)))
+with popxl.Session(model.ir) as session:
+    kept = [session.run({model.x: [1.0, 1.0]}) for _ in range(int(sys.argv[1]))]
+    used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    _, hard = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (used + (8 << 20), hard))
+    with pytest.raises(MemoryError, match="is lost|No state has changed") as caught:
+        model.step(session)
+    resource.setrlimit(resource.RLIMIT_AS, (hard, hard))
+    session.weights_from_host()
+    print(isinstance(caught.value, popart.popart_runtime_error), model.step(session))
+"""
+    environment = {"MALLOC_MMAP_THRESHOLD_": "1000000", "MALLOC_ARENA_MAX": "1"}
+    assert finish(start_python(script, runs, **environment))[0] == "True [1. 1.]\n"
+
+
+def test_a_part_of_a_checkpoint_recovers_from_lost_state(tmp_path, capfd):
+    broken = threading.Event()
+    model = calling(lambda: 1 / (not broken.is_set()))
+    with popxl.Session(model.ir) as session:
+        model.step(session)
+        session.save_variables(tmp_path / "count", ["count"])
+        broken.set()
+        with pytest.raises(popart.popart_runtime_error):
+            model.step(session)
+        broken.clear()
+        session.load_variables(tmp_path / "count", strict=False)
+        assert "['total'] are not in the checkpoint" in capfd.readouterr().err
+        assert model.step(session).tolist() == [1, 1]
+    assert session.get_tensor_data(model.count) == 2
+
+
 def test_a_failed_download_says_what_it_overwrote_and_can_be_repeated(tmp_path):
     file = mapped(tmp_path / "total", np.zeros(2, "f"))
     model = summer(file)
     with popxl.Session(model.ir) as session:
         count = session.get_tensor_data(model.count)
         model.step(session)
-        file.flags.writeable = False
-        with pytest.raises(ValueError, match=r"host copies of \['total'\] are overwritten"):
+        failing = mock.patch("popxl.runtime.state.copies.absorb", side_effect=OSError)
+        with failing, pytest.raises(OSError, match="copy of 'total' may be partly overwritten"):
             session.weights_to_host()
         assert count == 0
-        file.flags.writeable = True
-        assert session.get_tensor_data(model.count) == 1
+        assert session.get_tensor_data(model.count) == 1 and file.tolist() == [1, 1]
 
 
 def test_ctrl_c_waits_for_a_download(tmp_path, handle):
     file, flushed = mapped(tmp_path / "total", np.zeros(2, "f")), []
-    file.flush = lambda: (signal.raise_signal(signal.SIGINT), flushed.append(True))
+    file.flush = lambda: flushed.extend(signal.raise_signal(signal.SIGINT) for _ in range(3))
     model = summer(file)
     with pytest.raises(KeyboardInterrupt), popxl.Session(model.ir) as session:
         model.step(session)
-    assert flushed and model.count.in_sync_with_ipu and not session.is_attached
+    assert len(flushed) == 3 and model.count.in_sync_with_ipu and not session.is_attached

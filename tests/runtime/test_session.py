@@ -82,10 +82,6 @@ def test_attaching_logs_each_variable_once(monkeypatch, capfd):
 def test_changes_that_were_not_downloaded_are_gone_at_the_next_entry():
     model = summer()
     session = popxl.Session(model.ir)
-    with pytest.raises(ZeroDivisionError), session:
-        model.step(session)
-        raise ZeroDivisionError
-    assert not session.is_attached
     session.weights_to_host_on_exit = False
     for _ in range(2):
         with session:

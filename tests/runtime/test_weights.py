@@ -163,18 +163,68 @@ def test_a_memmap_changes_only_by_a_download_or_a_write(tmp_path):
         assert model.step(session)[0] == 8 and file[0] == 7
 
 
-def test_a_read_only_memmap_disables_every_download(tmp_path, monkeypatch, capfd):
+def test_a_read_only_memmap_that_is_written_affects_only_itself(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("POPART_LOG_LEVEL", "INFO")
     model = summer(mapped(tmp_path / "total", np.zeros(2, "f"), "r"))
     with popxl.Session(model.ir) as session:
         assert "will not be copied to the host on exit: ['total']" in capfd.readouterr().err
-        assert session.get_tensor_data(model.count) == 0
+        session.weights_to_host()
         assert [model.step(session)[0] for _ in range(2)] == [1, 2]
-        with pytest.raises(Exception, match="read-only") as caught:
-            session.get_tensor_data(model.count)
+        with pytest.raises(Exception, match=r"\['total'\].*read-only") as caught:
+            session.weights_to_host()
         assert caught.type is Exception
         with pytest.raises(ValueError, match="'total' is backed by a read-only"):
             session.write_variable_data(model.total, np.ones(2, "f"))
-    with pytest.raises(Exception, match="read-only"):
+        model.step(session)
+        assert session.get_tensor_data(model.total).tolist() == [3, 3]
+        model.step(session)
+    assert "The changes to ['total'] are dropped" in capfd.readouterr().err
+    assert session.get_tensor_data(model.count) == 4
+    assert session.get_tensor_data(model.total).tolist() == [0, 0]
+    with pytest.raises(RuntimeError, match=r"\['total'\] never reached the host"):
+        session.save_variables(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_a_frozen_entry_does_not_hinder_its_neighbour(tmp_path, is_computed, capfd):
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        buffer = popxl.remote_buffer((2,), popxl.float32, 2)
+        popxl.remote_variable(mapped(tmp_path / "frozen", np.ones(2, "f"), "r"), buffer, 0)
+        trained = popxl.remote_variable(np.zeros(2, "f"), buffer, 1)
+        offset = popxl.variable(1) if is_computed else 1
+        ops.remote_store(buffer, offset, ops.remote_load(buffer, 0) + ops.remote_load(buffer, 1))
+    with popxl.Session(ir) as session:
+        session.run()
         session.weights_to_host()
-    assert session.get_tensor_data(model.count) == 0
+        session.run()
+    session.save_variables(tmp_path / "saved")
+    assert session.get_tensor_data(trained).tolist() == [2, 2] and not capfd.readouterr().err
+
+
+def test_a_memmap_with_an_irregular_grouping_is_updated(tmp_path, capfd):
+    ir, file = popxl.Ir(4), mapped(tmp_path / "w", np.float32([[1], [2]]))
+    with ir.main_graph:
+        grouping = ir.replica_grouping_from_assignments([0, 1, 1, 0])
+        w = growing("plain", file, 10, replica_grouping=grouping)
+    with popxl.Session(ir) as session:
+        session.run()
+    assert capfd.readouterr().err.count("np.memmap data and a non-const replica grouping") == 1
+    assert np.fromfile(tmp_path / "w", "f").tolist() == [11, 12]
+    assert session.get_tensor_data(w) is file
+
+
+def test_a_remote_variable_must_fit_its_slot_or_repeat_one_row():
+    with popxl.Ir(2).main_graph:
+        buffer = popxl.remote_buffer((3,), popxl.float32)
+        for data in np.ones(4), np.ones((3, 3)), np.eye(2, 3):
+            with pytest.raises(ValueError, match="Give the buffer the variable's shape"):
+                popxl.remote_variable(data, buffer)
+        assert popxl.remote_variable(np.ones((2, 3)), buffer).shape == (2, 3)
+
+
+def test_a_session_on_the_device_of_another_keeps_its_work_when_that_one_leaves():
+    first, second = summer(), summer()
+    with popxl.Session(first.ir) as host, popxl.Session(second.ir, host._device) as guest:
+        second.step(guest)
+    assert not guest.is_attached and guest.get_tensor_data(second.count) == 1
