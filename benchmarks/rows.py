@@ -43,10 +43,10 @@ def pair(name, title, first, second, target, metric="seconds"):
     return Row(name, title, [Contender(*first), Contender(*second, target)], metric)
 
 
-def dispatch(name, title, variables):
+def dispatch(name, title, variables, target=None):
     arguments = {"variables": variables}
     ours, bare = ("popxl", "overheads.run_in_popxl"), ("bare jitted call", "overheads.run_in_jax")
-    return pair(name, f"`Session.run`, {title}", (*ours, arguments), (*bare, arguments), 1.5)
+    return pair(name, f"`Session.run`, {title}", (*ours, arguments), (*bare, arguments), target)
 
 
 def remote(dtype):
@@ -144,7 +144,7 @@ ROWS = [
     recomputation("recompute-by-hand", "by hand", "by hand"),
     recomputation("recompute-graph", "by `recompute_graph`", "graph"),
     dispatch("run-tiny", "tiny model", 1),
-    dispatch("run-500", "500 variables", 500),
+    dispatch("run-500", "500 variables", 500, 1.5),
     remote("float32"),
     remote("float8_143"),
     pair(

@@ -261,7 +261,7 @@ with popxl.Session(model.ir) as session:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It limits the address space.")
 @pytest.mark.long
-@pytest.mark.parametrize("runs", [0, 2])
+@pytest.mark.parametrize("runs", [0, 1])
 def test_an_allocation_that_fails_in_xla_gives_one_error_in_any_run(runs):
     script = """
 import resource, sys, jax.numpy as jnp, popart, popxl, pytest

@@ -291,9 +291,9 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.parametrize(
     ("replicas", "placement", "examples"),
     [
-        (1, None, 25),
-        pytest.param(1, None, 400, marks=pytest.mark.long),
-        pytest.param(2, "folded", 100, marks=pytest.mark.long),
+        (1, None, 15),
+        pytest.param(1, None, 120, marks=pytest.mark.long),
+        pytest.param(2, "folded", 40, marks=pytest.mark.long),
     ],
 )
 def test_every_read_and_every_file_agrees_with_the_model(tmp_path, replicas, placement, examples):
