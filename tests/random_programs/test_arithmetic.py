@@ -33,7 +33,7 @@ def test_every_formula_is_right_for_extreme_values(dtype):
 
 
 def test_the_programs_use_every_op_dtype_and_placement():
-    programs = [generate(seed) for seed in range(150)]
+    programs = [generate(seed) for seed in range(320)]
     statements = [statement for program in programs for statement in walk(program.statements)]
     assert {s.op for s in statements} >= {*OPERATIONS, "call", "repeat", "gradient", "variable"}
     assert {s.dtype for s in statements} >= {*bounds.FLOATS, "int8", "uint8", "int16", "bool"}

@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tests.random_programs.arithmetic import bounds as b
-from tests.random_programs.arithmetic.operations import ELEMENTWISE, OPERATIONS, summed
+from tests.random_programs.arithmetic.operations import ELEMENTWISE, OPERATIONS
+from tests.random_programs.arithmetic.operations.reductions import summed
 from tests.random_programs.arithmetic.program import SOURCES, data_of, walk
 
 
