@@ -64,11 +64,11 @@ class Worker:
             self._process = None
 
 
-def campaign(first_seed, minutes):
+def campaign(first_seed, minutes, focus=None):
     """Try seeds for `minutes` of CPU time, shrinking included. Return whether all passed."""
     worker, counts, failed = Worker(), collections.Counter(), []
     for seed in itertools.count(first_seed):
-        program = generate(seed)
+        program = generate(seed, focus)
         verdict = worker.check(program)
         counts.update(verdict.counts, programs=1, statements=len(list(walk(program.statements))))
         if verdict.failure:

@@ -7,7 +7,7 @@ import random
 import numpy as np
 
 from tests.random_programs.arithmetic.bounds import FLOATS
-from tests.random_programs.arithmetic.program import Statement
+from tests.random_programs.arithmetic.program import Output, Statement
 
 MOST_ELEMENTS = 100_000
 _INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
@@ -28,10 +28,16 @@ class Draft:
         # The main graph, then the bodies that are being made.
         self.scopes = [[]]
         self.needs_gradient = False
+        # Replicas with equal labels are sure to take the same branches up to here.
+        self.paths = [()] * self.replicas
+        self.outputs = []
 
     @property
     def may_nest(self):
         return len(self.scopes) < 3
+
+    def can_start_a_chain(self, x):
+        return x.dtype in (*FLOATS, *_INTEGERS) and math.prod(x.shape) <= self.limit
 
     # Choices
 
@@ -65,6 +71,13 @@ class Draft:
             self.rng.shuffle(labels)
         return tuple(list(dict.fromkeys(labels)).index(label) for label in labels)
 
+    def collective_group(self):
+        """Return a grouping whose members are all in this branch, or none of them."""
+        while True:
+            group = self.group()
+            if len(set(zip(group, self.paths, strict=True))) == len(set(group)):
+                return group
+
     # Statements
 
     def emit(self, op, *operands, shape=None, dtype=None, **attrs):
@@ -78,7 +91,13 @@ class Draft:
         self.scopes[0 if op in ("input", "variable") else -1].append(statement)
         return statement
 
-    def source(self, shape, dtype, op=None):
+    def watch(self, x, route="plain"):
+        """Make `x` an output, unless it is in a body."""
+        if len(self.scopes) == 1:
+            self.outputs.append(Output(x.name, route))
+        return x
+
+    def source(self, shape, dtype, op=None, **fixed):
         rng = self.rng
         op = op or rng.choice(["input", "input", "input", "variable", "variable", "constant"])
         kind = rng.choice(["normal", "normal", "normal", "positive", "whole", "wide", "close"])
@@ -89,7 +108,7 @@ class Draft:
         }
         if op == "variable" and self.replicas > 1 and self.chance(0.5):
             attrs["group"] = self.group()
-        return self.emit(op, shape=shape, dtype=dtype, **attrs)
+        return self.emit(op, shape=shape, dtype=dtype, **attrs | fixed)
 
     def number(self, x, value=None):
         if value is None:

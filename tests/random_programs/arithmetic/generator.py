@@ -2,34 +2,46 @@
 
 from tests.random_programs.arithmetic.draft import MOST_ELEMENTS, Draft
 from tests.random_programs.arithmetic.program import Output, Program
-from tests.random_programs.arithmetic.steps import arrays, blocks, collectives, formulas
+from tests.random_programs.arithmetic.steps import arrays, blocks, collectives, formulas, updates
 
-_STEPS = {
-    formulas.formula: 10,
-    formulas.cast: 2,
-    formulas.mask: 1,
-    formulas.scaled_add: 0.5,
-    arrays.reduction: 3,
-    arrays.move: 3,
-    arrays.matmul: 2,
-    arrays.pool: 1,
-    arrays.cumsum: 0.3,
-    collectives.collective: 3,
-    blocks.call: 0.7,
-    blocks.repeat: 1,
-    blocks.gradient: 3,
+# The weight of each step, by family.
+FAMILIES = {
+    "formulas": {
+        formulas.formula: 10,
+        formulas.cast: 2,
+        formulas.mask: 1,
+        formulas.scaled_add: 0.5,
+    },
+    "arrays": {
+        arrays.reduction: 3,
+        arrays.move: 3,
+        arrays.matmul: 2,
+        arrays.pool: 1,
+        arrays.cumsum: 0.3,
+    },
+    "collectives": {collectives.collective: 3},
+    "blocks": {blocks.call: 0.7, blocks.repeat: 1, blocks.gradient: 3},
+    "conditionals": {blocks.conditional: 1.2},
+    "updates": {updates.update: 2},
 }
 
 
-def generate(seed):
-    draft = Draft(seed, _STEPS)
-    rng, outputs = draft.rng, []
+def generate(seed, focus=None):
+    """Return the program of `seed`. The steps of the family `focus` are 10 times as likely."""
+    steps = {
+        step: weight * (10 if name == focus else 1)
+        for name, family in FAMILIES.items()
+        for step, weight in family.items()
+    }
+    draft = Draft(seed, steps)
+    rng, outputs = draft.rng, draft.outputs
     for _ in range(rng.randint(2, 4)):
-        if draft.scopes[0] and draft.chance(0.3):
-            x = rng.choice([t for t in draft.scopes[0] if t.dtype != "bool"])
+        old = [t for t in draft.scopes[0] if draft.can_start_a_chain(t)]
+        if old and draft.chance(0.3):
+            x = rng.choice(old)
         else:
             x = draft.source(draft.shape(), draft.dtype())
-        outputs.append(Output(draft.chain(x, rng.randint(1, 5)).name))
+        draft.watch(draft.chain(x, rng.randint(1, 5)))
     share = rng.choice([0, 0.1, 0.3])
     for t in draft.scopes[0]:
         if t.operands and t.dtype != "bool" and draft.chance(share):

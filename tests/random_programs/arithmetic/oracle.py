@@ -11,9 +11,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tests.random_programs.arithmetic import bounds as b
-from tests.random_programs.arithmetic.operations import ELEMENTWISE, OPERATIONS
+from tests.random_programs.arithmetic.data import data_of
+from tests.random_programs.arithmetic.operations import ELEMENTWISE, OPERATIONS, UPDATES
 from tests.random_programs.arithmetic.operations.reductions import summed
-from tests.random_programs.arithmetic.program import SOURCES, data_of, walk
+from tests.random_programs.arithmetic.operations.row import only
+from tests.random_programs.arithmetic.program import SOURCES, names_read
 
 
 class Mismatch(Exception):
@@ -51,7 +53,7 @@ class _Oracle:
     def __init__(self, program):
         self.replicas, self.values, self.tape = program.replicas, {}, []
         self.counts = collections.Counter()
-        names = [name for statement in walk(program.statements) for name in statement.operands]
+        names = names_read(program.statements)
         self.readers = collections.Counter(names + [output.name for output in program.outputs])
 
     def observe(self, output, value, array):
@@ -82,10 +84,12 @@ class _Oracle:
             value = self._source(statement)
         elif statement.op == "gradient":
             value = self._gradient(statement, *operands)
+        elif statement.op == "conditional":
+            value = self._conditional(statement, *operands)
         elif statement.body:
             value = operands[0]
             for _ in range(statement.attrs.get("count", 1)):
-                value = self._run(statement, value)
+                value = self._run(statement, statement.body, value)
         else:
             value = self._apply(statement, operands)
         assert value.bounds.shape == (self.replicas, *statement.shape), statement
@@ -97,9 +101,28 @@ class _Oracle:
         self.values[name] = value
         return value
 
-    def _run(self, statement, argument):
-        self._bind(statement.parameter, argument)
-        return [self.define(inner) for inner in statement.body][-1]
+    def _run(self, site, body, argument):
+        return [self._bind(site.parameter, argument), *map(self.define, body)][-1]
+
+    def _conditional(self, statement, argument, condition):
+        """Run both branches on all replicas, and keep of each only what its own replicas made."""
+        outer, results, taken = self.values, [], condition.bounds.map(np.ravel)
+        for body, runs in (statement.body, taken), (statement.otherwise, b.sub(b.ONE, taken)):
+            read = outer.keys() & names_read(body)
+            self.values = outer | {name: self._entering(outer[name], runs) for name in read}
+            results.append(self._run(statement, body, self._entering(argument, runs)))
+        self.values, taken = outer, _with_rank(taken, len(statement.shape) + 1)
+        chosen = b.where(taken, *(result.bounds for result in results))
+        value = Value(chosen, statement.dtype, None, tuple(results), lambda grad: [grad, grad])
+        self.tape.append(value)
+        return value
+
+    def _entering(self, value, runs):
+        """Return `value` as a branch sees it. Its gradient leaves only where the branch `runs`."""
+        runs = _with_rank(runs, len(value.bounds.shape))
+        inner = replace(value, operands=(value,), gradients=lambda grad: [only(runs, grad)])
+        self.tape.append(inner)
+        return inner
 
     def _source(self, statement):
         data = data_of(statement, self.replicas)
@@ -111,7 +134,7 @@ class _Oracle:
         operation, attrs, dtype = OPERATIONS[statement.op], statement.attrs, statement.dtype
 
         def aligned(arrays):
-            if statement.op in ELEMENTWISE or statement.op == "matmul":
+            if statement.op in (*ELEMENTWISE, *UPDATES, "matmul"):
                 return [_with_rank(x, len(statement.shape) + 1) for x in arrays]
             return arrays
 
@@ -132,7 +155,7 @@ class _Oracle:
 
     def _gradient(self, statement, argument, passed_back=None):
         self.tape, argument = [], replace(argument)
-        result = self._run(statement, argument)
+        result = self._run(statement, statement.body, argument)
         terms = collections.defaultdict(list, {result: [(passed_back or result).bounds]})
         for value in reversed(self.tape):
             if value in terms:
@@ -151,7 +174,7 @@ def _on_integers(statement, operation, operands):
     """Compute modulo 2**64, where all that an element depends on is known."""
     result = operation.integers(*(x.low.astype(np.int64) for x in operands), **statement.attrs)
     unknown = [1 * ~x.is_known for x in operands]
-    if statement.op in ELEMENTWISE:
+    if statement.op in (*ELEMENTWISE, *UPDATES):
         is_unknown = sum(unknown) + np.isnan(result) > 0
     elif statement.op == "matmul":
         is_unknown = unknown[0].any(-1, keepdims=True) | unknown[1].any(-2, keepdims=True)

@@ -1,11 +1,6 @@
-"""An arithmetic program as plain data, its listing, and the arrays that it starts from."""
+"""An arithmetic program as plain data, and its listing."""
 
 from typing import NamedTuple
-
-import ml_dtypes
-import numpy as np
-
-from tests.random_programs.arithmetic.bounds import FLOATS, native
 
 SOURCES = ("input", "variable", "constant")
 
@@ -16,6 +11,11 @@ class Statement(NamedTuple):
     A body knows the first operand as `parameter`, may read all that is defined before it, and gives
     its last tensor. `call` runs it once, and `repeat` runs it `count` times on its own result.
     `gradient` differentiates it. What is passed back is the second operand, or else the result.
+    `conditional` runs it where the second operand is true, and elsewhere runs `otherwise`, which
+    gives the parameter if it is empty.
+
+    An update, or a site that is `by_ref`, overwrites its first operand. If that is still needed,
+    or may not be written, it overwrites a copy. So a name never changes its value.
     """
 
     name: str
@@ -25,23 +25,31 @@ class Statement(NamedTuple):
     operands: tuple[str, ...]
     attrs: dict
     body: tuple["Statement", ...] = ()
+    otherwise: tuple["Statement", ...] = ()
 
     @property
     def parameter(self):
         return f"{self.name}_in"
+
+    def with_bodies(self, change):
+        return self._replace(body=change(self.body), otherwise=change(self.otherwise))
 
     def lines(self):
         arguments = [*self.operands, *(f"{key}={value!r}" for key, value in self.attrs.items())]
         yield f"{self.name}: {self.dtype}{list(self.shape)} = {self.op}({', '.join(arguments)})"
         for statement in self.body:
             yield from (f"    {line}" for line in statement.lines())
+        if self.otherwise:
+            yield "otherwise"
+            for statement in self.otherwise:
+                yield from (f"    {line}" for line in statement.lines())
 
 
 class Output(NamedTuple):
     """A tensor that the host sees. Each `route` makes another kernel read it, and loses no bits."""
 
     name: str
-    route: str = "plain"  # Or "negated", or "transposed".
+    route: str = "plain"  # Or "negated", "transposed", or "state": read back as a variable.
 
 
 class Program(NamedTuple):
@@ -58,40 +66,10 @@ class Program(NamedTuple):
 
 def walk(statements):
     for statement in statements:
-        yield from walk(statement.body)
+        yield from walk(statement.body + statement.otherwise)
         yield statement
 
 
-def _floats(rng, kind, shape, info):
-    if kind == "whole":
-        return rng.integers(-4, 5, shape)
-    if kind == "positive":
-        return rng.uniform(0.01, 4, shape)
-    if kind == "close":
-        return 1 + rng.integers(-8, 9, shape) * float(info.eps)
-    scale = 2 ** rng.uniform(info.minexp, info.maxexp - 2, shape) if kind == "wide" else 1
-    return rng.standard_normal(shape) * scale
-
-
-def data_of(source, replicas):
-    """Return the arrays of a source: one for each replica, for each group, or for all."""
-    attrs, dtype = source.attrs, native(source.dtype)
-    count = replicas if source.op == "input" else max(attrs.get("group", [0])) + 1
-    shape = (count, *source.shape)
-    if "value" in attrs:
-        return np.full(shape, attrs["value"]).astype(dtype)
-    rng = np.random.default_rng(attrs["seed"])
-    if source.dtype in FLOATS:
-        info = ml_dtypes.finfo(dtype)
-        data = _floats(rng, attrs["kind"], shape, info).astype(float)
-        extremes = [0, 1, np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal]
-        extremes = np.outer([1, -1], np.array(extremes, float)).ravel()
-    elif source.dtype == "bool":
-        return rng.random(shape) < 0.5
-    else:
-        info = np.iinfo(dtype)
-        limits = (info.min, info.max) if attrs["kind"] in ("wide", "normal") else (-4, 9)
-        data, extremes = rng.integers(*limits, shape), [0, -1, info.min, info.max]
-    places = rng.integers(data.size, size=min(attrs["extremes"], -(-data.size // 4)))
-    data.flat[places] = rng.choice(extremes, len(places))
-    return data.astype(dtype)
+def names_read(statements):
+    """Return the name of each operand, in order and as often as it is read."""
+    return [name for statement in walk(statements) for name in statement.operands]

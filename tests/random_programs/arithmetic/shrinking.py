@@ -42,7 +42,9 @@ def _simpler(program):
     for statement in reversed(everything):
         if statement.op not in SOURCES and statement in program.statements:
             attrs = {"kind": "normal", "extremes": 60, "seed": 0}
-            source = statement._replace(op="input", operands=(), attrs=attrs, body=())
+            source = statement._replace(op="input", operands=(), attrs=attrs).with_bodies(
+                lambda _: ()
+            )
             statements = tuple(source if s is statement else s for s in program.statements)
             yield program._replace(statements=statements)
         for name in statement.operands:
@@ -53,12 +55,13 @@ def _simpler(program):
 def _bypassed(program, old, new):
     """Return `program` with all the readers of one tensor reading another."""
 
+    def in_body(body):
+        body = tuple(map(renamed, body))
+        return body[:-1] if [s.name for s in body[-2:]] == [new, old] else body
+
     def renamed(statement):
         operands = tuple(new if name == old else name for name in statement.operands)
-        body = tuple(map(renamed, statement.body))
-        if len(body) > 1 and body[-1].name == old and body[-2].name == new:
-            body = body[:-1]
-        return statement._replace(operands=operands, body=body)
+        return statement._replace(operands=operands).with_bodies(in_body)
 
     outputs = tuple(Output(new if name == old else name, route) for name, route in program.outputs)
     return program._replace(statements=tuple(map(renamed, program.statements)), outputs=outputs)
@@ -71,8 +74,9 @@ def _pruned(program):
         kept = []
         for statement in reversed(statements):
             if statement.name in needed:
-                needed.update(statement.operands, [inner.name for inner in statement.body[-1:]])
-                kept.append(statement._replace(body=live(statement.body)))
+                results = statement.body[-1:] + statement.otherwise[-1:]
+                needed.update(statement.operands, [inner.name for inner in results])
+                kept.append(statement.with_bodies(live))
         return tuple(reversed(kept))
 
     return program._replace(statements=live(program.statements))

@@ -8,5 +8,6 @@ from tests.random_programs.arithmetic.operations.collectives import COLLECTIVES
 from tests.random_programs.arithmetic.operations.elementwise import CAST, ELEMENTWISE
 from tests.random_programs.arithmetic.operations.movements import MOVEMENTS
 from tests.random_programs.arithmetic.operations.reductions import REDUCTIONS
+from tests.random_programs.arithmetic.operations.updates import UPDATES
 
-OPERATIONS = {**ELEMENTWISE, **MOVEMENTS, **REDUCTIONS, **COLLECTIVES, "cast": CAST}
+OPERATIONS = {**ELEMENTWISE, **MOVEMENTS, **REDUCTIONS, **COLLECTIVES, **UPDATES, "cast": CAST}

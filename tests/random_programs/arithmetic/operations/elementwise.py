@@ -15,6 +15,7 @@ from tests.random_programs.arithmetic.operations.row import (
     only,
     product,
     quotient,
+    scaled,
 )
 
 
@@ -55,7 +56,7 @@ def _truncating_div(x, y):
 
 
 def _scaled_add(x, y, *, factors):
-    terms = [product(t, exactly(np.float32(c))) for t, c in zip((x, y), factors, strict=True)]
+    terms = [scaled(exactly(np.float32(c)), t) for t, c in zip((x, y), factors, strict=True)]
     return roughly(b.add(*terms))
 
 

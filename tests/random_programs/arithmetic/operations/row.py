@@ -40,3 +40,8 @@ def quotient(x, y):
 
 def only(condition, grad):
     return b.where(condition, grad, ZERO)
+
+
+def scaled(factor, x):
+    """A factor of 1 or -1 adds no error, so a difference that is spelled with one is sharp."""
+    return b.pick(factor.is_known & (abs(factor.low) == 1), b.mul(factor, x), product(factor, x))

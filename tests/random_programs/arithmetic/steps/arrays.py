@@ -66,6 +66,10 @@ def move(draft, x):
 
 
 def matmul(draft, x):
+    return perhaps_all_reduced(draft, product(draft, x))
+
+
+def product(draft, x):
     rng = draft.rng
     x = draft.with_rank(x, 2) if len(x.shape) < 2 else x
     *stack, rows, columns = x.shape
@@ -81,7 +85,7 @@ def matmul(draft, x):
     else:
         other = draft.like(shape, x.dtype)
     operands, shape = ((x, other), (rows, n)) if is_left else ((other, x), (n, columns))
-    return perhaps_all_reduced(draft, draft.emit("matmul", *operands, shape=(*stack, *shape)))
+    return draft.emit("matmul", *operands, shape=(*stack, *shape))
 
 
 def pool(draft, x):

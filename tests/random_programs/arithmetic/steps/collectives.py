@@ -9,7 +9,7 @@ from tests.random_programs.arithmetic.steps.formulas import formula
 def collective(draft, x):
     if draft.replicas == 1:
         return None
-    group, size = draft.group(), math.prod(x.shape)
+    group, size = draft.collective_group(), math.prod(x.shape)
     reductions = (
         ["add", "add"] + ["mean"] * (x.dtype in FLOATS) + ["max"] * (not draft.needs_gradient)
     )

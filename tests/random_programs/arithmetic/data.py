@@ -1,0 +1,43 @@
+"""The arrays that a program starts from, which the attributes of its sources describe."""
+
+import ml_dtypes
+import numpy as np
+
+from tests.random_programs.arithmetic.bounds import FLOATS, native
+
+
+def _floats(rng, kind, shape, info):
+    if kind == "whole":
+        return rng.integers(-4, 5, shape)
+    if kind == "positive":
+        return rng.uniform(0.01, 4, shape)
+    if kind == "close":
+        return 1 + rng.integers(-8, 9, shape) * float(info.eps)
+    scale = 2 ** rng.uniform(info.minexp, info.maxexp - 2, shape) if kind == "wide" else 1
+    return rng.standard_normal(shape) * scale
+
+
+def data_of(source, replicas):
+    """Return the arrays of a source: one for each replica, for each group, or for all."""
+    attrs, dtype = source.attrs, native(source.dtype)
+    count = replicas if source.op == "input" else max(attrs.get("group", [0])) + 1
+    shape = (count, *source.shape)
+    if "value" in attrs:
+        return np.full(shape, attrs["value"]).astype(dtype)
+    rng = np.random.default_rng(attrs["seed"])
+    if "among" in attrs:
+        return rng.choice(attrs["among"], shape).astype(dtype)
+    if source.dtype in FLOATS:
+        info = ml_dtypes.finfo(dtype)
+        data = _floats(rng, attrs["kind"], shape, info).astype(float)
+        extremes = [0, 1, np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal]
+        extremes = np.outer([1, -1], np.array(extremes, float)).ravel()
+    elif source.dtype == "bool":
+        return rng.random(shape) < 0.5
+    else:
+        info = np.iinfo(dtype)
+        limits = (info.min, info.max) if attrs["kind"] in ("wide", "normal") else (-4, 9)
+        data, extremes = rng.integers(*limits, shape), [0, -1, info.min, info.max]
+    places = rng.integers(data.size, size=min(attrs["extremes"], -(-data.size // 4)))
+    data.flat[places] = rng.choice(extremes, len(places))
+    return data.astype(dtype)
