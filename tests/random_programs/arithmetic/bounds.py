@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 FLOATS = ("float32", "float16", "bfloat16")
+ALL_FLOATS = (*FLOATS, "float64")  # Only sums and casts are done in float64.
 UNIT = 2.0**-24  # The largest relative error of one rounding to float32.
 TINY = 2.0**-126  # A CPU may take anything smaller as 0.
 HUGE = float(np.finfo(np.float32).max)
@@ -96,21 +97,33 @@ def flushed(x):
     return either(x, monotonic(lambda end: np.where(abs(end) < TINY, end * 0, end), x))
 
 
-def roughly(x, units=4, absolute=0.0):
-    """Allow for the errors of a formula that is computed in float32."""
-    less, more = 1 - units * UNIT, 1 + units * UNIT
+def roughly(x, units=4, absolute=0.0, dtype="float32"):
+    """Allow for the errors of a formula that is computed in `dtype`."""
+    unit, _ = limits(dtype)
+    less, more = 1 - units * unit, 1 + units * unit
     low = x.low * np.where(x.low > 0, less, more) - absolute
     high = x.high * np.where(x.high > 0, more, less) + absolute
     x = with_either_zero(Bounds(low, high, x.nan))
-    return either(x, rounded(x, "float32"))
+    return either(x, rounded(x, dtype))
 
 
 def native(dtype):
     return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
 
 
+def limits(dtype):
+    """Return the relative error of a rounding, and the largest number.
+
+    In float64 the bounds are themselves rounded, which doubles the error.
+    """
+    info = ml_dtypes.finfo(native(dtype))
+    return float(info.eps) / (1 if dtype == "float64" else 2), float(info.max)
+
+
 def rounded(x, dtype):
     """Return `x` as a tensor of `dtype` holds it. Integers must be whole already, and wrap."""
+    if dtype == "float64":
+        return x
     if dtype in FLOATS:
         return monotonic(
             lambda end: end.astype("f4").astype(native(dtype)).astype(float), flushed(x)
@@ -140,6 +153,10 @@ def _spans_zero(x):
 
 def _may_be_infinite(x):
     return np.isinf(x.low) | np.isinf(x.high)
+
+
+def may_not_be_finite(x):
+    return x.nan | _may_be_infinite(x)
 
 
 def negate(x):
@@ -247,8 +264,7 @@ def total(x, summing, dtype="float32", may_be_scaled=False):
 
     Small whole numbers add up exactly, unless a scaling of the terms may follow their sum instead.
     """
-    info = ml_dtypes.finfo(native(dtype))
-    unit, huge = float(info.eps) / 2, float(info.max)
+    unit, huge = limits(dtype)
 
     def anywhere(mask):
         return summing(mask * 1.0) > 0
@@ -271,22 +287,35 @@ def total(x, summing, dtype="float32", may_be_scaled=False):
     return with_either_zero(pick(anywhere(np.isnan(x.low)) | (rises & sinks), NAN, result))
 
 
-def matmul(a, b):
-    """Multiply stacks of matrices, whose first axis is the replicas. Their sums may be joined."""
+def sums_of_products(contract, a, b, depth, reached, dtype="float32"):
+    """Apply `contract`, which adds up to `depth` products for each element, in any order.
 
-    def in_row_or_column(test):
-        return test(a).any(-1, keepdims=True) | test(b).any(-2, keepdims=True)
+    The first axis is the replicas, whose sums may be joined. `reached` takes a mask of each
+    operand, and says which results have a factor in either.
+    """
 
+    def has_a_factor(test):
+        return reached(test(a), test(b))
+
+    (unit, huge), replicas = limits(dtype), len(a.low)
     (left, left_radius), (right, right_radius) = (
         (_finite(x.high + x.low) / 2, _finite(x.high - x.low) / 2) for x in (a, b)
     )
-    size = (abs(left) + left_radius) @ (abs(right) + right_radius)
-    error = abs(left) @ right_radius + left_radius @ (abs(right) + right_radius)
-    count = a.shape[-1] * len(a.low) + 1
-    rounds = in_row_or_column(_has_a_fraction) | (size * len(a.low) * UNIT > 1)
-    error += rounds * count * (UNIT * size + TINY)
-    middle = left @ right
+    size = contract(abs(left) + left_radius, abs(right) + right_radius)
+    error = contract(abs(left), right_radius) + contract(left_radius, abs(right) + right_radius)
+    rounds = has_a_factor(_has_a_fraction) | (size * replicas * unit > 1)
+    error += rounds * (depth * replicas + 1) * (unit * size + TINY)
+    middle = contract(left, right)
     result = Bounds(middle - error, middle + error, np.zeros(size.shape, bool))
-    is_wild = in_row_or_column(lambda x: x.nan | _may_be_infinite(x)) | (size + error > HUGE)
+    is_wild = has_a_factor(may_not_be_finite) | (size + error > huge)
     result = pick(is_wild, ANYTHING, with_either_zero(result))
-    return pick(in_row_or_column(lambda x: np.isnan(x.low)), NAN, result)
+    return pick(has_a_factor(lambda x: np.isnan(x.low)), NAN, result)
+
+
+def matmul(a, b, dtype="float32"):
+    """Multiply stacks of matrices."""
+
+    def reached(rows, columns):
+        return rows.any(-1, keepdims=True) | columns.any(-2, keepdims=True)
+
+    return sums_of_products(np.matmul, a, b, a.shape[-1], reached, dtype)

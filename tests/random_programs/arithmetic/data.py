@@ -17,6 +17,23 @@ def _floats(rng, kind, shape, info):
     return rng.standard_normal(shape) * scale
 
 
+def _pattern(rng, shape, attrs):
+    """Return a mask of attention, `(..., queries, keys)`, or a few spots of `(..., tokens, n)`."""
+    if attrs["pattern"] == "causal":
+        return np.broadcast_to(np.tri(*shape[-2:], dtype=bool), shape)
+    if attrs["pattern"] == "spots":
+        spots = np.zeros(shape, bool)
+        tail = spots[..., attrs["start"] :, :]
+        tail.flat[rng.integers(tail.size, size=3)] = True
+        return spots
+    keys, rows, filled = np.arange(shape[-1]), (*shape[:-1], 1), attrs["filled"]
+    if attrs["pattern"] == "prefixes":
+        visible = keys < rng.integers((filled + 1) // 2, filled + 1, rows)
+    else:
+        visible = (keys < filled) & (rng.random(shape) < 0.7)
+    return visible & (rng.random(rows) >= attrs["empty_rows"])
+
+
 def data_of(source, replicas):
     """Return the arrays of a source: one for each replica, for each group, or for all."""
     attrs, dtype = source.attrs, native(source.dtype)
@@ -27,9 +44,15 @@ def data_of(source, replicas):
     rng = np.random.default_rng(attrs["seed"])
     if "among" in attrs:
         return rng.choice(attrs["among"], shape).astype(dtype)
+    if "pattern" in attrs:
+        mask = _pattern(rng, shape, attrs)
+        return (np.where(mask, 0, attrs["hidden"]) if "hidden" in attrs else mask).astype(dtype)
+    if source.dtype in ("float64", "int64"):  # They hold only what was cast to them.
+        narrow = source._replace(dtype=source.dtype.replace("64", "32"))
+        return data_of(narrow, replicas).astype(dtype)
     if source.dtype in FLOATS:
         info = ml_dtypes.finfo(dtype)
-        data = _floats(rng, attrs["kind"], shape, info).astype(float)
+        data = _floats(rng, attrs["kind"], shape, info).astype(float) + attrs.get("offset", 0)
         extremes = [0, 1, np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal]
         extremes = np.outer([1, -1], np.array(extremes, float)).ravel()
     elif source.dtype == "bool":

@@ -133,6 +133,24 @@ class Draft:
     def reshaped(self, x, shape):
         return x if x.shape == tuple(shape) else self.emit("reshape", x, shape=shape)
 
+    def mostly_tame(self, shape, dtype):
+        """Return an operand for a long sum, where an extreme value leaves little to check."""
+        if self.chance(0.2):
+            return self.like(shape, dtype)
+        return self.source(shape, dtype, kind="normal", extremes=self.rng.choice([0, 0, 0, 0, 2]))
+
+    def perhaps_fresh(self, x, shape):
+        """Return `x`, or end its chain and start another with a tensor of `shape`."""
+        if len(self.scopes) > 1 or self.chance(0.5):
+            return x
+        return self.mostly_tame(shape, self.watch(x).dtype)
+
+    def fitted(self, x, shape):
+        """Return a tensor of `shape` that is made of the elements of `x`."""
+        if (count := math.prod(shape)) != math.prod(x.shape):
+            x = self.emit("gather", self.with_rank(x, 1), shape=(count,), axis=0, count=count)
+        return self.reshaped(x, shape)
+
     def with_rank(self, x, rank):
         shape = list(x.shape[-rank:])
         shape[:1] = [math.prod(x.shape) // math.prod(shape[1:])]

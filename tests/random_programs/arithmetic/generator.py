@@ -2,7 +2,16 @@
 
 from tests.random_programs.arithmetic.draft import MOST_ELEMENTS, Draft
 from tests.random_programs.arithmetic.program import Output, Program
-from tests.random_programs.arithmetic.steps import arrays, blocks, collectives, formulas, updates
+from tests.random_programs.arithmetic.steps import (
+    arrays,
+    attention,
+    blocks,
+    collectives,
+    convolutions,
+    formulas,
+    sums,
+    updates,
+)
 
 # The weight of each step, by family.
 FAMILIES = {
@@ -23,6 +32,9 @@ FAMILIES = {
     "blocks": {blocks.call: 0.7, blocks.repeat: 1, blocks.gradient: 3},
     "conditionals": {blocks.conditional: 1.2},
     "updates": {updates.update: 2},
+    "attention": {attention.attention: 1.5},
+    "convolutions": {convolutions.convolution: 1.2},
+    "sums": {sums.wide_sum: 1.2, sums.difference: 1.5},
 }
 
 

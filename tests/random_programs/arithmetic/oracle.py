@@ -5,6 +5,7 @@ a long program, and every other reader of that tensor must have seen the same bi
 """
 
 import collections
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -12,7 +13,8 @@ import numpy as np
 
 from tests.random_programs.arithmetic import bounds as b
 from tests.random_programs.arithmetic.data import data_of
-from tests.random_programs.arithmetic.operations import ELEMENTWISE, OPERATIONS, UPDATES
+from tests.random_programs.arithmetic.joining import kept_apart
+from tests.random_programs.arithmetic.operations import ATTENTION, ELEMENTWISE, OPERATIONS, UPDATES
 from tests.random_programs.arithmetic.operations.reductions import summed
 from tests.random_programs.arithmetic.operations.row import only
 from tests.random_programs.arithmetic.program import SOURCES, names_read
@@ -52,7 +54,7 @@ def compare(program, outputs):
 class _Oracle:
     def __init__(self, program):
         self.replicas, self.values, self.tape = program.replicas, {}, []
-        self.counts = collections.Counter()
+        self.counts, self.kept_apart = collections.Counter(), kept_apart(program)
         names = names_read(program.statements)
         self.readers = collections.Counter(names + [output.name for output in program.outputs])
 
@@ -75,7 +77,7 @@ class _Oracle:
             self.counts[f"{kind} elements"] += int(mask.sum())
         # A zero may be a subnormal number that was flushed on its way to the host.
         near_zero = b.Bounds(low.clip(-b.TINY), high.clip(None, b.TINY), np.isnan(array))
-        seen = b.pick((array == 0) & (value.dtype in b.FLOATS), near_zero, b.exactly(array))
+        seen = b.pick((array == 0) & (value.dtype in b.ALL_FLOATS), near_zero, b.exactly(array))
         value.bounds = b.rounded(seen, value.dtype)
 
     def define(self, statement):
@@ -134,21 +136,25 @@ class _Oracle:
         operation, attrs, dtype = OPERATIONS[statement.op], statement.attrs, statement.dtype
 
         def aligned(arrays):
-            if statement.op in (*ELEMENTWISE, *UPDATES, "matmul"):
+            if statement.op in (*ELEMENTWISE, *UPDATES, *ATTENTION, "matmul"):
                 return [_with_rank(x, len(statement.shape) + 1) for x in arrays]
             return arrays
 
         plain = aligned([x.bounds for x in operands])
-        if dtype not in b.FLOATS and operation.integers:
+        if dtype not in b.ALL_FLOATS and operation.integers:
             return Value(_on_integers(statement, operation, plain), dtype)
+        attrs = attrs | ({"dtype": _computed_in(dtype)} if operation.is_a_sum else {})
         precise = aligned([x.precise or x.bounds for x in operands])
-        result = operation.bounds(*(precise if operation.is_arithmetic else plain), **attrs)
+        bounds = functools.partial(operation.bounds, **attrs)
+        if statement.name in self.kept_apart:
+            bounds = functools.partial(_one_replica_at_a_time, bounds)
+        result = bounds(*(precise if operation.is_arithmetic else plain))
         value = Value(b.rounded(result, dtype), dtype, None, tuple(operands))
         if operation.is_arithmetic:
             # A fused multiply-add does not round its product. All else is at best in float32.
-            extra = result if statement.op == "mul" else b.rounded(result, "float32")
+            extra = result if statement.op == "mul" else b.rounded(result, _computed_in(dtype))
             value.precise = b.either(value.bounds, extra)
-        if dtype in b.FLOATS and operation.gradients:
+        if dtype in b.ALL_FLOATS and operation.gradients:
             value.gradients = lambda grad: operation.gradients(grad, value.bounds, *plain, **attrs)
             self.tape.append(value)
         return value
@@ -161,9 +167,19 @@ class _Oracle:
             if value in terms:
                 grads = value.gradients(_sum_of(terms.pop(value), value.dtype))
                 for operand, grad in zip(value.operands, grads, strict=True):
-                    if operand.dtype in b.FLOATS:
+                    if operand.dtype in b.ALL_FLOATS:
                         terms[operand].append(_term(grad, operand))
         return Value(_sum_of(terms[argument], argument.dtype), argument.dtype)
+
+
+def _computed_in(dtype):
+    return "float64" if dtype == "float64" else "float32"
+
+
+def _one_replica_at_a_time(function, *operands):
+    replicas = range(len(operands[0].low))
+    results = [function(*(x.map(lambda a, r=r: a[r : r + 1]) for x in operands)) for r in replicas]
+    return b.Bounds(*map(np.concatenate, zip(*results, strict=True)))
 
 
 def _with_rank(x, rank):
@@ -190,7 +206,7 @@ def _term(grad, operand):
     shape = np.broadcast_shapes(own, grad.shape)
     grad = grad.map(lambda array: np.broadcast_to(array, shape))
     if axes := [axis - 1 for axis, size in enumerate(own) if size != shape[axis]]:
-        grad = summed(grad, axes)
+        grad = summed(grad, axes, _computed_in(operand.dtype))
     return _perhaps_rounded(grad.map(lambda a: a.reshape(operand.bounds.shape)), operand.dtype)
 
 

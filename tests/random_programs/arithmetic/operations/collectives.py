@@ -12,8 +12,8 @@ from tests.random_programs.arithmetic.operations.movements import moved
 from tests.random_programs.arithmetic.operations.reductions import greatest
 from tests.random_programs.arithmetic.operations.row import (
     Operation,
-    arithmetic,
     quotient,
+    summation,
 )
 
 
@@ -28,12 +28,12 @@ def _own(array, group):
     return array[np.arange(len(group)), ranks]
 
 
-def _all_reduce(x, *, reduction, group):
+def _all_reduce(x, *, reduction, group, dtype):
     stack = x.map(functools.partial(_members, group=group))
     if reduction == "max":
         return greatest(stack, (0,)).map(lambda array: array[:, 0])
-    total = b.total(stack, lambda array: array.sum(1), may_be_scaled=True)
-    return total if reduction == "add" else quotient(total, exactly(group.count(0)))
+    total = b.total(stack, lambda array: array.sum(1), dtype, may_be_scaled=True)
+    return total if reduction == "add" else quotient(total, exactly(group.count(0)), dtype)
 
 
 def _all_reduce_integers(x, *, reduction, group):
@@ -55,16 +55,16 @@ def _grouped(function, **fixed):
 
 
 COLLECTIVES = {
-    "all_reduce": arithmetic(
+    "all_reduce": summation(
         _grouped(collectives.replicated_all_reduce),
         _all_reduce,
         lambda g, y, x, **attrs: [_all_reduce(g, **attrs)],
         _all_reduce_integers,
     ),
-    "reduce_scatter": arithmetic(
+    "reduce_scatter": summation(
         _grouped(collectives.replicated_reduce_scatter),
-        lambda x, reduction, group: moved(
-            _all_reduce(x, reduction=reduction, group=group), lambda a: _own_piece(a, group)
+        lambda x, group, **attrs: moved(
+            _all_reduce(x, group=group, **attrs), lambda a: _own_piece(a, group)
         ),
         None,
         lambda x, reduction, group: _own_piece(

@@ -137,7 +137,7 @@ ELEMENTWISE = {
 def _cast(x, *, source, to):
     if to == "bool":
         return b.sub(ONE, b.equal(x, ZERO))
-    if to in b.FLOATS or source not in b.FLOATS:
+    if to in b.ALL_FLOATS or source not in b.ALL_FLOATS:
         return x
     info = np.iinfo(to)
     whole = b.monotonic(lambda end: np.trunc(end).clip(info.min, info.max), x)

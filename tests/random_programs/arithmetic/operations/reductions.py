@@ -17,6 +17,7 @@ from tests.random_programs.arithmetic.operations.row import (
     only,
     product,
     quotient,
+    summation,
 )
 
 
@@ -28,8 +29,8 @@ def _adding(array, axes):
     return array.sum(_shifted(axes), keepdims=True)
 
 
-def summed(x, axes):
-    return b.total(x, functools.partial(_adding, axes=axes))
+def summed(x, axes, dtype="float32"):
+    return b.total(x, functools.partial(_adding, axes=axes), dtype)
 
 
 def _count(x, axes):
@@ -67,6 +68,10 @@ def transposed(x):
     return x.map(lambda array: array.swapaxes(-1, -2))
 
 
+def _matmul_gradients(g, y, p, q, dtype):
+    return [b.matmul(g, transposed(q), dtype), b.matmul(transposed(p), g, dtype)]
+
+
 def _windows(array, *, kernel_size, stride, padding):
     padded = np.pad(array, [(0, 0)] * 3 + list(zip(padding[:2], padding[2:], strict=True)))
     return sliding_window_view(padded, kernel_size, (3, 4))[..., :: stride[0], :: stride[1], :, :]
@@ -91,11 +96,11 @@ def pooling(build, reduce, gradient, padding):
 
 
 REDUCTIONS = {
-    "sum": arithmetic(_keeping(ops.sum), summed, lambda g, y, x, axes: [g], _adding),
-    "mean": arithmetic(
+    "sum": summation(_keeping(ops.sum), summed, lambda g, y, x, axes, dtype: [g], _adding),
+    "mean": summation(
         _keeping(ops.mean),
-        lambda x, axes: quotient(summed(x, axes), _count(x, axes)),
-        lambda g, y, x, axes: [quotient(g, _count(x, axes))],
+        lambda x, axes, dtype: quotient(summed(x, axes, dtype), _count(x, axes), dtype),
+        lambda g, y, x, axes, dtype: [quotient(g, _count(x, axes), dtype)],
     ),
     "sumsquare": arithmetic(
         _keeping(ops.sumsquare),
@@ -119,18 +124,15 @@ REDUCTIONS = {
         _softmax,
         lambda g, y, x, axes: [product(y, roughly(b.sub(g, summed(product(g, y), axes))))],
     ),
-    "cumsum": arithmetic(
+    "cumsum": summation(
         lambda x, axis: ops.cumsum(x, axis),
-        lambda x, axis: b.total(x, functools.partial(_running, axis=axis)),
-        lambda g, y, x, axis: [b.total(g, functools.partial(_running_backwards, axis=axis))],
+        lambda x, axis, dtype: b.total(x, functools.partial(_running, axis=axis), dtype),
+        lambda g, y, x, axis, dtype: [
+            b.total(g, functools.partial(_running_backwards, axis=axis), dtype)
+        ],
         _running,
     ),
-    "matmul": arithmetic(
-        ops.matmul,
-        b.matmul,
-        lambda g, y, p, q: [b.matmul(g, transposed(q)), b.matmul(transposed(p), g)],
-        np.matmul,
-    ),
+    "matmul": summation(ops.matmul, b.matmul, _matmul_gradients, np.matmul),
     "max_pool": pooling(
         ops.max_pool,
         lambda x, count: greatest(x, (4, 5)),

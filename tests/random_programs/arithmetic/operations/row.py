@@ -17,6 +17,7 @@ class Operation(NamedTuple):
         gradients: From `(grad, result, *operands, **attrs)` to a term for each operand, or None.
         integers: The op on int64 arrays, if `bounds` does not serve for integers.
         is_arithmetic: It may take and give more precision than its dtype has.
+        is_a_sum: `bounds` and `gradients` also take the `dtype` that it is summed in.
     """
 
     build: Callable
@@ -24,18 +25,23 @@ class Operation(NamedTuple):
     gradients: Callable | None = None
     integers: Callable | None = None
     is_arithmetic: bool = False
+    is_a_sum: bool = False
 
 
 def arithmetic(*fields):
     return Operation(*fields, is_arithmetic=True)
 
 
+def summation(*fields):
+    return Operation(*fields, is_arithmetic=True, is_a_sum=True)
+
+
 def product(*factors):
     return functools.reduce(lambda x, y: roughly(b.mul(x, y)), factors)
 
 
-def quotient(x, y):
-    return roughly(b.div(x, y))
+def quotient(x, y, dtype="float32"):
+    return roughly(b.div(x, y), dtype=dtype)
 
 
 def only(condition, grad):

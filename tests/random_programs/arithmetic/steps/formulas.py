@@ -42,16 +42,17 @@ def _formulas(text):
     return [formula.strip() for line in text.strip().splitlines() for formula in line.split(";")]
 
 
-def _parsed(formula):
-    return ast.parse(formula, mode="eval").body
-
-
 def formula(draft, x):
     text = _FOR_FLOATS if x.dtype in FLOATS and draft.chance(0.3) else _FOR_NUMBERS
     formula = draft.rng.choice(_formulas(text))
     if draft.needs_gradient and ("sign" in formula or "floor" in formula):
         return None
-    return expression(draft, _parsed(formula), {"x": x})
+    return applied(draft, formula, x=x)
+
+
+def applied(draft, text, **known):
+    """Apply the formula `text` to the tensors `known`, and make those that it needs besides."""
+    return expression(draft, ast.parse(text, mode="eval").body, known)
 
 
 def expression(draft, node, known):
@@ -115,4 +116,4 @@ def scaled_add(draft, x):
 def each_formula(draft, x, y, z):
     """Apply every formula that suits the dtype, and return the results."""
     texts = _formulas(_FOR_NUMBERS) + _formulas(_FOR_FLOATS) * (x.dtype in FLOATS)
-    return [expression(draft, _parsed(text), {"x": x, "y": y, "z": z}) for text in texts]
+    return [applied(draft, text, x=x, y=y, z=z) for text in texts]
