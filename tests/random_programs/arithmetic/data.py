@@ -46,7 +46,10 @@ def data_of(source, replicas):
         return rng.choice(attrs["among"], shape).astype(dtype)
     if "pattern" in attrs:
         mask = _pattern(rng, shape, attrs)
-        return (np.where(mask, 0, attrs["hidden"]) if "hidden" in attrs else mask).astype(dtype)
+        if "hidden" not in attrs:
+            return mask.astype(dtype)
+        bias = rng.uniform(-1, 1, shape) * attrs["bias"] if attrs.get("bias") else 0
+        return np.where(mask, bias, attrs["hidden"]).astype(dtype)
     if source.dtype in ("float64", "int64"):  # They hold only what was cast to them.
         narrow = source._replace(dtype=source.dtype.replace("64", "32"))
         return data_of(narrow, replicas).astype(dtype)

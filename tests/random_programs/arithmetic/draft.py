@@ -7,7 +7,7 @@ import random
 import numpy as np
 
 from tests.random_programs.arithmetic.bounds import FLOATS
-from tests.random_programs.arithmetic.program import Output, Statement
+from tests.random_programs.arithmetic.program import Output, Program, Statement
 
 MOST_ELEMENTS = 100_000
 _INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
@@ -31,6 +31,10 @@ class Draft:
         # Replicas with equal labels are sure to take the same branches up to here.
         self.paths = [()] * self.replicas
         self.outputs = []
+
+    def program(self):
+        devices = self.rng.choice([1, *self.divisors(self.replicas)])
+        return Program(self.replicas, devices, tuple(self.scopes[0]), tuple(self.outputs))
 
     @property
     def may_nest(self):

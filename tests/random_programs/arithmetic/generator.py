@@ -1,5 +1,6 @@
 """Makes a program from a seed: chains of steps, each of which takes the result of the last."""
 
+from tests.random_programs.arithmetic.bounds import FLOATS
 from tests.random_programs.arithmetic.draft import MOST_ELEMENTS, Draft
 from tests.random_programs.arithmetic.program import Output, Program
 from tests.random_programs.arithmetic.steps import (
@@ -59,8 +60,14 @@ def generate(seed, focus=None):
         if t.operands and t.dtype != "bool" and draft.chance(share):
             routes = rng.sample(["plain", "negated", "transposed"], rng.randint(1, 2))
             outputs += [Output(t.name, route) for route in routes]
-    devices = rng.choice([1, *draft.divisors(draft.replicas)])
-    return Program(draft.replicas, devices, tuple(draft.scopes[0]), tuple(outputs))
+    return draft.program()
+
+
+def one_step(seed, family):
+    """Return a program that is one step of `family`, from a source."""
+    draft = Draft(seed, FAMILIES[family])
+    draft.watch(draft.chain(draft.source(draft.shape(), draft.rng.choice(FLOATS)), 1))
+    return draft.program()
 
 
 def every_formula(seed, dtype, shape):

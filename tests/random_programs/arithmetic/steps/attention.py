@@ -71,7 +71,8 @@ def _attend(draft, x, roles, sizes, is_written):
     )
     # No query sees a key from `filled` on, unless the mask is only causal.
     filled = rng.choice([sizes.keys, *(rng.randint(1, sizes.keys) for _ in range(3))])
-    if draft.chance(0.6):
+    # Written out, a hidden NaN spoils most of a gradient, which leaves little else to check.
+    if draft.chance(0.3 if is_written and draft.needs_gradient else 0.6):
         # From half of `filled` on, a key is hidden from only some of the queries.
         start = min(rng.choice([filled, filled, filled * 3 // 4]), sizes.keys - 1)
         k = _poisoned(draft, k, start) if draft.chance(0.7) else k
@@ -82,26 +83,31 @@ def _attend(draft, x, roles, sizes, is_written):
     attrs = {"selects": selects, "scale": rng.choice([1, sizes.depth**-0.5, 0.3])}
     hidden = rng.choice([-math.inf, -math.inf, -math.inf, -1e4])
     dtype = "bool" if selects else x.dtype if is_written else rng.choice([x.dtype, "float32"])
-    masks = [_mask(draft, sizes, dtype, filled, hidden)]
+    cleans = selects and draft.chance(0.6)
+    has_empty_rows = draft.chance(0.6 if cleans or not is_written else 0.15)
+    masks = [_mask(draft, sizes, dtype, hidden, filled=filled, empty_rows=0.2 * has_empty_rows)]
     if 3 in roles and dtype == x.dtype and math.prod(masks[0].shape) <= draft.limit:
         masks = [draft.emit("add", draft.fitted(x, masks[0].shape), masks[0])]
     if is_written:
-        attrs |= {"held_in": x.dtype, "hidden": hidden, "cleans": selects and draft.chance(0.5)}
+        attrs |= {"held_in": x.dtype, "hidden": hidden, "cleans": cleans}
     elif draft.chance(0.3):
         attrs["is_causal"], masks = True, rng.choice([masks, []])
     op, shape = "written_attention" if is_written else "attention", sizes.scores[:-1]
     return draft.emit(op, q, k, v, *masks, shape=(*shape, v.shape[-1]), dtype=x.dtype, **attrs)
 
 
-def _mask(draft, sizes, dtype, filled, hidden):
+def _mask(draft, sizes, dtype, hidden, **rows):
     rng, attrs = draft.rng, {} if dtype == "bool" else {"hidden": hidden}
     if draft.chance(0.25):
         op = rng.choice(["constant", "constant", None])
         return draft.source(sizes.scores[-2:], dtype, op, pattern="causal", **attrs)
     shape = (*(rng.choice([1, n]) for n in sizes.scores[:-2]), *sizes.scores[-2:])
     shape = rng.choice([shape, shape, shape[-2:], shape[-1:], (*shape[:-2], 1, sizes.keys)])
-    attrs |= {"pattern": rng.choice(["prefixes", "scattered"]), "filled": filled}
-    return draft.source(shape, dtype, empty_rows=rng.choice([0, 0.2]), **attrs)
+    if dtype != "bool":
+        attrs["bias"] = rng.choice([0, 2])
+    return draft.source(
+        shape, dtype, pattern=rng.choice(["prefixes", "scattered"]), **attrs, **rows
+    )
 
 
 def _poisoned(draft, x, start):
