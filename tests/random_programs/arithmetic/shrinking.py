@@ -38,7 +38,8 @@ def _simpler(program):
     yield program._replace(devices=1)
 
     types = {statement.name: (statement.shape, statement.dtype) for statement in everything}
-    types |= {s.parameter: types[s.operands[0]] for s in everything if s.body}
+    for site in reversed([s for s in everything if s.body]):  # An outer site comes first.
+        types[site.parameter] = types[site.operands[0]]
     for statement in reversed(everything):
         if statement.op not in SOURCES and statement in program.statements:
             attrs = {"kind": "normal", "extremes": 60, "seed": 0}
