@@ -38,9 +38,7 @@ class _Convolution:
         def contract(x, w):
             return (self._matrices(w) @ self._patches(x)).reshape(self.results)
 
-        result = _contracted(contract, images, kernels, math.prod(self.kernels[2:]))
-        outputs = b.may_not_be_finite(kernels).reshape(*self.kernels[:2], -1).any(-1)
-        return _with_padding_times(outputs[:, None], result)
+        return _contracted(contract, images, kernels, math.prod(self.kernels[2:]))
 
     def to_images(self, results, kernels):
         def contract(y, w):
@@ -51,19 +49,27 @@ class _Convolution:
                 pixels[..., numbers] += patches[..., entry, :]
             return pixels[..., 1:].reshape(self.images)
 
-        result = _contracted(contract, results, kernels, self.kernels[1] * len(self.met))
-        is_wild = self._matrices(b.may_not_be_finite(kernels))
-        channels = is_wild.reshape(*is_wild.shape[:-1], -1, len(self.met)).any((-3, -1))
-        return _with_padding_times(channels.reshape(len(channels), 1, -1), result)
+        return _contracted(contract, results, kernels, self.kernels[1] * len(self.met))
 
     def to_kernels(self, images, results):
         def contract(x, y):
             terms = self._by_group(y) @ self._patches(x).swapaxes(-1, -2)
             return terms.sum(1).reshape(self.kernels)
 
-        result = _contracted(contract, images, results, self.images[1] * self.met.shape[1])
-        outputs = b.may_not_be_finite(results).reshape(*self.results[:3], -1).any((1, 3))
-        return _with_padding_times(outputs, result)
+        return _contracted(contract, images, results, self.images[1] * self.met.shape[1])
+
+    def results_from_padding(self, entries):
+        """Return the results for which one of these entries of the kernels meets the padding."""
+        counts = self._matrices(entries * 1.0) @ self._padding()
+        return counts.reshape(self.results) > 0
+
+    def kernels_from_padding(self, places):
+        """Return the entries of the kernels that meet the padding for one of these results."""
+        counts = self._by_group(places * 1.0) @ self._padding().swapaxes(-1, -2)
+        return counts.sum(1).reshape(self.kernels) > 0
+
+    def _padding(self):
+        return 1 - self._patches(np.ones(self.images))
 
     def _patches(self, x):
         pixels = np.pad(x.reshape(*x.shape[:3], -1), [(0, 0)] * 3 + [(1, 0)])
@@ -85,22 +91,21 @@ def _contracted(contract, x, y, depth):
     return b.sums_of_products(contract, x, y, depth, reached)
 
 
-def _with_padding_times(is_wild, result):
-    """The zeros of padding and strides may be multiplied or skipped.
-
-    So a factor that is not finite may make NaN of its whole channel. A pixel never meets them.
-    """
-    is_wild = is_wild.reshape(is_wild.shape + (1,) * (result.low.ndim - is_wild.ndim))
-    return result._replace(nan=result.nan | is_wild)
+# The zeros that `conv` pads with may be multiplied or skipped. So where one meets a factor that is
+# not finite, the sum may be NaN. No other zeros are part of any formula.
 
 
 def _conv(x, w, **attrs):
-    return _Convolution(x.shape, w.shape, **attrs).forward(x, w)
+    convolution = _Convolution(x.shape, w.shape, **attrs)
+    y = convolution.forward(x, w)
+    return y._replace(nan=y.nan | convolution.results_from_padding(b.may_not_be_finite(w)))
 
 
 def _conv_gradients(g, y, x, w, **attrs):
     convolution = _Convolution(x.shape, w.shape, **attrs)
-    return [convolution.to_images(g, w), convolution.to_kernels(x, g)]
+    grad = convolution.to_kernels(x, g)
+    grad = grad._replace(nan=grad.nan | convolution.kernels_from_padding(b.may_not_be_finite(g)))
+    return [convolution.to_images(g, w), grad]
 
 
 def _adjoint(x, w, *, output_padding, **attrs):
