@@ -46,10 +46,17 @@ def _own_piece(array, group):
     return _own(padded.reshape(len(array), members, -1), group)
 
 
+def _all_gather_gradients(g, y, x, *, group, grad):
+    if grad == "sum":
+        g = _all_reduce(g, reduction="add", group=group, dtype="float32")
+    return [g.map(functools.partial(_own, group=group))]
+
+
 def _grouped(function, **fixed):
-    def build(x, *, group, reduction=None):
+    def build(x, *, group, reduction=None, **attrs):
         grouping = popxl.gir().replica_grouping_from_assignments(group)
-        return function(x, group=grouping, **fixed, **({"op": reduction} if reduction else {}))
+        attrs |= {"op": reduction} if reduction else {}
+        return function(x, group=grouping, **fixed, **attrs)
 
     return build
 
@@ -73,7 +80,7 @@ COLLECTIVES = {
     ),
     "all_gather": Operation(
         _grouped(collectives.replicated_all_gather, output_shape="new_axis"),
-        lambda x, group: x.map(functools.partial(_members, group=group)),
-        lambda g, y, x, group: [g.map(functools.partial(_own, group=group))],
+        lambda x, group, grad: x.map(functools.partial(_members, group=group)),
+        _all_gather_gradients,
     ),
 }

@@ -120,7 +120,7 @@ REDUCTIONS = {
     ),
     "has_its_max": Operation(_has_its_max, lambda x, axes: b.sub(ONE, b.isnan(greatest(x, axes)))),
     "softmax": arithmetic(
-        lambda x, axes: ops.softmax(x, axes[0]),
+        lambda x, axes: ops.softmax(x, axes[0], flatten=len(axes) > 1),
         _softmax,
         lambda g, y, x, axes: [product(y, roughly(b.sub(g, summed(product(g, y), axes))))],
     ),

@@ -13,7 +13,8 @@ def reduction(draft, x):
     if not rank or (op in ("mean", "softmax") and x.dtype not in FLOATS):
         return None
     if op == "softmax":
-        return draft.emit(op, x, axes=tuple(range(rng.randrange(rank), rank)))
+        axes = tuple(range(rng.randrange(rank), rank))
+        return draft.emit(op, x, axes=rng.choice([axes, axes[:1]]))
     if draft.needs_gradient and not OPERATIONS[op].gradients:
         return None
     axes = tuple(sorted(rng.sample(range(rank), rng.choice([1, rng.randint(1, rank)]))))

@@ -15,7 +15,8 @@ def collective(draft, x):
     )
     attrs = {"reduction": draft.rng.choice(reductions), "group": group}
     if draft.chance(0.2) and size * group.count(0) <= draft.limit:
-        return draft.emit("all_gather", x, shape=(group.count(0), *x.shape), group=group)
+        shape, grad = (group.count(0), *x.shape), draft.rng.choice(["slice", "sum"])
+        return draft.emit("all_gather", x, shape=shape, group=group, grad=grad)
     if draft.chance(0.2) and not draft.needs_gradient:
         return draft.emit("reduce_scatter", x, shape=(-(-size // group.count(0)),), **attrs)
     return draft.emit("all_reduce", x, **attrs)
