@@ -9,7 +9,8 @@ import pytest
 from tests.random_programs.arithmetic import bounds
 from tests.random_programs.arithmetic.campaign import Worker
 from tests.random_programs.arithmetic.checking import Verdict, check
-from tests.random_programs.arithmetic.generator import every_formula, generate
+from tests.random_programs.arithmetic.faults import FAULTS
+from tests.random_programs.arithmetic.generator import every_formula, generate, one_step
 from tests.random_programs.arithmetic.operations import OPERATIONS
 from tests.random_programs.arithmetic.program import Output, Program, Statement, walk
 from tests.random_programs.arithmetic.shrinking import report
@@ -21,9 +22,30 @@ def assert_passes(seed, program):
         pytest.fail(report(seed, program, check), pytrace=False)
 
 
-@pytest.mark.parametrize("seed", [*range(3), *map(long, range(3, 20))])
+@pytest.mark.parametrize("seed", [*range(2), *map(long, range(2, 20))])
 def test_a_session_gives_what_the_ops_give_one_at_a_time(seed):
     assert_passes(seed, generate(seed))
+
+
+@pytest.mark.parametrize("seed", [0, *map(long, range(1, 8))])
+@pytest.mark.parametrize("family", ["attention", "convolutions", "conditionals", "updates", "sums"])
+def test_one_step_gives_what_its_ops_give(family, seed):
+    assert_passes(seed, one_step(seed, family))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_a_planted_fault_is_caught(fault, monkeypatch):
+    def suits(program):
+        statements = list(walk(program.statements))
+        is_small = all(np.prod(s.shape) <= 5000 for s in statements)
+        return is_small and any(s.op == fault.op for s in statements)
+
+    programs = filter(suits, (one_step(seed, fault.family) for seed in range(500)))
+    with monkeypatch.context() as patch:
+        fault.plant(patch)
+        program = next(p for p in programs if check(p).failure == "wrong value")
+    assert not check(program).failure
 
 
 @pytest.mark.long
@@ -35,11 +57,41 @@ def test_every_formula_is_right_for_extreme_values(dtype):
 def test_the_programs_use_every_op_dtype_and_placement():
     programs = [generate(seed) for seed in range(320)]
     statements = [statement for program in programs for statement in walk(program.statements)]
-    assert {s.op for s in statements} >= {*OPERATIONS, "call", "repeat", "gradient", "variable"}
-    assert {s.dtype for s in statements} >= {*bounds.FLOATS, "int8", "uint8", "int16", "bool"}
+    assert {s.op for s in statements} >= {
+        *OPERATIONS,
+        "call",
+        "repeat",
+        "gradient",
+        "conditional",
+        "variable",
+    }
+    assert {s.dtype for s in statements} >= {
+        *bounds.ALL_FLOATS,
+        "int8",
+        "uint8",
+        "int16",
+        "int64",
+        "bool",
+    }
     assert {(p.replicas, p.devices) for p in programs} >= {(1, 1), (4, 1), (4, 2), (4, 4)}
     sizes = [np.prod(s.shape) for s in statements]
     assert min(sizes) == 1 and max(sizes) > 90_000
+
+
+def test_attention_comes_in_the_sizes_that_a_cpu_has_kernels_for():
+    kinds = set()
+    for seed in range(150):
+        statements = {s.name: s for s in walk(one_step(seed, "attention").statements)}
+        (step,) = (s for s in statements.values() if s.op.endswith("attention"))
+        if key := statements.get(step.operands[1]):
+            heads, queries, keys = *step.shape[-3:-1], key.shape[-2]
+            is_fused = queries >= 128 and keys >= 512 and heads * queries * keys >= 2**20
+            is_cached = queries == 1 and keys >= 256
+            kinds.add((step.op, "fused" if is_fused else "cached" if is_cached else "small"))
+    assert kinds == {
+        *itertools.product(["attention", "written_attention"], ["small", "fused"]),
+        ("attention", "cached"),
+    }
 
 
 @pytest.mark.parametrize("name", ["add", "sub", "mul", "div", "maximum", "greater", "equal"])
