@@ -163,9 +163,10 @@ class Draft:
             shape[:1] = [factor, shape[0] // factor]
         return self.reshaped(x, shape)
 
-    def chain(self, x, length):
+    def chain(self, x, length, steps=None):
+        steps = steps or self.steps
         while length:
-            (step,) = self.rng.choices(list(self.steps), list(self.steps.values()))
+            (step,) = self.rng.choices(list(steps), list(steps.values()))
             if result := step(self, x):  # A step gives None if it does not apply.
                 x, length = result, length - 1
         return x

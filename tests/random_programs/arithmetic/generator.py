@@ -39,14 +39,17 @@ FAMILIES = {
 }
 
 
-def generate(seed, focus=None):
-    """Return the program of `seed`. The steps of the family `focus` are 10 times as likely."""
-    steps = {
+def _steps(focus=None):
+    return {
         step: weight * (10 if name == focus else 1)
         for name, family in FAMILIES.items()
         for step, weight in family.items()
     }
-    draft = Draft(seed, steps)
+
+
+def generate(seed, focus=None):
+    """Return the program of `seed`. The steps of the family `focus` are 10 times as likely."""
+    draft = Draft(seed, _steps(focus))
     rng, outputs = draft.rng, draft.outputs
     for _ in range(rng.randint(2, 4)):
         old = [t for t in draft.scopes[0] if draft.can_start_a_chain(t)]
@@ -64,9 +67,10 @@ def generate(seed, focus=None):
 
 
 def one_step(seed, family):
-    """Return a program that is one step of `family`, from a source."""
-    draft = Draft(seed, FAMILIES[family])
-    draft.watch(draft.chain(draft.source(draft.shape(), draft.rng.choice(FLOATS)), 1))
+    """Return a program that is one step of `family`, from a source. It must apply to floats."""
+    draft = Draft(seed, _steps())
+    x = draft.source(draft.shape(), draft.rng.choice(FLOATS))
+    draft.watch(draft.chain(x, 1, FAMILIES[family]))
     return draft.program()
 
 
