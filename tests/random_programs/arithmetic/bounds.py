@@ -307,7 +307,7 @@ def sums_of_products(contract, a, b, depth, reached, dtype="float32"):
     error += rounds * (depth * replicas + 1) * (unit * size + TINY)
     middle = contract(left, right)
     result = Bounds(middle - error, middle + error, np.zeros(size.shape, bool))
-    is_wild = has_a_factor(may_not_be_finite) | (size + error > huge)
+    is_wild = has_a_factor(may_not_be_finite) | ((size + error).sum(0) > huge)
     result = pick(is_wild, ANYTHING, with_either_zero(result))
     return pick(has_a_factor(lambda x: np.isnan(x.low)), NAN, result)
 
