@@ -48,6 +48,10 @@ def _simpler(program):
             )
             statements = tuple(source if s is statement else s for s in program.statements)
             yield program._replace(statements=statements)
+        if statement.otherwise and statement in program.statements:
+            one_way = statement._replace(otherwise=())
+            statements = tuple(one_way if s is statement else s for s in program.statements)
+            yield program._replace(statements=statements)
         for name in statement.operands:
             if types[name] == types[statement.name]:
                 yield _bypassed(program, statement.name, name)
