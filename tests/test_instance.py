@@ -14,6 +14,7 @@ OWN = {"POPXL_NUM_INSTANCES": "2", "POPXL_INSTANCE_INDEX": "1", "POPXL_COORDINAT
 BATCH = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "3"}
 SLURM = BATCH | {"SLURM_STEP_NODELIST": "localhost"}
 BARE_MPI = {"OMPI_COMM_WORLD_SIZE": "3", "OMPI_COMM_WORLD_RANK": "2"}
+HEAD = BARE_MPI | {"OMPI_MCA_orte_hnp_uri": "4096.0;tcp://head,other:1"}
 MPI = BARE_MPI | {"POPXL_COORDINATOR": "localhost:1"}
 
 
@@ -83,12 +84,17 @@ def test_bad_settings_are_named(variables, message, launch):
     [
         (SLURM | {"SLURM_STEP_NODELIST": "rack[2-3]n[07,09],login"}, "rack2n07:99"),
         (SLURM | {"SLURM_STEP_NODELIST": "a,b[1-2]"}, "a:99"),
-        (SLURM | {"JAX_COORDINATOR_ADDRESS": "head:5"}, "head:5"),
+        (SLURM | {"SLURM_STEP_NODELIST": "n[1-2]", "JAX_COORDINATOR_ADDRESS": "head:5"}, "head:5"),
+        (SLURM | {"SLURM_STEP_NODELIST": "gpu-7"}, "127.0.0.1:99"),
+        (SLURM | {"SLURM_STEP_NODELIST": "gpu-7", "POPXL_COORDINATOR": "gpu-7:5"}, "127.0.0.1:5"),
+        (SLURM | {"SLURM_STEP_NODELIST": "a", "JAX_COORDINATOR_BIND_ADDRESS": "a:99"}, "a:99"),
+        (HEAD | {"OMPI_COMM_WORLD_LOCAL_SIZE": "3"}, "127.0.0.1:99"),
+        (HEAD | {"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, "head:99"),
         (
             SLURM | {"JAX_COORDINATOR_PORT": "", "JAX_COORDINATOR_BIND_ADDRESS": "a:7"},
             "127.0.0.1:7",
         ),
-        (BARE_MPI | {"OMPI_MCA_orte_hnp_uri": "4096.0;tcp://head,other:1"}, "head:99"),
+        (HEAD, "head:99"),
         (BARE_MPI | {"OMPI_MCA_orte_hnp_uri": "4096.0;tcp6://[::1,::2]:1"}, "[::1]:99"),
         (BARE_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "3"}, "127.0.0.1:99"),
     ],
@@ -96,6 +102,11 @@ def test_bad_settings_are_named(variables, message, launch):
 def test_the_launcher_says_where_to_meet(variables, address, launch):
     launch({"JAX_COORDINATOR_PORT": "99"} | variables)
     assert this_instance().coordinator == address
+
+
+def test_the_secret_stays_out_of_the_name_that_lock_files_hold(launch):
+    launch(SLURM | {"POPXL_JOB_SECRET": "hush"})
+    assert this_instance().secret == "hush" and "hush" not in this_instance().job
 
 
 def test_the_tasks_of_a_step_agree_on_a_port_and_two_steps_differ(launch):

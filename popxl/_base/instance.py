@@ -10,7 +10,11 @@ COUNT = "POPXL_NUM_INSTANCES"
 INDEX = "POPXL_INSTANCE_INDEX"
 REPLICAS = "POPXL_NUM_REPLICAS"
 COORDINATOR = "POPXL_COORDINATOR"
+SECRET = "POPXL_JOB_SECRET"
+JOIN_TIMEOUT = "POPXL_JOIN_TIMEOUT"
+LINK_TIMEOUT = "POPXL_LINK_TIMEOUT"
 POPRUN_JOB = "POPXL_POPRUN_JOB"
+INTERFACE = "GLOO_SOCKET_IFNAME"
 BIND_ADDRESS = "JAX_COORDINATOR_BIND_ADDRESS"
 LOOPBACK = "127.0.0.1"
 
@@ -21,6 +25,15 @@ def _first_slurm_host() -> str | None:
     return hosts.split(",")[0]
 
 
+def _slurm_spans_hosts() -> bool:
+    return bool(re.search(r",|\[[^]]*-", os.environ["SLURM_STEP_NODELIST"]))
+
+
+def _mpirun_spans_hosts() -> bool | None:
+    local = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE")
+    return local != os.environ["OMPI_COMM_WORLD_SIZE"] if local else None
+
+
 def _mpirun_host() -> str | None:
     """Return the host of `mpirun`. Open MPI 5 does not tell, so it must be the only host."""
     uri = os.environ.get("OMPI_MCA_orte_hnp_uri", "")  # noqa: SIM112
@@ -28,8 +41,7 @@ def _mpirun_host() -> str | None:
         return found[1]
     if found := re.search(r"tcp6://\[([^],]+)", uri):
         return f"[{found[1]}]"
-    is_one_host = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == os.environ["OMPI_COMM_WORLD_SIZE"]
-    return LOOPBACK if is_one_host else None
+    return LOOPBACK if _mpirun_spans_hosts() is False else None
 
 
 class _Launcher(NamedTuple):
@@ -41,6 +53,7 @@ class _Launcher(NamedTuple):
         local_rank: Holds the process's position among those on its host.
         job: Together these tell the job from others.
         first_host: Returns the host of instance 0, if the variables show it.
+        spans_hosts: Returns whether the job has several hosts, if the variables show it.
     """
 
     marker: str
@@ -49,6 +62,7 @@ class _Launcher(NamedTuple):
     local_rank: str = ""
     job: tuple[str, ...] = ()
     first_host: Callable[[], str | None] = lambda: None
+    spans_hosts: Callable[[], bool | None] = lambda: None
 
 
 # Innermost first: `poprun` may run under `mpirun`, and either in a Slurm allocation.
@@ -61,6 +75,7 @@ _LAUNCHERS = (
         local_rank="OMPI_COMM_WORLD_LOCAL_RANK",
         job=("OMPI_MCA_orte_hnp_uri", "PMIX_NAMESPACE"),
         first_host=_mpirun_host,
+        spans_hosts=_mpirun_spans_hosts,
     ),
     _Launcher(
         marker="SLURM_STEP_NODELIST",  # The others are set for a whole batch script too.
@@ -70,6 +85,7 @@ _LAUNCHERS = (
         local_rank="SLURM_LOCALID",
         job=("SLURM_JOB_ID", "SLURM_STEP_ID"),
         first_host=_first_slurm_host,
+        spans_hosts=_slurm_spans_hosts,
     ),
 )
 
@@ -80,9 +96,11 @@ class Instance(NamedTuple):
     Attributes:
         replicas: The number over all instances.
         job: Text that is the same for the instances of one job, and only for them.
-        coordinator: The `host:port` at which the instances meet.
+        coordinator: The `host:port` at which the others call instance 0.
         local_rank: The position among the instances on this host, under Slurm or Open MPI.
-        under_poprun: Whether the launcher runs the coordinator. Otherwise instance 0 does.
+        under_poprun: Whether `poprun` is the launcher.
+        spans_hosts: Whether the launcher says that the job has several hosts.
+        secret: What an instance must know to join. Unlike `job`, it is never written down.
     """
 
     rank: int = 0
@@ -92,6 +110,8 @@ class Instance(NamedTuple):
     coordinator: str = ""
     local_rank: int | None = None
     under_poprun: bool = False
+    spans_hosts: bool = False
+    secret: str = ""
 
     @property
     def local_replicas(self) -> int:
@@ -132,6 +152,17 @@ def this_instance() -> Instance:
     return launched() or Instance()
 
 
+def join_seconds() -> int:
+    """Return how long an instance waits for the others to start."""
+    return _number(JOIN_TIMEOUT, 1) if os.environ.get(JOIN_TIMEOUT) else 600
+
+
+def link_seconds() -> int:
+    """Return how long the network between two instances may be down before the job ends."""
+    # Linux takes no interval between probes that is longer than 9 hours.
+    return min(_number(LINK_TIMEOUT, 1), 24 * 3600) if os.environ.get(LINK_TIMEOUT) else 20
+
+
 def split_address(variable: str, address: str) -> tuple[str, int]:
     """Return the host and the port in `address`, which is the value of `variable`."""
     host, _, port = address.rpartition(":")
@@ -156,11 +187,19 @@ def _one_of_several(launcher: _Launcher, instances: int) -> Instance:
             f"{COORDINATOR} to the host of instance 0 and a free port, as in 'node1:5000'."
         )
     host, port = address
-    coordinator = f"{LOOPBACK if host == 'localhost' else host}:{port}"
-    local_rank = _number(launcher.local_rank, 0) if launcher.local_rank in os.environ else None
-    under_poprun = POPRUN_JOB in os.environ
+    spans_hosts = launcher.spans_hosts()
+    if host == "localhost" or (spans_hosts is False and not os.environ.get(BIND_ADDRESS)):
+        host = LOOPBACK
     return Instance(
-        rank, instances, instances, f"{job} {coordinator}", coordinator, local_rank, under_poprun
+        rank=rank,
+        instances=instances,
+        replicas=instances,
+        job=f"{job} {host}:{port}",
+        coordinator=f"{host}:{port}",
+        local_rank=_number(launcher.local_rank, 0) if launcher.local_rank in os.environ else None,
+        under_poprun=POPRUN_JOB in os.environ,
+        spans_hosts=bool(spans_hosts),
+        secret=os.environ.get(SECRET) or job,
     )
 
 

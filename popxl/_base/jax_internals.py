@@ -1,6 +1,7 @@
 """The runtime's uses of what is not public JAX API."""
 
 import contextlib
+import ctypes
 import functools
 import logging
 import os
@@ -16,7 +17,6 @@ from popxl._base.log import Logger
 # XLA's timeouts cannot be turned off. Two weeks in milliseconds still fits 32 bits.
 NO_TIMEOUT_SECONDS = 14 * 24 * 3600
 
-_JOIN_SECONDS = 600
 _GPU_PLATFORMS = ("cuda", "rocm", "oneapi")
 _TLS_SETTINGS = ("mtls_cert_file", "mtls_key_file", "mtls_ca_file", "mtls_peer_uri_prefix")
 _LABELS = ("sdy.sharding", "jax.result_info")
@@ -285,76 +285,99 @@ def tls_credentials(variables: Mapping[str, str], settings: Mapping[str, Any]) -
     return credentials
 
 
-def start_coordinator(
-    bind_address: str, instances: int, heartbeat_seconds: int, **credentials: Any
-) -> Any:
-    """Start the service of `jax.distributed`. It runs for as long as the result is kept."""
+def keep_until_exit(item: object) -> None:
+    """Keep `item` from ever being destroyed, even while Python shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
+
+
+def start_store(bind_address: str, instances: int, **credentials: Any) -> None:
+    """Start the service of `jax.distributed`, as a key-value store that watches no instance."""
     with _for_several_processes():
         from jax._src.lib import _jax
 
-        # By default an exit waits for all instances, which hides a failure from the launcher.
-        return _jax.get_distributed_runtime_service(
+        service = _jax.get_distributed_runtime_service(
             bind_address,
             instances,
-            heartbeat_timeout=heartbeat_seconds,
-            cluster_register_timeout=_JOIN_SECONDS,
-            shutdown_timeout=0,
+            heartbeat_timeout=NO_TIMEOUT_SECONDS,
+            cluster_register_timeout=NO_TIMEOUT_SECONDS,
             **credentials,
         )
+    keep_until_exit(service)  # Its clients would abort if it shut down.
 
 
-def connect(
-    address: str, instances: int, rank: int, heartbeat_seconds: int, **credentials: Any
+def connect_to_store(
+    address: str, proxy: str, instances: int, rank: int, **credentials: Any
 ) -> None:
-    """Do what `jax.distributed.initialize` does, once the coordinator has been started.
+    """Do what `jax.distributed.initialize` does, through an HTTP proxy that leads to the store.
 
-    That function insists on starting the coordinator in instance 0, refuses a process that has
-    already computed something, and makes it ignore SIGTERM.
+    That function insists on starting the store itself, refuses a process that has already computed
+    something, and makes it ignore SIGTERM. TLS checks the host in `address`.
     """
     with _for_several_processes():
         from jax._src.distributed import global_state
         from jax._src.lib import _jax
 
-        # gRPC would send even a connection to this host through `https_proxy`.
-        with _environment("no_grpc_proxy", address.rpartition(":")[0].strip("[]")):
+        with _environment("grpc_proxy", f"http://{proxy}"), _environment("no_grpc_proxy", ""):
             client = _jax.get_distributed_runtime_client(
                 address,
                 rank,
-                init_timeout=_JOIN_SECONDS,
-                heartbeat_timeout=heartbeat_seconds,
+                init_timeout=NO_TIMEOUT_SECONDS,
+                heartbeat_timeout=NO_TIMEOUT_SECONDS,
                 **credentials,
             )
+        keep_until_exit(client)
         client.connect()
         global_state.client, global_state.coordinator_address = client, address
         global_state.process_id, global_state.num_processes = rank, instances
 
 
-def coordinator_client() -> Any:
-    """Return the connection to the coordinator, which has a key-value store."""
+def forget_store() -> None:
+    """Keep JAX from signing off at exit, where it would wait for a store that may be gone."""
+    _distributed_state().client = None
+
+
+def publish(key: str, value: str) -> None:
+    """Put `value` in the store."""
+    _distributed_state().client.key_value_set(key, value)
+
+
+def fetch(key: str, seconds: int) -> str:
+    """Return what an instance publishes under `key` within `seconds`."""
+    return _distributed_state().client.blocking_key_value_get(key, 1000 * seconds)
+
+
+def _distributed_state() -> Any:
     with _for_several_processes():
         from jax._src.distributed import global_state
 
-        return global_state.client
+        return global_state
 
 
-def job_cpu_devices(per_instance: int, **listen_on: str | None) -> list[Any]:
-    """Return new CPU devices in all instances, joined by gloo. Each instance calls this once.
-
-    They become JAX's own, unless it has started already. Left to itself, JAX would make one device
-    in each process, and listen on the host's public address.
-    """
-    with _for_several_processes(), backend_startup():
-        from jax._src.distributed import global_state
+def gloo_collectives(ip: str) -> Any:
+    """Start gloo, listening at `ip`. JAX would use whatever the host's name resolves to."""
+    with _for_several_processes():
         from jax._src.lib import _jax
+
+        return _jax.make_gloo_tcp_collectives(_distributed_state().client, hostname=ip)
+
+
+def start_job_backends(cpus: int, collectives: Any) -> list[Any]:
+    """Start JAX with `cpus` new CPU devices in each instance, and return those of all instances.
+
+    They become JAX's own, unless it has started already. Each instance calls this once.
+    """
+    state = _distributed_state()
+    with _for_several_processes(), backend_startup():
         from jaxlib import xla_client
 
         client = xla_client.make_cpu_client(
-            distributed_client=global_state.client,
-            node_id=global_state.process_id,
-            num_nodes=global_state.num_processes,
-            collectives=_jax.make_gloo_tcp_collectives(coordinator_client(), **listen_on),
-            num_devices=per_instance,
+            distributed_client=state.client,
+            node_id=state.process_id,
+            num_nodes=state.num_processes,
+            collectives=collectives,
+            num_devices=cpus,
         )
         if not _bridge().backends_are_initialized():
             register_backend_factory("cpu", lambda: client, priority=0, fail_quietly=False)
+    start_backends()  # GPUs find each other now, which takes all instances.
     return client.devices()

@@ -133,9 +133,10 @@ def listening_hosts(pid):
 def only_loopback_is_listened_on():
     loopback = socket.inet_aton("127.0.0.1")
     allowed = {loopback, socket.inet_pton(socket.AF_INET6, "::ffff:127.0.0.1")}
-    for pid in (os.getpid(), os.getppid()) if sys.platform == "linux" else ():
-        hosts = listening_hosts(pid)
+    if sys.platform == "linux":
+        hosts = listening_hosts(os.getpid())
         assert hosts and set(hosts) <= allowed, hosts
+        assert listening_hosts(os.getppid()) == []
 
 
 def entry_points_share_their_state():
@@ -197,9 +198,9 @@ def an_instance_that_has_ended_is_reported():
     session.run({offsets: np.int32([0, 0])})
     if RANK == 1:
         for _ in range(2):
-            with assert_raises_regex(RuntimeError, "but instance 0 to exit"):
+            with assert_raises_regex(RuntimeError, "instance 0 has ended"):
                 session.weights_to_host()
-        with assert_raises_regex(popart.popart_runtime_error, "another instance has ended"):
+        with assert_raises_regex(popart.popart_runtime_error, "instance 0 has ended"):
             session.run({offsets: np.int32([0, 0])})
 
 

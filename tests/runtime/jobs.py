@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 POPRUN = [sys.executable, "-m", "popxl.runtime.distributed.poprun"]
+TRAINING = [sys.executable, Path(__file__).with_name("training_job.py")]
 PATIENCE = 90
 
 SUMMING = """
@@ -60,6 +62,23 @@ def launch(*arguments, launcher=POPRUN, patience=PATIENCE, **variables):
     with started([*launcher, *arguments], **variables) as process:
         stdout, stderr = process.communicate(timeout=patience)
     return process.returncode, stdout, stderr
+
+
+def read_until(word, process):
+    """Return the next line of `process` that starts with `word`."""
+    line = next((line for line in process.stdout if line.startswith(word)), None)
+    assert line, process.stderr.read()
+    return line
+
+
+def assert_all_raise(instances, message, seconds=30):
+    """Check that `training_job.py` ends within `seconds`, by an exception with `message`."""
+    deadline = time.monotonic() + seconds
+    for instance in instances:
+        # `communicate` would close stdin, and so end the child that the script has forked.
+        status = instance.wait(deadline - time.monotonic())
+        stdout, stderr = instance.stdout.read(), instance.stderr.read()
+        assert status == 1 and "cleaned up" in stdout and re.search(message, stderr), stderr
 
 
 def pids_printed(process, count, marker):

@@ -15,6 +15,12 @@ from tests.runtime.jobs import PATIENCE, SUMMING, free_port, launch, started
 
 HAS_TLS = "jax_mtls_cert_file" in jax.config.values
 ONCE = [sys.executable, "-c", SUMMING, "once"]
+LOOPBACK_GLOO = """
+import functools
+from jax._src.lib import _jax
+gloo = _jax.make_gloo_tcp_collectives
+_jax.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")
+"""
 
 
 def variables_in(text):
@@ -39,6 +45,7 @@ def test_every_launcher_leads_to_the_job_and_past_a_proxy():
             "https_proxy": f"http://127.0.0.1:{proxy.getsockname()[1]}",
             "no_proxy": "",
             "JAX_COORDINATOR_PORT": str(port),
+            "POPXL_JOB_SECRET": "since their job ids differ",
         }
         instances = [
             stack.enter_context(started(ONCE, **variables_in(text), **common)) for text in launchers
@@ -64,7 +71,6 @@ wait_for_the_test = input if popdist.getInstanceIndex() else str
 popdist.init()
 wait_for_the_test()
 job.exchange("have tea")
-wait_for_the_test()
 """
     command, port = [sys.executable, "-c", script], free_port()
     job = {"POPXL_NUM_INSTANCES": "2", "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.2:{port}"}
@@ -82,10 +88,32 @@ wait_for_the_test()
     ):
         assert any("popxl: Waiting for instance 1 to have tea..." in line for line in first.stderr)
         print(file=second.stdin, flush=True)
-        if not (3, 12) <= sys.version_info < (3, 12, 3):  # These start no thread in `atexit`.
-            assert any("Waiting for the other instances to end" in line for line in first.stderr)
-        print(file=second.stdin, flush=True)
         assert (first.wait(PATIENCE), second.wait(PATIENCE)) == (0, 0)
+
+
+@pytest.mark.long
+def test_a_task_of_another_job_is_refused_and_the_job_goes_on():
+    step = variables_in("SLURM_STEP_NODELIST=node7 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_ID=0")
+    step["JAX_COORDINATOR_PORT"] = str(free_port())
+    with started(ONCE, **step, SLURM_JOB_ID="5", SLURM_PROCID="0") as first:
+        status, _, stderr = launch(launcher=ONCE, **step, SLURM_JOB_ID="6", SLURM_PROCID="1")
+        assert status == 1 and "belongs to another job" in stderr
+        status, stdout, stderr = launch(launcher=ONCE, **step, SLURM_JOB_ID="5", SLURM_PROCID="1")
+        assert (status, first.wait(PATIENCE)) == (0, 0) and "total 11" in stdout, stderr
+
+
+@pytest.mark.long
+def test_a_script_may_set_up_jax_itself():
+    setup = """
+import os, jax
+address, rank = os.environ["POPXL_COORDINATOR"], int(os.environ["POPXL_INSTANCE_INDEX"])
+jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
+"""
+    job = {"POPXL_NUM_INSTANCES": "2", "POPXL_COORDINATOR": f"127.0.0.1:{free_port()}"}
+    command = [sys.executable, "-c", LOOPBACK_GLOO + setup + SUMMING, "once"]
+    with started(command, **job, POPXL_INSTANCE_INDEX="0") as first:
+        status, stdout, stderr = launch(launcher=command, **job, POPXL_INSTANCE_INDEX="1")
+        assert (status, first.wait(PATIENCE)) == (0, 0) and "total 11" in stdout, stderr
 
 
 def accepts(host, port):
@@ -118,23 +146,20 @@ def test_an_instance_refuses_to_start_without_the_security_that_is_required():
 
 @pytest.mark.long
 @pytest.mark.skipif(not (HAS_TLS and shutil.which("openssl")), reason="It needs TLS in JAX.")
-def test_the_coordinator_speaks_mutual_tls(tmp_path):
-    key, certificate = str(tmp_path / "key.pem"), str(tmp_path / "certificate.pem")
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=job -addext"
-    files = ["-keyout", key, "-out", certificate]
-    subprocess.run([*request.split(), "subjectAltName=IP:127.0.0.1", *files], check=True)
-    handshake = """
-import os, socket, ssl
-host, port = os.environ["POPXL_COORDINATOR"].split(":")
-context = ssl.create_default_context(cafile=os.environ["JAX_MTLS_CA_FILE"])
-context.load_cert_chain(os.environ["JAX_MTLS_CERT_FILE"], os.environ["JAX_MTLS_KEY_FILE"])
-context.set_alpn_protocols(["h2"])
-print(context.wrap_socket(socket.create_connection((host, port)), server_hostname=host).version())
-"""
-    status, stdout, stderr = launch(
-        *("--num-instances", 2, sys.executable, "-c", SUMMING + handshake, "once"),
-        JAX_MTLS_CERT_FILE=certificate,
-        JAX_MTLS_KEY_FILE=key,
-        JAX_MTLS_CA_FILE=certificate,
-    )
-    assert (status, stdout.count("total 11"), stdout.count("TLSv1")) == (0, 2, 2), stderr
+def test_with_mutual_tls_only_those_with_a_certificate_join(tmp_path):
+    def credentials(name):
+        key, certificate = str(tmp_path / f"{name}.key"), str(tmp_path / f"{name}.pem")
+        request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=job -addext"
+        files = ["-keyout", key, "-out", certificate]
+        subprocess.run([*request.split(), "subjectAltName=IP:127.0.0.1", *files], check=True)
+        return {"JAX_MTLS_CERT_FILE": certificate, "JAX_MTLS_KEY_FILE": key}
+
+    ours = credentials("ours")
+    ours["JAX_MTLS_CA_FILE"] = ours["JAX_MTLS_CERT_FILE"]
+    status, stdout, stderr = launch("--num-instances", 2, *ONCE, **ours)
+    assert (status, stdout.count("total 11")) == (0, 2), stderr
+
+    forged = " ".join(f"-x {name}={path}" for name, path in credentials("theirs").items())
+    options = "--num-instances", 2, "--instance-mpi-local-args", f"1:{forged}"
+    status, stdout, stderr = launch(*options, *ONCE, **ours)
+    assert (status, stdout) == (1, "") and stderr.count("JAX_MTLS_* files") >= 2, stderr

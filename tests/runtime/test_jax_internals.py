@@ -19,7 +19,7 @@ def test_without_private_cpu_clients(monkeypatch):
 def test_without_the_distributed_service(monkeypatch):
     monkeypatch.delattr(_jax, "get_distributed_runtime_service")
     with pytest.raises(RuntimeError, match="no way to run several instances"):
-        jax_internals.start_coordinator("127.0.0.1:0", 2, 20)
+        jax_internals.start_store("127.0.0.1:0", 2)
 
 
 def test_without_its_labels_a_program_keeps_its_device_and_its_donation():

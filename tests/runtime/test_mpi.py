@@ -62,7 +62,7 @@ os.system(f"pgrep -P {os.getpid()} -x 'mpirun|prterun'")
 MPI.COMM_WORLD.Barrier()
 MPI.COMM_WORLD.Barrier() if MPI.COMM_WORLD.rank else exit(3)
 """
-    status, stdout, stderr = launch(script, launcher=TWO_INSTANCES)
+    status, stdout, stderr = launch(script, launcher=TWO_INSTANCES, POPXL_LINK_TIMEOUT="1")
     _, mpirun = stdout.split()
     assert status == 3 and have_ended([mpirun]), stderr
 

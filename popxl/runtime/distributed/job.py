@@ -1,15 +1,18 @@
-"""The instances of one job: how they meet, and what their hosts tell each other."""
+"""The instances of one job: joining them, and what they then do together.
+
+Every instance makes the same sequence of calls to `exchange` and `together`. Both raise `JobError`
+if the calls differ, if an instance has ended, or if a link is lost.
+"""
 
 import atexit
 import contextlib
 import functools
-import itertools
-import json
 import os
 import sys
 import threading
-from pathlib import Path
-from typing import Any
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -17,26 +20,21 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from popxl._base import jax_internals
-from popxl._base.instance import (
-    BIND_ADDRESS,
-    LOOPBACK,
-    POPRUN_JOB,
-    Instance,
-    split_address,
-    this_instance,
-)
+from popxl._base.instance import COORDINATOR, INTERFACE, Instance, join_seconds, this_instance
 from popxl._base.log import Logger
-from popxl.runtime.distributed import gpus
-from popxl.runtime.stopwatch import shown_if_slow
+from popxl.runtime.distributed import gpus, meeting, network
+from popxl.runtime.distributed.links import JobError, waiting_for
+from popxl.runtime.distributed.store import Store
+from popxl.runtime.distributed.worker import Worker
 
-_EXIT = "exit"
-_HEARTBEAT_SECONDS = 20
+T = TypeVar("T")
+
 _LARGEST_MESSAGE_BYTES = 1 << 24
+# How long a failure may take to explain itself, and XLA to return once its connections are severed.
+_SETTLING_SECONDS = 2
 
 _log = Logger("session")
 _lock = threading.RLock()
-_rounds = itertools.count()
-_exited_ranks: set[int] = set()
 
 
 def join() -> None:
@@ -50,42 +48,45 @@ def join() -> None:
 
 def cpu_devices() -> list[Any]:
     """Return the CPU devices of all instances, having joined them."""
-    jax_internals.refuse_forked_child()
     with _lock:
-        return _joined()
+        return _job().cpu_devices
+
+
+def exchange(purpose: str, value: Any = None) -> list[Any]:
+    """Wait until every instance is about to do `purpose`, and return the `value` of each."""
+    with _lock:
+        return _job().exchange(purpose, value)
+
+
+def together(purpose: str, call: Callable[[], T]) -> T:
+    """Return what `call` does, which waits for other instances inside XLA, as a collective does.
+
+    It starts only once every instance is about to do `purpose`, so a `JobError` for calls that
+    differ, or for an instance that ended earlier, leaves its arguments untouched. It is made in
+    another thread. If it raises, the job is over.
+    """
+    with _lock:
+        return _job().together(purpose, call)
+
+
+def _job() -> "_Job":
+    jax_internals.refuse_forked_child()
+    if isinstance(job := _joined(), JobError):
+        raise job
+    return job
 
 
 @functools.cache
-def _joined() -> list[Any]:
-    if jax.distributed.is_initialized():
-        return jax.devices("cpu")  # The script has set up `jax.distributed` itself.
+def _joined() -> "_Job | JobError":
+    """A failure is remembered, since the others will not come to a second meeting."""
     instance = this_instance()
     _log.info(f"Instance {instance.rank} of {instance.instances} is joining {instance.coordinator}")
     if instance.under_poprun:
         _check_mpi_world(instance)
-    if numbers := gpus.own_gpus(instance):
-        jax_internals.use_only_gpus(numbers)
-    with _waiting_for(f"all {instance.instances} instances to join at {instance.coordinator}"):
-        coordinator = _connect(instance)
-    atexit.register(_leave, instance, coordinator, os.getpid())
-    exchange(f"start a job of {instance.replicas} replicas")
-    is_local = instance.under_poprun or _is_on_loopback(instance)
-    with _waiting_for("the other instances to start their devices"):
-        devices = jax_internals.job_cpu_devices(
-            instance.local_replicas,
-            hostname=LOOPBACK if is_local else None,
-            interface=None if is_local else os.environ.get("GLOO_SOCKET_IFNAME"),
-        )
-        jax_internals.start_backends()  # GPUs find each other now, which takes all instances.
-    return devices
-
-
-def _waiting_for(what: str) -> contextlib.AbstractContextManager[None]:
-    return shown_if_slow(f"Waiting for {what}", in_logs_too=True)
-
-
-def _is_on_loopback(instance: Instance) -> bool:
-    return instance.coordinator.startswith(("127.", "[::1]"))
+    try:
+        return _Job(instance)
+    except JobError as error:
+        return error
 
 
 def _check_mpi_world(instance: Instance) -> None:
@@ -99,103 +100,120 @@ def _check_mpi_world(instance: Instance) -> None:
         )
 
 
-def _connect(instance: Instance) -> Any:
-    """Connect to the coordinator. Return it if this instance has had to start it."""
-    credentials = jax_internals.tls_credentials(os.environ, jax.config.values)
-    coordinator, heartbeat = None, _HEARTBEAT_SECONDS
-    if instance.under_poprun:
-        heartbeat = jax_internals.NO_TIMEOUT_SECONDS  # `poprun` watches the processes itself.
-        if credentials and not any(name.startswith("JAX_MTLS_") for name in os.environ):
-            raise RuntimeError(
-                "The script turns on mutual TLS, but `poprun` has started the coordinator without "
-                "it. Set the JAX_MTLS_* variables before starting `poprun`."
-            )
-    elif instance.rank == 0:
-        coordinator = jax_internals.start_coordinator(
-            _bind_address(instance), instance.instances, heartbeat, **credentials
-        )
-    jax_internals.connect(
-        instance.coordinator, instance.instances, instance.rank, heartbeat, **credentials
-    )
-    return coordinator
+class _Job:
+    """This process as one of the instances. The caller holds the lock."""
 
+    def __init__(self, instance: Instance) -> None:
+        self._instance, self._pid = instance, os.getpid()
+        self._store: Store | None = None
+        self._gloo_listeners: set[network.Address] = set()
+        is_set_up = jax.distributed.is_initialized()  # The script has called `initialize` itself.
+        tls = {} if is_set_up else jax_internals.tls_credentials(os.environ, jax.config.values)
+        if not is_set_up and (numbers := gpus.own_gpus(instance)):
+            jax_internals.use_only_gpus(numbers)
 
-def _bind_address(instance: Instance) -> str:
-    if address := os.environ.get(BIND_ADDRESS):
-        return "{}:{}".format(*split_address(BIND_ADDRESS, address))
-    port = instance.coordinator.rpartition(":")[2]
-    return instance.coordinator if _is_on_loopback(instance) else f"[::]:{port}"
+        self._links, ip, tunnels = _meet(instance, is_set_up)
+        self._worker = Worker()
+        self._links.wake_on(self._worker.bell)
+        atexit.register(self._leave)
+        # A child, such as a data loader, would keep the links open after this process has died.
+        os.register_at_fork(after_in_child=self._links.close)
 
+        with self._links.guarded():
+            self.exchange(f"start a job of {instance.replicas} replicas{' with TLS' * bool(tls)}")
+            if is_set_up:
+                self.cpu_devices = self.together("start its devices", lambda: jax.devices("cpu"))
+            else:
+                self._store = Store(instance, tunnels, tls)
+                self.cpu_devices = self._start_devices(self._store, ip)
 
-def _leave(instance: Instance, coordinator: Any, pid: int) -> None:
-    """Tell the others that this instance has exited. If it runs `coordinator`, wait for them."""
-    if os.getpid() != pid:
-        return  # A forked child inherits its parent's exit handlers.
-    _post(next(_rounds), _EXIT, None)
-    has_failed = hasattr(sys, "last_value")  # Python sets this for an uncaught exception.
-    if coordinator is not None and not has_failed:
-        with _waiting_for("the other instances to end"):
-            # This call is a barrier that a disconnected instance does not hold up.
-            jax_internals.coordinator_client().get_live_nodes(list(range(instance.instances)))
+    def _start_devices(self, store: Store, ip: str) -> list[Any]:
+        with waiting_for("the other instances to start their devices"):
+            self.together("connect to the store", store.connect)
+            others = network.listening_addresses()
+            collectives = jax_internals.gloo_collectives(ip)
+            for listeners in self.exchange("listen", [*network.listening_addresses() - others]):
+                self._gloo_listeners.update(map(tuple, listeners))
+            count = self._instance.local_replicas
+            start = functools.partial(jax_internals.start_job_backends, count, collectives)
+            return self.together("start its devices", start)
 
+    def exchange(self, purpose: str, value: Any = None) -> list[Any]:
+        own = self._instance.rank
+        messages = self._links.exchange([purpose, value], purpose) | {own: [purpose, value]}
+        for rank, (theirs, _) in sorted(messages.items()):
+            if theirs != purpose:
+                raise JobError(
+                    f"Instance {own} is about to {purpose}, but instance {rank} to {theirs}. All "
+                    "instances must make the same calls, in the same order."
+                )
+        return [messages[rank][1] for rank in sorted(messages)]
 
-def exchange(purpose: str, value: Any = None) -> list[Any]:
-    """Wait until every instance is about to do `purpose`, and return the `value` of each."""
-    instance = this_instance()
-    with _lock:
-        number = next(_rounds)
-        _post(number, purpose, value)
-        messages = [_receive(number, rank, purpose) for rank in range(instance.instances)]
-        # Every instance has reached this round, so all have read the messages of the last one.
-        jax_internals.coordinator_client().key_value_delete(f"popxl/{number - 1}/{instance.rank}")
-    for rank, (theirs, _) in enumerate(messages):
-        if theirs != purpose:
-            raise RuntimeError(
-                f"Instance {instance.rank} is about to {purpose}, but instance {rank} to {theirs}. "
-                "All instances must make the same calls, in the same order."
-            )
-    return [value for _, value in messages]
-
-
-def _post(number: int, purpose: str, value: Any) -> None:
-    key = f"popxl/{number}/{this_instance().rank}"
-    jax_internals.coordinator_client().key_value_set(key, json.dumps([purpose, value]))
-
-
-def _receive(number: int, rank: int, own_purpose: str) -> tuple[str, Any]:
-    """Wait for a message with no time limit, since its sender may be loading or compiling."""
-    message = _poll(number, rank)
-    if message is None:
-        with _waiting_for(f"instance {rank} to {own_purpose}"):
-            while message is None:
-                message = _poll(number, rank)
-    return message
-
-
-def exit_marker(folder: str, rank: int) -> Path:
-    """Return the file that `poprun` makes in the job's `folder` once an instance has ended."""
-    return Path(folder, f"{rank}.exited")
-
-
-def _poll(number: int, rank: int) -> tuple[str, Any] | None:
-    """Return the message of `rank` if it comes within a second. Ctrl-C cannot cut that short."""
-    if rank in _exited_ranks:
-        return _EXIT, None
-    # An instance that calls `os._exit` posts nothing, but `poprun` notes that it has ended.
-    folder = os.environ.get(POPRUN_JOB)
-    had_ended = folder is not None and exit_marker(folder, rank).exists()
-    try:
-        text = jax_internals.coordinator_client().blocking_key_value_get(
-            f"popxl/{number}/{rank}", 1000
-        )
-    except jax.errors.JaxRuntimeError as error:
-        if "DEADLINE_EXCEEDED" not in str(error):
+    def together(self, purpose: str, call: Callable[[], T]) -> T:
+        try:
+            with self._links.guarded():
+                self.exchange(purpose)
+                result = self._watched(call)
+                # Nobody leaves before all have finished, so during a call any exit is a failure.
+                # One that comes now spoils no result, and is left for the next call to raise.
+                with contextlib.suppress(JobError):
+                    self._links.exchange(None, "finish")
+                return result
+        except BaseException:
+            if not self._worker.becomes_idle(0):
+                network.sever(self._gloo_listeners)
+                self._worker.becomes_idle(_SETTLING_SECONDS)
             raise
-        return (_EXIT, None) if had_ended else None
-    purpose, value = json.loads(text)
-    if purpose == _EXIT:
-        _exited_ranks.add(rank)
-    return purpose, value
+
+    def _watched(self, call: Callable[[], T]) -> T:
+        future = self._worker.start(call)
+        while not future.done():
+            self._links.listen(1)
+            if self._store and self._store.is_lost:
+                raise self._diagnosis(
+                    f"instance {self._instance.rank} has lost its connection to the coordinator "
+                    f"at {self._instance.coordinator}. Check the network that {COORDINATOR} is "
+                    "on and, with TLS, the JAX_MTLS_* files."
+                )
+        if "Gloo" in str(error := future.exception()):
+            raise self._diagnosis(
+                f"a collective failed in instance {self._instance.rank}, although all instances "
+                f"are running. Set {INTERFACE} to a network on which all ports are open. {error}"
+            )
+        return future.result()
+
+    def _diagnosis(self, symptom: str) -> JobError:
+        """Return the error for `symptom`, unless the links soon raise one that gives its cause."""
+        deadline = time.monotonic() + _SETTLING_SECONDS
+        while (left := deadline - time.monotonic()) > 0:
+            self._links.listen(left)
+        return self._links.fail(symptom)
+
+    def _leave(self) -> None:
+        if os.getpid() != self._pid:
+            return  # A forked child inherits its parent's exit handlers.
+        self._links.close()  # The others learn it now, even if a later handler waits for them.
+        if self._store:
+            jax_internals.forget_store()
+        if not self._worker.becomes_idle(0):
+            # JAX would wait for the call that is stuck, as one in NCCL is, and so never exit.
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(Exception):
+                    stream.flush()
+            os._exit(1)
+
+
+def _meet(instance: Instance, port_is_taken: bool) -> meeting.Meeting:
+    """If JAX's own coordinator has the job's port, it tells the others which one popxl's has."""
+    if instance.rank:
+        host, port = meeting.coordinator_address(instance)
+        if port_is_taken:
+            port = int(jax_internals.fetch("popxl/port", join_seconds()))
+        return meeting.as_caller(instance, (host, port))
+    door = meeting.front_door(instance, is_second=port_is_taken)
+    if port_is_taken:
+        jax_internals.publish("popxl/port", str(door.address[1]))
+    return meeting.as_coordinator(instance, door)
 
 
 def broadcast(data: np.ndarray | None, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -220,7 +238,7 @@ def _sum_over_instances(x: np.ndarray) -> np.ndarray:
     whole = jax.make_array_from_single_device_arrays(
         (sharding.num_devices * len(x),), sharding, blocks
     )
-    return np.asarray(add(whole).addressable_data(0))
+    return together("download", lambda: np.asarray(add(whole).addressable_data(0)))
 
 
 @functools.cache

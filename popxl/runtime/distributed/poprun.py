@@ -5,6 +5,7 @@ import contextlib
 import importlib.util
 import os
 import re
+import secrets
 import shlex
 import socket
 import sys
@@ -16,7 +17,7 @@ from popxl._base import instance, jax_internals
 from popxl._base.instance import BIND_ADDRESS, LOOPBACK
 from popxl.core.options import MAX_REPLICAS
 from popxl.runtime.distributed.gpus import visible_gpus
-from popxl.runtime.distributed.job import exit_marker
+from popxl.runtime.distributed.meeting import exit_marker
 from popxl.runtime.distributed.mpi_hook import mpi4py as mpi_hook
 from popxl.runtime.distributed.supervisor import Supervisor, note
 
@@ -137,15 +138,20 @@ def _variables_in(option: str, arguments: str) -> dict[str, str]:
     return variables
 
 
-def _coordinator_addresses() -> tuple[str, str]:
-    """Return the address that the coordinator listens on, and the one that instances connect to."""
+@contextlib.contextmanager
+def _coordinator_address() -> Iterator[str]:
+    """Yield the address at which the others call instance 0."""
     if address := os.environ.get(BIND_ADDRESS):
         host, port = instance.split_address(BIND_ADDRESS, address)
-    else:
-        with socket.socket() as probe:
-            probe.bind((LOOPBACK, 0))
-            host, port = probe.getsockname()
-    return f"{host}:{port}", f"{LOOPBACK if host in ('0.0.0.0', '[::]') else host}:{port}"
+        yield f"{LOOPBACK if host in ('0.0.0.0', '[::]') else host}:{port}"
+        return
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind((LOOPBACK, 0))
+        address = "{}:{}".format(*reservation.getsockname())
+        if sys.platform != "linux":  # Only there can instance 0 listen on a port that we hold.
+            reservation.close()
+        yield address
 
 
 def _gpu_shares(instances: int) -> list[dict[str, str]]:
@@ -196,30 +202,25 @@ def _job_folder() -> Iterator[str]:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the job, and return 0 only if every instance does."""
     args = _parse(argv)
-    try:
-        bind_address, address = _coordinator_addresses()
-        credentials = jax_internals.tls_credentials(os.environ | args.exports[0], settings={})
-    except (RuntimeError, ValueError) as error:
-        note(str(error))
-        return 2
-    with _job_folder() as folder, Supervisor() as supervisor:
+    with contextlib.ExitStack() as stack:
+        try:
+            address, patience = stack.enter_context(_coordinator_address()), instance.link_seconds()
+            jax_internals.tls_credentials(os.environ | args.exports[0], settings={})
+        except (RuntimeError, ValueError) as error:
+            note(str(error))
+            return 2
+        folder, supervisor = stack.enter_context(_job_folder()), stack.enter_context(Supervisor())
+        secret = {instance.SECRET: secrets.token_hex(32)}  # It is kept out of what `-v` prints.
         for rank, variables in enumerate(_settings(args, address, folder)):
             if args.verbose:
                 note(f"instance {rank}: {' '.join(map('='.join, variables.items()))}")
             quiet = args.only_output_from_instance not in (None, rank)
             try:
-                supervisor.start(args.command, os.environ | variables, quiet)
+                supervisor.start(args.command, os.environ | variables | secret, quiet)
             except OSError as error:
                 note(f"cannot run {args.command[0]!r}: {error.strerror}")
                 return 127
-        # The coordinator starts last, because forking is safe only while there are no threads.
-        # It needs no heartbeats, which would take a job that Ctrl-Z has suspended for a dead one.
-        coordinator = jax_internals.start_coordinator(
-            bind_address, args.num_instances, jax_internals.NO_TIMEOUT_SECONDS, **credentials
-        )
-        status = supervisor.wait(on_success=lambda rank: exit_marker(folder, rank).touch())
-    coordinator.shutdown()
-    return status
+        return supervisor.wait(patience, on_exit=lambda rank: exit_marker(folder, rank).touch())
 
 
 if __name__ == "__main__":

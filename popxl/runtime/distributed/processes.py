@@ -1,15 +1,28 @@
 """Running one executable from several processes, each with the streams of its own replicas."""
 
+import functools
+import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from popxl.core.ir import Program
 from popxl.lowering.entry import Entry, leading_axes
 from popxl.lowering.functionalise.scope import Register
+from popxl.lowering.replicas.collectives import groupings_of
+from popxl.lowering.replicas.placement import AXIS, Placement
+from popxl.replica_grouping import Assignment, members_of
 from popxl.runtime.distributed import job
+from popxl.runtime.distributed.links import JobError
+
+# Instances make their Sessions in the same order, so these numbers name an Ir in all of them.
+_numbers = itertools.count(1)
+_programs = weakref.WeakKeyDictionary[Program, int]()
 
 
 def for_local_replicas(compiled: Callable[..., Any], entry: Entry) -> Callable[..., Any]:
@@ -29,26 +42,21 @@ class _LocalCall:
         self._replicas = placement.replicas // placement.instances
         self._leading = leading_axes(transfers, self._replicas)
         self._replica_axis = int(transfers > 1)
-        self._has_run = False
+        self._mesh, root = entry.mesh, self._lowered.root
+        is_cpu = self._devices[0].platform == "cpu"
+        self._unconnected = _device_groupings(root.program, placement) if is_cpu else []
+        if root.program not in _programs:
+            _programs[root.program] = next(_numbers)
+        self._purpose = f"run {root} of the job's Ir {_programs[root.program]} ({placement})"
 
     def __call__(self, written: Any, read: Any, inputs: Sequence[np.ndarray]) -> tuple[Any, Any]:
-        try:
-            return self._call(written, read, inputs)
-        except (ValueError, jax.errors.JaxRuntimeError) as error:
-            # The type depends on whether JAX happened to run the program in the background.
-            if "Gloo" not in str(error):
-                raise
-            raise jax.errors.JaxRuntimeError(f"another instance has ended: {error}") from None
-
-    def _call(self, written: Any, read: Any, inputs: Sequence[np.ndarray]) -> tuple[Any, Any]:
         lowered = self._lowered
-        if not self._has_run:
-            # Gloo connects a group at its first collective, and gives latecomers only seconds.
-            what = lowered.root if lowered.root.name else "a program"
-            job.exchange(f"run {what} ({lowered.placement}) for the first time")
-            self._has_run = True
-        arguments = list(map(self._as_global, inputs, self._input_types))
-        written, results = self._compiled(written, read, arguments)
+        arguments = written, read, list(map(self._as_global, inputs, self._input_types))
+        try:
+            written, results = job.together(self._purpose, lambda: self._run(*arguments))
+        except JobError as error:
+            # As after any failure of XLA's, the caller must find out what is left of the state.
+            raise jax.errors.JaxRuntimeError(str(error)) from None
         outputs = [
             self._own_part(y, self._replica_axis).reshape(self._leading + stream.shape)
             for y, stream in zip(results, lowered.outputs, strict=False)
@@ -59,6 +67,11 @@ class _LocalCall:
         ]
         return written, outputs + reports
 
+    def _run(self, *arguments: Any) -> tuple[Any, Any]:
+        while self._unconnected:
+            _connect(self._mesh, self._unconnected.pop())
+        return jax.block_until_ready(self._compiled(*arguments))
+
     def _as_global(self, x: np.ndarray, typed: jax.ShapeDtypeStruct) -> Array:
         axis = self._replica_axis
         own = x.reshape(*typed.shape[:axis], self._replicas, *typed.shape[axis + 1 :])
@@ -68,3 +81,24 @@ class _LocalCall:
     def _own_part(self, y: Array, axis: int) -> np.ndarray:
         blocks = {shard.device: shard.data for shard in y.addressable_shards}
         return np.concatenate([blocks[device] for device in self._devices], axis)
+
+
+def _device_groupings(program: Program, placement: Placement) -> list[Assignment]:
+    """Return every way in which a collective of `program` could group the devices."""
+    factors = filter(None, map(placement.factor, groupings_of(program)))
+    return sorted({(0,) * placement.devices, *(across for across, _ in factors)})
+
+
+@functools.cache
+def _connect(mesh: Mesh, grouping: Assignment) -> None:
+    """Have gloo connect each group now, while all instances are here.
+
+    It does so at a group's first collective, and fails if a member comes 30 seconds late.
+    """
+    groups, split = [list(members) for members in members_of(grouping)], PartitionSpec(AXIS)
+    add = functools.partial(lax.psum, axis_name=AXIS, axis_index_groups=groups)
+    mapped = jax.shard_map(add, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
+    zeros = jax.make_array_from_callback(
+        (mesh.size,), NamedSharding(mesh, split), lambda index: np.zeros(1, np.int32)
+    )
+    jax.jit(mapped)(zeros).block_until_ready()

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import re
 import selectors
@@ -91,42 +92,47 @@ class Supervisor:
             if pipe:
                 self._pipes.register(pipe, selectors.EVENT_READ, _Relay(prefix, stream.buffer))
 
-    def wait(self, on_success: Callable[[int], object]) -> int:
-        """Return an exit status once all children have succeeded, one has failed, or on Ctrl-C.
+    def wait(self, patience: float, on_exit: Callable[[int], object]) -> int:
+        """Return an exit status once all children have ended, or on Ctrl-C.
 
-        `on_success` is given the number of each child that exits with 0.
+        Once one has failed, the others have `patience` seconds to notice and to clean up. `on_exit`
+        is given the number of each child that ends.
         """
-        running = dict(enumerate(self._children))
-        while True:
+        running, deadline = dict(enumerate(self._children)), math.inf
+        failures: list[int] = []
+        while running and self._signal is None and time.monotonic() < deadline:
             self._relay()
-            if self._signal is not None:
-                note(f"ending the job on {signal.Signals(self._signal).name}")
-                return 128 + self._signal
             for rank, child in list(running.items()):
-                status = child.poll()
-                if status == 0:
-                    del running[rank]
-                    on_success(rank)
-                elif status is not None:
+                if (status := child.poll()) is None:
+                    continue
+                del running[rank]
+                on_exit(rank)
+                if status:
                     self._relay_for(_POLL_SECONDS)
                     how = f"exited with {status}" if status > 0 else f"got signal {-status}"
-                    note(f"ending the job, because instance {rank} {how}")
-                    return status if status > 0 else 128 - status
-            if not running:
-                return 0
+                    note(f"{'' if failures else 'ending the job, because '}instance {rank} {how}")
+                    failures.append(status if status > 0 else 128 - status)
+                    deadline = min(deadline, time.monotonic() + patience)
+        if self._signal is not None:
+            note(f"ending the job on {signal.Signals(self._signal).name}")
+            return 128 + self._signal
+        # Those that only noticed a failure exit with 1, and may well be the first to do so.
+        return min(failures, key=lambda status: status == 1, default=0)
 
     def __exit__(self, *exception: object) -> None:
-        self._send(self._signal or signal.SIGTERM)
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while time.monotonic() < deadline and any(c.poll() is None for c in self._children):
-            self._relay()
+        # SIGINT comes first because it raises in Python, so that `finally` blocks run.
+        for number in [self._signal] if self._signal else [signal.SIGINT, signal.SIGTERM]:
+            self._send(number)
+            deadline = time.monotonic() + _GRACE_SECONDS
+            while time.monotonic() < deadline and any(c.poll() is None for c in self._children):
+                self._relay()
         self._send(signal.SIGKILL)
         for child in self._children:
             child.wait()
         self._relay_for(_GRACE_SECONDS)
         self._pipes.close()
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+        for each, handler in self._handlers.items():
+            signal.signal(each, handler)
 
     def _send(self, number: int) -> None:
         for child in self._children:
