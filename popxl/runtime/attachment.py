@@ -7,6 +7,7 @@ from jax.sharding import Mesh
 from popxl._base.log import Logger
 from popxl.core.ir import Weight
 from popxl.runtime.devices.info import DeviceInfo, acquire, require_compatible
+from popxl.runtime.distributed.same_variables import require_same_variables
 from popxl.runtime.runner import ABSENT, LOST, SOUND, Runner
 from popxl.runtime.signals import signals_held
 from popxl.runtime.state.weights import Weights
@@ -71,6 +72,7 @@ class Attachment:
 
     def upload(self, only: Iterable[Weight] | None = None) -> None:
         """Overwrite the device copies of some variables, or of all, which mends any failure."""
+        require_same_variables(self._weights.all if only is None else only)
         runner, before = self._runner, self._runner.settle()
         if before is LOST:
             runner.release()

@@ -27,6 +27,7 @@ from popxl.runtime.debug.debugger import Debugger
 from popxl.runtime.debug.profile import Profile
 from popxl.runtime.devices.info import DeviceInfo, device_for
 from popxl.runtime.devices.selection import select_devices
+from popxl.runtime.distributed.same_program import require_same_program
 from popxl.runtime.entry_points import EntryPoints
 from popxl.runtime.report import Report, report_on
 from popxl.runtime.runner import FAULTED, LOST, SOUND, Runner
@@ -95,6 +96,7 @@ class Session:
         layout, mesh = select_devices(program, device_desc, placement)
         _log.info(f"Placement: {layout} ({mesh.devices.flat[0].device_kind})")
         lowered = lower_roots(program, layout, floats)
+        require_same_program(program, lowered)
         dot.checkpoint(program, "Final")
         points = self.__entry_points = EntryPoints(program, lowered, mesh, allow_tf32)
         program.has_session = True

@@ -12,7 +12,6 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from popxl._base import jax_internals
 from popxl.runtime.distributed import poprun
 from tests.runtime.jobs import (
     POPRUN,
@@ -38,6 +37,15 @@ def test_two_instances_run_one_program(tmp_path):
         "--num-instances", 2, "--num-replicas", 4, sys.executable, script, tmp_path
     )
     assert (status, stdout.count("every check has held")) == (0, 2), stderr
+
+
+@pytest.mark.long
+def test_instances_that_disagree_all_raise(tmp_path):
+    script = Path(__file__).with_name("agreement_checks.py")
+    status, stdout, stderr = launch(
+        "--num-instances", 3, "--num-replicas", 6, sys.executable, script, tmp_path
+    )
+    assert (status, stdout.count("every check has held")) == (0, 3), stderr
 
 
 @pytest.mark.long
@@ -81,6 +89,7 @@ def test_a_failure_ends_the_others_and_all_output_is_prefixed(tmp_path):
         *("--executable-cache-path", "kept", "--only-output-from-instance", 0),
         "--mpi-local-args=-x EXPORTED=too",
         *("--", "sh", "-c", script, tmp_path / "ready"),
+        POPXL_LINK_TIMEOUT="1",
     )
     prefix, grandchild = stdout.split()
     assert (status, prefix) == (3, "[0]") and have_ended([grandchild])
@@ -156,10 +165,9 @@ def test_the_instances_are_given_their_own_gpus(monkeypatch, capsys):
 
 
 @pytest.mark.long
-def test_ctrl_z_suspends_the_whole_job_for_longer_than_a_heartbeat():
-    hasty = "from popxl.runtime.distributed import job; job._HEARTBEAT_SECONDS = 2"
-    instances = ["--num-instances", 2, sys.executable, "-c", hasty + SUMMING, "forever"]
-    with started([*POPRUN, *instances]) as job:
+def test_ctrl_z_suspends_the_whole_job_for_longer_than_the_link_timeout():
+    instances = ["--num-instances", 2, sys.executable, "-c", SUMMING, "forever"]
+    with started([*POPRUN, *instances], POPXL_LINK_TIMEOUT="2") as job:
         pids = pids_printed(job, 2, "total 11")
         job.send_signal(signal.SIGTSTP)
         assert reach_state([job.pid, *pids], "T")
@@ -170,15 +178,15 @@ def test_ctrl_z_suspends_the_whole_job_for_longer_than_a_heartbeat():
             job.wait(1.5)
 
 
-def test_the_coordinator_of_poprun_needs_no_heartbeats_and_binds_where_it_is_told(monkeypatch):
-    start = mock.Mock()
-    monkeypatch.setattr(jax_internals, "start_coordinator", start)
+def test_each_job_has_a_new_secret_and_meets_where_it_is_told(monkeypatch, capsys):
     monkeypatch.setattr(poprun, "Supervisor", supervisor := mock.MagicMock())
     monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", "127.0.0.2:5000")
-    poprun.main(["--num-instances", "2", "true"])
-    address, _, heartbeat_seconds = start.call_args.args
-    assert address == "127.0.0.2:5000" and heartbeat_seconds > 24 * 3600
-    assert supervisor().__enter__().start.call_args.args[1]["POPXL_COORDINATOR"] == address
+    for _ in range(2):
+        poprun.main(["-v", "--num-instances", "2", "true"])
+    given = [call.args[1] for call in supervisor().__enter__().start.call_args_list]
+    assert {variables["POPXL_COORDINATOR"] for variables in given} == {"127.0.0.2:5000"}
+    a, b, c, d = (variables["POPXL_JOB_SECRET"] for variables in given)
+    assert a == b != c == d and a not in capsys.readouterr().err
 
 
 @pytest.mark.long
@@ -190,7 +198,7 @@ popdist.init()
 job.exchange("meet") if popdist.getInstanceIndex() else os._exit(0)
 """
     status, _, stderr = launch("--num-instances", 2, sys.executable, "-c", script)
-    assert status == 1 and "but instance 0 to exit" in stderr
+    assert status == 1 and "instance 0 has ended" in stderr
 
 
 def test_arguments_for_mpirun_set_variables(capsys):
