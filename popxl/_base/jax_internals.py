@@ -332,8 +332,9 @@ def connect_to_store(
 
 
 def forget_store() -> None:
-    """Keep JAX from signing off at exit, where it would wait for a store that may be gone."""
-    _distributed_state().client = None
+    """Have JAX act alone. To start or to exit, it would wait for a store that may be gone."""
+    state = _distributed_state()
+    state.client, state.process_id, state.num_processes = None, 0, 1
 
 
 def publish(key: str, value: str) -> None:
@@ -367,9 +368,11 @@ def start_job_backends(cpus: int, collectives: Any) -> list[Any]:
     They become JAX's own, unless it has started already. Each instance calls this once.
     """
     state = _distributed_state()
-    with _for_several_processes(), backend_startup():
+    with _for_several_processes():
         from jaxlib import xla_client
 
+        with backend_startup():  # Its lock must not be held while waiting for other instances.
+            xla_client.CompileOptions()  # XLA reads its flags now.
         client = xla_client.make_cpu_client(
             distributed_client=state.client,
             node_id=state.process_id,

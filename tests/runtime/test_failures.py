@@ -95,3 +95,20 @@ def test_under_poprun_nobody_waits_for_an_instance_that_ended_before_joining(ran
     script = f"import popdist; popdist.getInstanceIndex() == {rank} or popdist.init()"
     status, _, stderr = launch("--num-instances", 2, sys.executable, "-c", script)
     assert status == 1 and f"instance {rank} has ended" in stderr
+
+
+def test_after_a_failure_to_join_the_process_can_still_work_alone():
+    script = """
+import os, numpy as np, popdist, pytest
+from popxl._base import jax_internals
+from tests.programs import run
+if popdist.getInstanceIndex() == 0:
+    jax_internals.start_job_backends = lambda *arguments: os._exit(0)
+for _ in range(2):
+    with pytest.raises(RuntimeError, match="instance 0 has ended"):
+        popdist.init()
+print(run(lambda x: x + 1, np.int32(1)))
+"""
+    with job_of(2, [sys.executable, "-c", script]) as (_, second):
+        stdout, stderr = second.communicate(timeout=PATIENCE)
+    assert stdout == "2\n", stderr

@@ -119,13 +119,15 @@ class _Job:
         # A child, such as a data loader, would keep the links open after this process has died.
         os.register_at_fork(after_in_child=self._links.close)
 
-        with self._links.guarded():
+        with self._links.guarded(), contextlib.ExitStack() as on_failure:
             self.exchange(f"start a job of {instance.replicas} replicas{' with TLS' * bool(tls)}")
             if is_set_up:
                 self.cpu_devices = self.together("start its devices", lambda: jax.devices("cpu"))
             else:
+                on_failure.callback(jax_internals.forget_store)
                 self._store = Store(instance, tunnels, tls)
                 self.cpu_devices = self._start_devices(self._store, ip)
+            on_failure.pop_all()
 
     def _start_devices(self, store: Store, ip: str) -> list[Any]:
         with waiting_for("the other instances to start their devices"):
