@@ -27,6 +27,7 @@ from popxl.runtime.debug.debugger import Debugger
 from popxl.runtime.debug.profile import Profile
 from popxl.runtime.devices.info import DeviceInfo, device_for
 from popxl.runtime.devices.selection import select_devices
+from popxl.runtime.distributed.job import leave_together
 from popxl.runtime.distributed.same_program import require_same_program
 from popxl.runtime.entry_points import EntryPoints
 from popxl.runtime.report import Report, report_on
@@ -152,6 +153,7 @@ class Session:
                     if self.__runner.settle() in (FAULTED, LOST):
                         _log.warn("The last run failed, so no weights are copied to the host.")
                     else:
+                        leave_together(self.__program)
                         self.weights_to_host()
             finally:
                 self._device.detach()

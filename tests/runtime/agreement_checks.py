@@ -141,7 +141,7 @@ def runs_that_differ_are_refused_before_they_touch_the_state():
                 ops.add_(count, ops.collectives.replicated_all_reduce(step))
         return popxl.Session(ir), count
 
-    (first, count), (second, _) = counters(), counters()
+    (first, count), (second, other) = counters(), counters()
     with first, second:
         first.run(entry_point="up")
         with assert_raises_regex(popart.popart_runtime_error, "'(up|down)'.*same calls"):
@@ -150,7 +150,10 @@ def runs_that_differ_are_refused_before_they_touch_the_state():
             (second if IS_ODD_ONE else first).run(entry_point="up")
         first.run(entry_point="up")
         second.run(entry_point="up")
-    assert first.get_tensor_data(count) == 12
+        if not IS_ODD_ONE:
+            with assert_raises_regex(popart.popart_runtime_error, "instance 2 to leave a Session"):
+                second.run(entry_point="up")
+    assert (first.get_tensor_data(count), second.get_tensor_data(other)) == (12, 6)
 
 
 if __name__ == "__main__":

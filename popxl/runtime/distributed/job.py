@@ -22,6 +22,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from popxl._base import jax_internals
 from popxl._base.instance import COORDINATOR, INTERFACE, Instance, join_seconds, this_instance
 from popxl._base.log import Logger
+from popxl.core.ir import Program
 from popxl.runtime.distributed import gpus, meeting, network
 from popxl.runtime.distributed.links import JobError, waiting_for
 from popxl.runtime.distributed.store import Store
@@ -67,6 +68,19 @@ def together(purpose: str, call: Callable[[], T]) -> T:
     """
     with _lock:
         return _job().together(purpose, call)
+
+
+def leave_together(program: Program) -> None:
+    """Wait until every instance that runs `program` is leaving its Session, to download it.
+
+    Ctrl-C or an exception may make one leave while the others are about to run. That raises in
+    them, and they leave too. So this asks twice before it raises.
+    """
+    if program.replicas > program.local_replicas:
+        try:
+            exchange("leave a Session")
+        except JobError:
+            exchange("leave a Session")
 
 
 def _job() -> "_Job":
