@@ -71,7 +71,7 @@ def read_until(word, process):
     return line
 
 
-def assert_all_raise(instances, message, seconds=30):
+def assert_all_raise(instances, message, seconds=30, stalled=None):
     """Check that `training_job.py` ends within `seconds`, by an exception with `message`."""
     deadline = time.monotonic() + seconds
     for instance in instances:
@@ -79,6 +79,8 @@ def assert_all_raise(instances, message, seconds=30):
         status = instance.wait(deadline - time.monotonic())
         stdout, stderr = instance.stdout.read(), instance.stderr.read()
         assert status == 1 and "cleaned up" in stdout and re.search(message, stderr), stderr
+        # Only a thread that is stuck outside gloo makes a process skip them.
+        assert ("ran its exit handlers" in stdout) != (instance is stalled), stdout
 
 
 def pids_printed(process, count, marker):

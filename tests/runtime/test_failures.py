@@ -55,7 +55,7 @@ def test_a_second_ctrl_c_abandons_a_run_that_would_never_end():
                 second.wait(0.5)
             second.send_signal(signal.SIGINT)
             # Its own thread is stuck where severing cannot reach it, as it would be in NCCL.
-            assert_all_raise([first], "instance 1 was stopped by KeyboardInterrupt")
+            assert_all_raise([first], "instance 1 was stopped by KeyboardInterrupt", stalled=first)
             assert second.wait(PATIENCE) == -signal.SIGINT
     finally:
         signal.signal(signal.SIGINT, previous)

@@ -117,7 +117,7 @@ def test_a_cut_during_a_collective_raises_in_all(cluster):
     first, *others = running(cluster.start("stall in a run"))
     read_until("acting", first)
     cluster.cut(1, 2)
-    assert_all_raise([first, *others], "between instances 1 and 2 is lost")
+    assert_all_raise([first, *others], "between instances 1 and 2 is lost", stalled=first)
 
 
 def test_the_loss_of_the_coordinators_host_raises_in_all(cluster):

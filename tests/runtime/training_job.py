@@ -3,6 +3,7 @@
 Each instance prints a line after its second run, and instance 0 another just before it fails.
 """
 
+import atexit
 import ctypes
 import os
 import sys
@@ -19,6 +20,7 @@ from tests.programs import load, store
 RANK = popdist.getInstanceIndex()
 ACT = sys.argv[1] if RANK == 0 else "nothing"
 step = 0
+atexit.register(print, "ran its exit handlers")
 
 
 def during_a_run(x):
