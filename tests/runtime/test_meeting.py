@@ -111,7 +111,9 @@ def test_an_instance_that_never_comes_is_named(job, monkeypatch):
 def test_an_interface_is_found_by_its_name(job, monkeypatch):
     assert "127.0.0.1" in map(network.interface_ips().get, ("lo", "lo0"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "none0")
-    started = [job.start(rank, host="localhost") for rank in range(3)]
+    started = [job.start(rank, host="localhost") for rank in range(2)]
+    time.sleep(0.5)  # One that comes late is told too.
+    started.append(job.start(2, host="localhost"))
     all_raise(started, "GLOO_SOCKET_IFNAME is 'none0' in instance")
 
 

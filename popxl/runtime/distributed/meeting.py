@@ -172,9 +172,10 @@ def _exited(instance: Instance) -> int | None:
 
 def _link_all(instance: Instance, star: Links, ip: str) -> Meeting:
     """Link this instance to every other. `ip` is its address on the way to the coordinator."""
+    _share(star, None, "see all instances join")  # An error before this would miss the late ones.
     links, ip = Links(instance.rank), _interface_ip(instance, star) or ip
     with Door((ip, 0), instance.secret) as door:
-        cards = _share(star, [instance.instances, door.address], "see all instances join")
+        cards = _share(star, [instance.instances, door.address], "say where it listens")
         _require_one_job(cards, star)
         # A connection needs no action by its target's main thread, so all can call at once.
         for rank, (_, (host, port)) in enumerate(cards[: instance.rank]):
