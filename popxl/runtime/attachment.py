@@ -9,6 +9,9 @@ from popxl._base.log import Logger
 from popxl.core.ir import Program, Weight
 from popxl.errors import PopartRuntimeError
 from popxl.runtime.devices.info import DeviceInfo, acquire, require_compatible
+from popxl.runtime.distributed import job
+from popxl.runtime.distributed.links import JobError
+from popxl.runtime.distributed.same_variables import require_same_variables
 from popxl.runtime.entry_points import EntryPoints
 from popxl.runtime.runner import LOST, Runner
 from popxl.runtime.state.weights import Weights
@@ -38,6 +41,7 @@ class Attachment:
         self.device = self._compiled_for = device
         self._next_device: DeviceInfo | None = None
         self._mesh, self._points = mesh, points
+        self._is_in_a_job = program.replicas > program.local_replicas
         self.storages = storages_for([point.entry for point in points])
         self.weights = Weights(program, self.storages)
         self.runner = Runner(points, self.storages, self.weights)
@@ -79,20 +83,30 @@ class Attachment:
             return
         with self.lock:
             self.runner.settle()
-            with DeferredSignals():
-                self.weights.download(is_leaving=True)
-            if suspects := [
-                copies.name for copies in self.weights.all.values() if copies.is_suspect
-            ]:
-                _log.warn(
-                    f"A fault may have partly updated {suspects}. They can still be read, and "
-                    "saved to a new path, but replace no memory-mapped file or checkpoint."
-                )
-            if dropped := self.weights.changed:
-                _log.warn(
-                    f"The changes to {dropped} are dropped, because they are lost on the device or "
-                    "backed by a read-only np.memmap."
-                )
+            try:
+                if self._is_in_a_job:
+                    job.leave_together(is_failing)
+                with DeferredSignals():
+                    self.weights.download(is_leaving=True)
+            except JobError:
+                with DeferredSignals():
+                    self.weights.download(is_leaving=True, is_alone=True)
+                if self.weights.changed and not is_failing:
+                    raise
+            finally:
+                self._warn_of_what_is_left()
+
+    def _warn_of_what_is_left(self) -> None:
+        if suspects := [copies.name for copies in self.weights.all.values() if copies.is_suspect]:
+            _log.warn(
+                f"A fault may have partly updated {suspects}. They can still be read, and saved "
+                "to a new path, but replace no memory-mapped file or checkpoint."
+            )
+        if dropped := self.weights.changed:
+            _log.warn(
+                f"The changes to {dropped} are dropped. They are lost on the device, backed by a "
+                "read-only np.memmap, or held in part by an instance that is out of reach."
+            )
 
     def release(self) -> None:
         """Free the state, and the memory that is kept between runs."""
@@ -134,6 +148,7 @@ class Attachment:
     def upload(self, only: Iterable[Weight] | None = None) -> None:
         """Overwrite the device copies of some variables or of all, and those that are lost."""
         self.runner.settle()
+        require_same_variables(self.weights.all if only is None else only)
         if not self._is_uploaded:
             require_compatible(self.device, self._compiled_for)
             self.device._tenants.add(self)

@@ -20,7 +20,12 @@ class Copies:
     def __init__(self, weight: Weight, storage: Storage | None) -> None:
         self.weight, self.storage = weight, storage
         self.name, self._host = weight.value.name, weight.host_copy
-        self._replicas = weight.value.body.program.replicas
+        program = weight.value.body.program
+        self._replicas = program.replicas
+        # An instance need fill only its own parts, so its host copy may lack those of the others.
+        has_parts = any(weight.assignment or ()) or weight.pieces is not None
+        self._is_spread = has_parts and program.replicas > program.local_replicas
+        self._is_partial = False
         self.is_in_sync, self.is_changed, self._is_suspect = True, False, False
         self._version = self._host.version  # Of the host copy, when the two last agreed.
         # What each replica held then, if the variable's retrieval mode asks for that.
@@ -47,8 +52,9 @@ class Copies:
         return self._version != self._host.version
 
     @property
-    def _host_is_current(self) -> bool:
-        return not (self.is_on_device and (self.is_changed or self._is_overtaken))
+    def _can_be_completed(self) -> bool:
+        """Whether a download of unchanged parts would overwrite nothing that may be newer."""
+        return not (self.is_changed or self._is_suspect or self._is_overtaken or self._host.is_file)
 
     def note_write(self, is_suspect: bool) -> None:
         """Note that a run has written the device copy."""
@@ -57,7 +63,7 @@ class Copies:
     def note_upload(self) -> None:
         """Note that the device copy has been set from the host copy."""
         self.is_changed, self._is_suspect = False, self._host.suspect is not None
-        self._version, self._rows = self._host.version, None
+        self._version, self._rows, self._is_partial = self._host.version, None, self._is_spread
 
     def accept(self) -> None:
         """Take a suspect value as good, so that the next download writes it."""
@@ -79,6 +85,8 @@ class Copies:
                 # A store at an offset that a run computes counts as a write of every entry.
                 self.is_changed = self.current().tobytes() != self._host.array.tobytes()
                 self._is_suspect &= self.is_changed
+        elif self._is_partial and self.is_on_device and not is_alone and self._can_be_completed:
+            self._transfer(is_alone)
         self.is_in_sync = not self.is_changed
 
     def _transfer(self, is_alone: bool) -> None:
@@ -94,17 +102,21 @@ class Copies:
         self._rows = None
         if weight.all_replicas and not is_alone:
             self._rows = for_all_replicas(weight, self._host.latest, self._replicas, content_of)
-        self.is_changed, self._version = False, self._host.version
+        self.is_changed, self._is_partial, self._version = False, False, self._host.version
 
     def _gathered(self, content_of: ContentOf, sources: list[int]) -> np.ndarray:
         data = np.array(self._host.latest)
         absorb(self.weight, data, content_of, sources)
         return data
 
-    def current(self, by_replica: bool = False) -> np.ndarray:
-        """Return the current value, and change nothing. It may be the host copy itself."""
+    def current(self, by_replica: bool = False, is_for_a_file: bool = True) -> np.ndarray:
+        """Return the current value, and change nothing. It may be the host copy itself.
+
+        A file must have every instance's parts, but one instance may read alone before a run.
+        """
         data, content_of = self._host.latest, None
-        if self.storage and not self._host_is_current:
+        is_stale = self.is_changed or self._is_overtaken or (self._is_partial and is_for_a_file)
+        if self.storage and self.is_on_device and is_stale:
             content_of = self.storage.contents(self.weight)
             data = self._gathered(content_of, first_holders(self.weight, self._replicas))
         elif by_replica and self._rows is not None and not self._is_overtaken:
@@ -116,7 +128,8 @@ class Copies:
     def for_user(self, may_be_view: bool) -> np.ndarray:
         """Return the current value: the user's file, a view of the host copy, or a new array."""
         host = self._host
-        data = self.current(self.weight.all_replicas and not (host.is_file and self._replicas == 1))
+        by_replica = self.weight.all_replicas and not (host.is_file and self._replicas == 1)
+        data = self.current(by_replica, is_for_a_file=False)
         if data is not host.latest or (data is host.array and host.is_file):
             return data
         return host.exposed() if data is host.array and may_be_view else data.copy()
