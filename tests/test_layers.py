@@ -17,6 +17,7 @@ LAYERS = {
     "leaves": ["_base", *LEAVES.split()],
     "core": ["core"],
     "ssa": ["ssa"],
+    "xla": ["xla"],
     "lowering": ["lowering"],
     "handles": ["_build", *HANDLES.split()],
     "ops": ["ops"],

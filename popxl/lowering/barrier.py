@@ -1,10 +1,15 @@
 """The op that XLA moves no work across."""
 
-from jax import lax
+from collections.abc import Sequence
 
-from popxl.ssa.ir import FoldOp
+from jax import Array, lax
+
+from popxl.ssa.ir import FoldOp, Varying
+
+
+def _barrier(varying: Varying, *arrays: Array) -> Sequence[Array]:
+    return lax.optimization_barrier(arrays)
+
 
 # Returns its inputs, but none before all are there.
-BARRIER = FoldOp(
-    "barrier", lambda varying, *arrays: lax.optimization_barrier(arrays), lambda varying: varying
-)
+BARRIER = FoldOp("barrier", _barrier, lambda varying: varying)

@@ -12,7 +12,6 @@ Every instance of a job must see a fault, so with several the fault record is wh
 """
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,15 +21,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_sing
 
 from popxl.core.ir import Buffer, Value
 from popxl.core.op import Shape
-from popxl.lowering.bits import as_held
+from popxl.lowering.dumps import Dumps
+from popxl.lowering.expand import expand
 from popxl.lowering.functionalise.scope import Register
-from popxl.lowering.functionalise.tables import table_spec
-from popxl.lowering.pipeline import Lowered, optimise
+from popxl.lowering.functionalise.tables import BITS, table_spec
+from popxl.lowering.pipeline import Lowered, optimise, refine
 from popxl.lowering.replicas.axes import array_shape, by_stride, leading_shape, regrouped
 from popxl.lowering.replicas.placement import AXIS
 from popxl.lowering.target import HOST_MEMORY, Target
-from popxl.lowering.tracing import Tracer
 from popxl.ssa.ir import Function, Temp
+from popxl.xla.emit import emit
+from popxl.xla.types import temps_for
 
 Arrays = list[Array]
 
@@ -51,11 +52,9 @@ class Entry:
         self._buffers = {state.temp for state in states if isinstance(state.home, Buffer)}
         self._on_host = self._buffers if target.buffer_memory == HOST_MEMORY else set()
         self._whole_reports = {Register.FAULT} if self._placement.instances > 1 else set()
-
-    @functools.cached_property
-    def function(self) -> Function:
-        """The program after all passes."""
-        return optimise(self.lowered, self.target)
+        self._as_bits = {
+            s.temp for s in states if target.patches_bits and s.home in lowered.patched
+        }
 
     def block_axes(self, temp: Temp) -> Shape:
         """Return the axes that one device's part of some state has before the state's own."""
@@ -72,8 +71,8 @@ class Entry:
         sharding = self._sharding(PartitionSpec(AXIS))
         if temp in self._on_host:
             sharding = sharding.with_memory_kind(HOST_MEMORY)
-        held = as_held(temp, self.lowered.patched) if self.target.passes_bits else temp
-        return jax.ShapeDtypeStruct(shape, held.dtype._native, sharding=sharding)
+        dtype = BITS[temp.dtype] if temp in self._as_bits else temp.dtype
+        return jax.ShapeDtypeStruct(shape, dtype._native, sharding=sharding)
 
     def joined(self, block: Shape) -> Shape:
         """Return the shape of an array of which each device has a `block`."""
@@ -107,12 +106,12 @@ class Entry:
 
     def jitted(self, name: str) -> Any:
         """Return the function, which is to be traced under `tracing_settings`."""
-        # The passes evaluate constants, so they must run before tracing starts.
-        lowered, _ = self.lowered, self.function
-        tracer = Tracer(self.target, lowered.floats.saturates)
+        # The passes over ops evaluate constants, so they must run before tracing starts.
+        lowered, dumps = self.lowered, Dumps()
+        optimised = optimise(lowered, self.target, dumps)
 
         def run(written: Arrays, read: Arrays, inputs: Arrays) -> tuple[Arrays, Arrays]:
-            return self._on_one_device(tracer, [*written, *read], inputs)
+            return self._on_one_device(optimised, dumps, [*written, *read], inputs)
 
         state = PartitionSpec(AXIS)
         results = [self._stream_axes] * len(lowered.outputs)
@@ -139,10 +138,14 @@ class Entry:
         return jax.jit(function, donate_argnums=0, keep_unused=True, out_shardings=out_shardings)
 
     def _on_one_device(
-        self, tracer: Tracer, state: Sequence[Array], inputs: Sequence[Array]
+        self,
+        function: Function,
+        dumps: Dumps,
+        state: Sequence[Array],
+        inputs: Sequence[Array],
     ) -> tuple[Arrays, Arrays]:
         lowered, fold = self.lowered, self._placement.fold
-        function, written = self.function, len(lowered.written)
+        written = len(lowered.written)
 
         in_order = by_stride(self._placement.axes)
 
@@ -157,7 +160,10 @@ class Entry:
             rows = by_replica.reshape(array_shape(temp))
             arguments.append(regrouped(rows, in_order, sorted(temp.varying)))
 
-        results = tracer.run(function, *arguments)
+        # Formulas are traced here, where they can name the axis of the devices.
+        types, saturates = temps_for(arguments), lowered.floats.saturates
+        expanded = expand(function, types, written, self.target.kernels, saturates)
+        results = emit(refine(expanded, self.target, dumps), *arguments)
 
         new_state = [y.reshape(x.shape) for x, y in zip(state[:written], results, strict=False)]
         others = list(map(for_each_replica, results[written:], function.results[written:]))

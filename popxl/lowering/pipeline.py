@@ -1,17 +1,21 @@
 """The passes from a program to one pure function, in order.
 
-    check -> functionalise | keep recomputation -> prune -> inline -> target.early -> target.vendor
-                             -> fold -> hoist sums -> order recomputation
-                             -> one-way branches as loops -> target.late
+| Function | Passes |
+|---|---|
+| `lower` | check, functionalise, plan storage, and a fold that finds the state's layout |
+| `optimise` | keep recomputation, prune, inline, `target.early`, `target.vendor`, fold, hoist sums, |
+| | order recomputation, one-way branches as loops, `target.late` |
+| `expand.py` | from ops to primitives |
+| `refine` | `target.layouts`, kernels, required kernels, `target.memory`, fences |
 
-`lower` runs the passes before the bar, and finds the program's interface. That is all that an
-executable from the cache needs. `optimise` runs the others when the program is to be compiled.
+`lower` finds the program's interface, which is all that an executable from the cache needs.
 Each root is lowered on its own, and `share_state` then makes them agree on the state's layout.
 """
 
 import contextlib
 import functools
 import gc
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +28,6 @@ from popxl.core.checks.validation import validate_body, validate_program
 from popxl.core.ir import Body, Buffer, Kind, Node, Program, Slot, Value
 from popxl.core.options import FloatMode
 from popxl.core.verify import verify
-from popxl.lowering import bits
 from popxl.lowering.dumps import Dumps
 from popxl.lowering.functionalise import sites
 from popxl.lowering.functionalise.bodies import Functionaliser
@@ -33,6 +36,7 @@ from popxl.lowering.functionalise.scope import COUNTER, Cursor, Key, Register, S
 from popxl.lowering.functionalise.survey import Survey
 from popxl.lowering.functionalise.tables import table_spec
 from popxl.lowering.functionalise.watching import Watcher
+from popxl.lowering.kernel import select_kernels
 from popxl.lowering.one_way_branches import one_way_branches_as_loops
 from popxl.lowering.recomputation import keep_recomputation, order_recomputation
 from popxl.lowering.replicas.agreement import NEEDS_AGREEMENT, may_disagree
@@ -40,11 +44,13 @@ from popxl.lowering.replicas.collectives import groupings_of
 from popxl.lowering.replicas.folding import fold_replicas
 from popxl.lowering.replicas.placement import Placement
 from popxl.lowering.replicas.sum_hoisting import hoist_sums
+from popxl.lowering.storage_plan import patched_results
 from popxl.lowering.target import Target
 from popxl.ssa import verify as ssa_verify
 from popxl.ssa.inline import inline_single_calls
 from popxl.ssa.ir import Axes, Function, Pass, Temp, all_steps, varying_in
 from popxl.ssa.prune import prune
+from popxl.xla.fences import add_fences
 
 Home = Value | Buffer | Register
 
@@ -73,7 +79,7 @@ class Lowered:
         landmarks: What the fault record can refer to.
         compared: The nodes that check that the members of their group agree.
         certain_fault: A bound that every run would break, and the value that would break it.
-        patched: The types of the narrow buffers that any root with the same state patches.
+        patched: The variables that `storage_plan.py` picks in any root with the same state.
     """
 
     root: Body
@@ -91,7 +97,7 @@ class Lowered:
     floats: FloatMode
     compared: Collection[Node]
     certain_fault: tuple[Bound, int] | None
-    patched: bits.Types
+    patched: frozenset[Home]
 
 
 @contextlib.contextmanager
@@ -209,7 +215,7 @@ def lower(
         floats,
         compared,
         survey.certain_fault(),
-        bits.patched_types(function),
+        frozenset(itertools.compress(written, patched_results(function, len(written)))),
     )
 
 
@@ -245,15 +251,12 @@ def _widened(lowered: Lowered, joint: Mapping[Home, Axes]) -> Lowered:
 
 
 @_collector_paused()
-def optimise(lowered: Lowered, target: Target) -> Function:
-    """Return the function to trace. It is verified, and dumped if asked, after each pass."""
-    placement = lowered.placement
+def optimise(lowered: Lowered, target: Target, dumps: Dumps | None = None) -> Function:
+    """Return the program after all passes over ops."""
+    placement, dumps = lowered.placement, dumps or Dumps()
 
     def fold(main: Function) -> Function:
         return _folded(main, lowered)
-
-    def pass_as_bits(main: Function) -> Function:
-        return bits.pass_as_bits(main, lowered.patched)
 
     passes: list[Pass] = [keep_recomputation, prune, inline_single_calls]
     passes += [*target.early, *target.vendor]
@@ -261,14 +264,31 @@ def optimise(lowered: Lowered, target: Target) -> Function:
         passes.append(fold)
     if placement.fold > 1:
         passes.append(hoist_sums)
-    passes.append(order_recomputation)
-    if target.passes_bits and lowered.patched:
-        passes.append(pass_as_bits)
+    passes += [order_recomputation, one_way_branches_as_loops, *target.late]
+    dumps.write("functionalise", lowered.function)
+    ssa_verify.verify(lowered.function, "functionalise")
+    return _run(passes, lowered.function, dumps)
 
-    function, dumps = lowered.function, Dumps()
-    dumps.write("functionalise", function)
-    ssa_verify.verify(function, "functionalise")
-    for run_pass in (*passes, one_way_branches_as_loops, *target.late):
+
+@_collector_paused()
+def refine(expanded: Function, target: Target, dumps: Dumps | None = None) -> Function:
+    """Return the program after all passes over primitives. Run it under `tracing_settings`."""
+
+    def kernels(main: Function) -> Function:
+        return select_kernels(main, target.kernels, are_required=False)
+
+    def required_kernels(main: Function) -> Function:
+        return select_kernels(main, target.kernels, are_required=True)
+
+    passes = [*target.layouts, kernels, required_kernels, *target.memory]
+    dumps = dumps or Dumps()
+    dumps.write("expand", expanded)
+    ssa_verify.verify(expanded, "expand")
+    return _run(passes + [add_fences] * target.is_fenced, expanded, dumps)
+
+
+def _run(passes: Sequence[Pass], function: Function, dumps: Dumps) -> Function:
+    for run_pass in passes:
         before, function = function, run_pass(function)
         dumps.write(run_pass.__name__, function)
         if function is not before:

@@ -14,30 +14,28 @@ formula decides how, and the first three ways take no pass of their own over any
 import enum
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.extend import core
+from jax import Array, lax
 
+from popxl import dtypes
 from popxl.core.op import Op, OpTable, ops_in
-from popxl.lowering.equations import Equation, Evaluator, Operand, Rules, plain
-from popxl.lowering.fences import Fences
-from popxl.lowering.formulas import Formula, primitive_names
+from popxl.ssa.ir import Step, Temp, all_steps
+from popxl.ssa.rewrite import Rewriter, pattern, rewrite
+from popxl.xla.emit import emit
+from popxl.xla.formulas import Formula
+from popxl.xla.primitives import CONVERT, DIV, LITERAL, PRODUCTS, REDUCE_SUM, names
+from popxl.xla.tracing import apply
 
 _LARGEST = np.finfo(np.float16).max
 
-_PRODUCTS = primitive_names("conv_general_dilated dot_general")
-_ROUNDING = "convert_element_type"
-_BASIC = primitive_names("add add_any mul sub")
+_BASIC = names("add add_any mul sub")
 # In float32, these stay finite for operands that float16 can hold.
-_TAME = _PRODUCTS | primitive_names(
-    "cumsum erf logistic reduce_sum reduce_window_sum scatter-add sqrt square"
-)
+_TAME = PRODUCTS + names("cumsum erf logistic reduce_sum reduce_window_sum scatter-add sqrt square")
 
 
 class Overflow(enum.Enum):
@@ -67,38 +65,39 @@ def _saturated(
 ) -> Any:
     if known is Overflow.NEVER_SATURATES:
         return compute(*operands)
-    closed, types = jax.make_jaxpr(compute, return_shape=True)(*operands)
-    formula = Formula(closed)
-    names, floats = {e.primitive.name for e in formula.arithmetic}, formula.floats_read(operands)
-    is_product = bool(names & _PRODUCTS) and names <= {*_PRODUCTS, _ROUNDING, "reduce_sum"}
-    is_narrow = names == {_ROUNDING} or all(x.dtype == np.float16 for x in floats)
-    is_tame = known is Overflow.IN_ROUNDING or (
-        is_narrow and all(map(_is_tame, formula.arithmetic))
-    )
-    is_elementwise = all(formula.lines_up(floats, x) for x in closed.out_avals)
+    formula = Formula(compute, operands)
+    function, floats, ops = formula.function, formula.floats, {s.op for s in formula.arithmetic}
+    is_product = not ops.isdisjoint(PRODUCTS) and ops <= {*PRODUCTS, CONVERT, REDUCE_SUM}
+    is_narrow = ops == {CONVERT} or all(x.dtype == np.float16 for x in floats)
+    is_tame = known is Overflow.IN_ROUNDING or (is_narrow and _is_tame(formula))
 
     def rounded() -> list[Array]:
-        return list(map(plain, Evaluator({}, Fences(None), _RULES).evaluate(closed, operands)))
+        return emit(rewrite(function, _rounding, _basic_arithmetic), *operands)
 
     if is_product or known is Overflow.IN_A_PRODUCT:
-        results = [_limited(x) for x in core.jaxpr_as_fun(closed)(*operands)]
-    elif is_tame:
-        results = rounded()
-    elif is_elementwise and not any(formula.spells_infinity):
+        return [_limited(x) for x in emit(function, *operands)]
+    if is_tame:
+        return rounded()
+    if all(map(formula.lines_up, function.results)) and not any(formula.spells_infinity):
         is_given = _any_of(map(jnp.isinf, floats))
-        results = [_limited(x, is_given) for x in core.jaxpr_as_fun(closed)(*operands)]
-    else:
-        is_given = _any_of(jnp.isinf(x).any() for x in floats)
-        pairs = zip(rounded(), formula.spells_infinity, strict=True)
-        results = [x if is_spelled else _limited(x, is_given) for x, is_spelled in pairs]
-    return jax.tree.unflatten(jax.tree.structure(types), results)
+        return [_limited(x, is_given) for x in emit(function, *operands)]
+    is_given = _any_of(jnp.isinf(x).any() for x in floats)
+    pairs = zip(rounded(), formula.spells_infinity, strict=True)
+    return [x if is_spelled else _limited(x, is_given) for x, is_spelled in pairs]
 
 
-def _is_tame(equation: core.JaxprEqn) -> bool:
-    name, result = equation.primitive.name, equation.outvars[0].aval
-    by_a_number = name == "div" and isinstance(equation.invars[1], core.Literal)
-    is_wide = getattr(result, "dtype", None) != np.float16
-    return name in _RULES or (is_wide and (name in _TAME or by_a_number))
+def _is_tame(formula: Formula) -> bool:
+    steps = all_steps(formula.function)
+    numbers = {
+        step.outputs[0] for step in steps if step.op is LITERAL and not step.outputs[0].shape
+    }
+
+    def is_tame(step: Step) -> bool:
+        by_a_number = step.op == DIV and step.inputs[1] in numbers
+        is_wide = step.outputs[0].dtype is not dtypes.float16
+        return step.op in (CONVERT, *_BASIC) or (is_wide and (step.op in _TAME or by_a_number))
+
+    return all(map(is_tame, formula.arithmetic))
 
 
 def _any_of(flags: Iterable[Any]) -> Any:
@@ -122,20 +121,23 @@ def _limited(x: Array, is_given: Any = None) -> Array:
 
 def _rounded(x: Array) -> Array:
     """Return `x` as float16. The second term is lost in rounding, unless `x` is infinite."""
+    x = x if x.dtype == np.float64 else x.real.astype(np.float32)
     return (_clamped(x) + x * jnp.finfo(x.dtype).tiny).astype(np.float16)
 
 
-def _roundings(equation: Equation, x: Operand) -> Array | None:
-    x = plain(x)
-    if equation.params["new_dtype"] != np.float16 or x.dtype.itemsize == 1:
+@pattern(CONVERT)
+def _rounding(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
+    if step.outputs[0].dtype is not dtypes.float16 or step.inputs[0].dtype._native.itemsize == 1:
         return None
-    return _rounded(x if x.dtype == np.float64 else x.real.astype(np.float32))
+    return apply(rewriter, _rounded, *step.inputs)
 
 
-def _basic_arithmetic(equation: Equation, *operands: Operand) -> Array | None:
-    if plain(operands[0]).dtype != np.float16:
+@pattern(*_BASIC)
+def _basic_arithmetic(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
+    if step.inputs[0].dtype is not dtypes.float16:
         return None
-    return _rounded(equation.bind(*(plain(x).astype(np.float32) for x in operands)))
-
-
-_RULES: Rules = {_ROUNDING: (_roundings,), **dict.fromkeys(_BASIC, (_basic_arithmetic,))}
+    wide = [
+        apply(rewriter, lax.convert_element_type, x, new_dtype=np.float32)[0] for x in step.inputs
+    ]
+    result = Temp(step.outputs[0].shape, dtypes.float32)
+    return apply(rewriter, _rounded, rewriter.emit(step.op, *wide, out=result, **step.attrs))

@@ -24,17 +24,18 @@ from popxl.core.gradient import STOP, Built
 from popxl.core.ir import Node, Value
 from popxl.core.op import Op, Spec
 from popxl.errors import PopartError
-from popxl.lowering.equations import nested_equations
-from popxl.lowering.formulas import is_inexact
 from popxl.lowering.functionalise.guards import NEEDS_A_GUARD
 from popxl.lowering.replicas.axes import one_replica_at_a_time
-from popxl.ops._shared import jaxprs
 from popxl.ops.init import _init
 from popxl.tensor import Tensor, value_in
+from popxl.xla import jaxprs
+from popxl.xla.control_flow import WHILE
+from popxl.xla.formulas import is_inexact
+from popxl.xla.primitives import names
 
 _WIDE = (dtypes.int64, dtypes.uint64, dtypes.float64, dtypes.complex128)
-_FOREIGN = ("pure_callback", "ffi_call")
-_REFS = ("new_ref", "empty_ref")
+_FOREIGN = names("pure_callback ffi_call")
+_REFS = names("new_ref empty_ref")
 _LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (jax, dtypes))
 
 
@@ -93,7 +94,7 @@ def _flattened(name: str, arguments: Sequence[Any]) -> tuple[list[Value], Callab
 def without_callbacks(node: Node) -> Op:
     """Return an op that computes what `node` does, for doing so a second time."""
     traced = node.op.compute
-    if isinstance(traced, _Traced) and jaxprs.has_callbacks(traced.closed.jaxpr):
+    if isinstance(traced, _Traced) and jaxprs.has_callbacks(traced.closed):
         return _Traced(traced.name, traced.silenced(node), traced.is_wide).as_op()
     return node.op
 
@@ -101,11 +102,9 @@ def without_callbacks(node: Node) -> Op:
 class _Traced:
     """The `compute` of a custom op: a jaxpr, which nothing that the user does later can change."""
 
-    def __init__(self, name: str, closed: core.ClosedJaxpr, is_wide: bool) -> None:
+    def __init__(self, name: str, closed: Any, is_wide: bool) -> None:
         self.name, self.closed, self.is_wide = name, jaxprs.detached(closed), is_wide
-        self._primitives = {
-            equation.primitive.name for equation in nested_equations(closed.jaxpr.eqns)
-        }
+        self._primitives = jaxprs.primitives_in(closed)
         self._gradients: dict[tuple[int, ...], Op] = {}
 
     def as_op(self) -> Op:
@@ -115,12 +114,12 @@ class _Traced:
         if not self._primitives.isdisjoint((*_FOREIGN, *_REFS)):
             # Foreign code was written for one replica, and JAX cannot map every use of a ref.
             one_replica_at_a_time(op)
-        is_harmless = not self.closed.effects and self._primitives.isdisjoint({"while", *_FOREIGN})
+        is_harmless = not self.closed.effects and self._primitives.isdisjoint({WHILE, *_FOREIGN})
         return op if is_harmless else NEEDS_A_GUARD.declare(True)(op)
 
-    def silenced(self, node: Node) -> core.ClosedJaxpr:
+    def silenced(self, node: Node) -> Any:
         closed = jaxprs.silenced(self.closed)
-        if jaxprs.has_callbacks(closed.jaxpr):
+        if jaxprs.has_callbacks(closed):
             raise PopartError(
                 f"The gradient must compute {node} again, but that would repeat an `io_callback` "
                 "whose result it uses. Move the callback into an op of its own, outside the graph."
@@ -144,7 +143,7 @@ class _Traced:
 
         def custom(consts: Sequence[Any], *arrays: Array) -> list[Array]:
             with jax.enable_x64(self.is_wide):
-                return core.jaxpr_as_fun(core.ClosedJaxpr(self.closed.jaxpr, consts))(*arrays)
+                return core.jaxpr_as_fun(jaxprs.with_consts(self.closed, consts))(*arrays)
 
         operands = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in self.closed.in_avals]
         with jax.enable_x64(True):
@@ -183,7 +182,7 @@ class _Traced:
 
 
 def _pull_back(
-    closed: core.ClosedJaxpr, moving: Sequence[int], given: Sequence[int], *arrays: Array
+    closed: Any, moving: Sequence[int], given: Sequence[int], *arrays: Array
 ) -> tuple[Array, ...]:
     grads, operands = list(arrays[: len(given)]), dict(enumerate(arrays[len(given) :]))
 
@@ -201,7 +200,7 @@ def _trace(
     operands: Sequence[Value],
     is_wide: bool,
     forward: Node | None = None,
-) -> tuple[core.ClosedJaxpr, Any]:
+) -> tuple[Any, Any]:
     """Return the jaxpr of `fn`, and the structure of what it returns."""
 
     def custom(*arrays: Array) -> Any:

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from popxl import dtypes
 from popxl._build.emit import check_operands, emit
@@ -75,8 +75,7 @@ def cast(t: Tensor, data_type: dtypes.dtype) -> Tensor:
     grad=NO_GRADIENT,
 )
 def _pow2scale_cast_to_fp8(t: Array, log2_scale: Array, *, dtype: dtypes.dtype) -> Array:
-    # Without the barrier, XLA's GPU compiler may drop a cast to float8 and back.
-    return lax.optimization_barrier(pow2scaled(t, log2_scale).astype(dtype._native))
+    return pow2scaled(t, log2_scale).astype(dtype._native)
 
 
 def pow2scale_cast_to_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Tensor:

@@ -55,8 +55,7 @@ def _for_float8(op: Op) -> Op:
     """Return the form of a convolution that takes float8 operands and a scale."""
 
     def compute(t: Array, weight: Array, log2_scale: Array, **attrs: Any) -> Array:
-        # Without the barrier, XLA hands the float8 operands to cuDNN, which lacks these formats.
-        y = op.compute(*lax.optimization_barrier((widened(t), widened(weight))), **attrs)
+        y = op.compute(widened(t), widened(weight), **attrs)
         return pow2scaled(y, log2_scale).astype(jnp.float16)
 
     def infer(t: Value, weight: Value, log2_scale: Value, **attrs: Any) -> Spec:

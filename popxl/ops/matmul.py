@@ -93,8 +93,7 @@ def _matmul(lhs: Array, rhs: Array, *, dtype: dtypes.dtype | None) -> Array:
     if dtype is None:
         return _product(lhs, rhs)
     wide = jnp.promote_types(lhs.dtype, dtype._native)
-    # XLA's CPU compiler accepts products of bfloat16 into float32 that it then cannot run.
-    if lhs.dtype.kind in "iu" or lhs.dtype == jnp.bfloat16:
+    if lhs.dtype.kind in "iu":
         lhs, rhs = lhs.astype(wide), rhs.astype(wide)
     return _product(lhs, rhs, wide).astype(dtype._native)
 

@@ -136,9 +136,7 @@ def _collect(
         return term(*arrays)
 
     if (count := math.prod(overlaps)) <= _MAX_UNROLLED:
-        total = functools.reduce(jnp.add, map(one_term, range(count)))
-        # To repeat the sum in each of its readers, XLA would first store every term.
-        return lax.optimization_barrier(total) if count > 1 else total
+        return functools.reduce(jnp.add, map(one_term, range(count)))
     return lax.fori_loop(1, count, lambda number, total: total + one_term(number), one_term(0))
 
 

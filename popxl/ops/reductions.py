@@ -3,7 +3,6 @@
 `axis` is an int or a list, and None means every axis. An empty list reduces nothing.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -216,34 +215,13 @@ def _check_cumsum(t: Value, dim: Value, *, axis: int) -> None:
     resolve_axis(axis, t.rank, t)
 
 
-def _running_sums(x: Array, axis: int) -> Array:
-    """Sum within short blocks, and add to each block the running sum of those before it.
-
-    XLA does the same, but with one sum for each element, which a CPU does not vectorise.
-    """
-    length, size = x.shape[axis], 8
-    if length <= 256 or not x.size:
-        return lax.cumsum(x, axis % x.ndim)
-    x = jnp.moveaxis(x, axis, -1)
-    # The barriers keep other work from being fused into the sums, which would make them scalar.
-    rows, whole = lax.optimization_barrier(x.reshape(-1, length)), length - length % size
-    blocks, place = rows[:, :whole].reshape(len(rows), -1, size), lax.iota(jnp.int32, size)
-    # With a 0 in front, each block gets the sum of those before it, and the rest gets that of all.
-    totals = jnp.pad(blocks.sum(2, x.dtype), [(0, 0), (1, 0)])
-    before = lax.optimization_barrier(_running_sums(totals, 1))
-    terms = [jnp.where(place >= i, blocks[:, :, i, None], 0) for i in range(size)]
-    sums = lax.optimization_barrier(functools.reduce(jnp.add, terms) + before[:, :-1, None])
-    rest = lax.optimization_barrier(lax.cumsum(rows[:, whole:], 1) + before[:, -1:])
-    return jnp.moveaxis(jnp.hstack([sums.reshape(-1, whole), rest]).reshape(x.shape), -1, axis)
-
-
 def _cumsum_grad(grad: Array, t: Array, dim: Any, *, axis: int) -> Array:
-    return jnp.flip(_running_sums(jnp.flip(widened(grad), axis), axis), axis)
+    return jnp.flip(lax.cumsum(jnp.flip(widened(grad), axis), axis % grad.ndim), axis)
 
 
 @define_op(infer=same_as_input, check=_check_cumsum, grad=(by_hand(_cumsum_grad, 0), STOP))
 def _cumsum(t: Array, dim: Array, *, axis: int) -> Array:
-    return _running_sums(widened(t), axis).astype(t.dtype)
+    return lax.cumsum(widened(t), axis % t.ndim).astype(t.dtype)
 
 
 def cumsum(t: Tensor, dim: int = 0) -> Tensor:

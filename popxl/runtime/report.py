@@ -7,7 +7,7 @@ from popxl.core.ir import Buffer
 from popxl.lowering.entry import Entry
 from popxl.lowering.target import Target
 from popxl.runtime.compile.compiler import Executable
-from popxl.runtime.compile.flops import count_flops
+from popxl.xla.flops import count_flops
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,22 @@ class FoldOp:
     varies: Callable[..., Varying]
 
 
-AnyOp = Op | FoldOp
+class Primitive(str):
+    """One of JAX's primitives, which ops are expanded into. It equals its name.
+
+    Attributes:
+        has_effect: Its step is kept even if nothing reads its outputs.
+    """
+
+    has_effect = False
+
+    @property
+    def name(self) -> str:
+        """JAX's name for it."""
+        return str(self)
+
+
+AnyOp = Op | FoldOp | Primitive
 
 
 @dataclass(eq=False, slots=True)
@@ -180,10 +195,10 @@ class Builder:
         return self.emit_all(op, inputs, (out,), attrs)[0]
 
     def finish(self, name: str, params: Sequence[Temp], results: Sequence[Temp]) -> Function:
-        """Return the function of the steps that `results` need. Effects are results by now."""
+        """Return the function of the steps that `results` need, or that have an effect."""
         needed, kept = set(results), []
         for step in reversed(self.steps):
-            if not needed.isdisjoint(step.outputs):
+            if not needed.isdisjoint(step.outputs) or getattr(step.op, "has_effect", False):
                 needed.update(step.inputs)
                 kept.append(step)
         return Function(name, params, kept[::-1], results)
@@ -192,6 +207,11 @@ class Builder:
 def varying_in(temps: Iterable[Temp]) -> Varying:
     """Return the axes that each of `temps` varies along."""
     return tuple([temp.varying for temp in temps])
+
+
+def arguments_of(site: Step) -> tuple[Temp, ...]:
+    """Return the inputs that a call, a loop or a branch passes to its functions."""
+    return site.inputs[1:] if site.op is BRANCH else site.inputs
 
 
 def union(varying: Iterable[Axes]) -> Axes:
@@ -208,14 +228,17 @@ def varying_outputs(step: Step, count: int) -> Varying:
     return (union(varying_in(step.inputs)),) * count
 
 
-def callees_first(main: Function) -> list[Function]:
-    """Return `main` and every function below it, each once and after all that it runs."""
+def callees_first(main: Function, skips: Callable[[Step], bool] | None = None) -> list[Function]:
+    """Return `main` and every function below it, each once and after all that it runs.
+
+    It leaves out what only the sites that it `skips` run.
+    """
     order: dict[Function, None] = {}
 
     def visit(function: Function) -> None:
         for step in function.steps:
             for callee in step.functions:
-                if callee not in order:
+                if callee not in order and not (skips and skips(step)):
                     visit(callee)
         order[function] = None
 

@@ -10,8 +10,10 @@ from popxl.ssa.ir import (
     LOOP,
     AnyOp,
     Function,
+    Primitive,
     Step,
     Temp,
+    arguments_of,
     callees_first,
     varying_in,
     varying_outputs,
@@ -40,7 +42,10 @@ def _problems(function: Function) -> Iterator[str]:
             yield f"{_describe(step)} reads a temporary that is not defined before it"
         if not defined.isdisjoint(step.outputs):
             yield f"{_describe(step)} assigns a temporary a second time"
-        if step.functions or step.op in _FUNCTIONS:
+        if isinstance(step.op, Primitive):
+            if any(temp.varying for temp in step.inputs):
+                yield f"{_describe(step)} reads a temporary that has not been expanded"
+        elif step.functions or step.op in _FUNCTIONS:
             yield from (f"{_describe(step)} {problem}" for problem in _site_problems(step))
         elif varying_in(step.outputs) != varying_outputs(step, len(step.outputs)):
             yield f"the outputs of {_describe(step)} do not vary as its inputs imply"
@@ -52,9 +57,8 @@ def _problems(function: Function) -> Iterator[str]:
 def _site_problems(step: Step) -> Iterator[str]:
     if len(step.functions) != _FUNCTIONS.get(step.op):
         yield f"has {len(step.functions)} functions"
-    arguments = step.inputs[1:] if step.op is BRANCH else step.inputs
     for callee in step.functions:
-        yield from _mismatch(f"passes '{callee.name}'", arguments, callee.params)
+        yield from _mismatch(f"passes '{callee.name}'", arguments_of(step), callee.params)
         yield from _mismatch(f"takes from '{callee.name}'", step.outputs, callee.results)
         if step.op is LOOP:
             yield from _mismatch("carries", callee.results, callee.params[: len(callee.results)])

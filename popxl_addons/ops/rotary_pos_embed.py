@@ -43,18 +43,11 @@ def trig_table_constants(
     return popxl.constant(sin, dtype, "sin"), popxl.constant(cos, dtype, "cos")
 
 
-def _rounded_product(x: Array, y: Array) -> Array:
-    """Return `x * y` behind a select, which keeps XLA from making a fused multiply-add."""
-    product = x * y
-    return jnp.where(jnp.isnan(product), jnp.nan, product)
-
-
 def _rotated(t: Array, sin: Array, cos: Array, rotary_dim: int) -> Array:
     pairs = t[..., :rotary_dim].reshape(*t.shape[:-1], rotary_dim // 2, 2)
     a, b = pairs[..., 0], pairs[..., 1]
     sin, cos = sin[..., None, :], cos[..., None, :]
-    first = _rounded_product(a, cos) - _rounded_product(b, sin)
-    second = _rounded_product(b, cos) + _rounded_product(a, sin)
+    first, second = a * cos - b * sin, b * cos + a * sin
     turned = jnp.stack([first, second], -1).reshape(*t.shape[:-1], rotary_dim)
     return jnp.concatenate([turned, t[..., rotary_dim:]], -1)
 

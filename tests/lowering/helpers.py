@@ -1,21 +1,22 @@
 """What the tests of the lowering share."""
 
+import functools
 import sys
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
 import popxl
 from popxl._base.jax_internals import cpu_devices
 from popxl.lowering.entry import Entry
-from popxl.lowering.equations import Evaluator, plain
-from popxl.lowering.fences import Fences
-from popxl.lowering.pipeline import lower_roots, optimise
+from popxl.lowering.pipeline import lower_roots, optimise, refine
 from popxl.lowering.replicas.placement import AXIS, Placement
 from popxl.runtime.compile.compiler import obtain_executable
 from popxl.ssa.ir import all_steps
 from popxl.targets import CPU
+from popxl.xla.emit import emit
+from popxl.xla.tracing import traced
+from popxl.xla.types import temps_for
 
 
 def here(offset=0):
@@ -57,7 +58,6 @@ def scratch_bytes(ir, devices=1):
 
 
 def with_cpu_rules(function, *arrays):
-    """Return `function`, for arrays like these, with the CPU's rules in place of its primitives."""
-    closed = jax.make_jaxpr(function)(*arrays)
-    evaluator = Evaluator(CPU.primitive_rules, Fences(None))
-    return lambda *arrays: list(map(plain, evaluator.evaluate(closed, arrays)))
+    """Return `function`, for arrays like these, after the CPU's passes over primitives."""
+    refined = refine(traced(function, temps_for(arrays)), CPU)
+    return functools.partial(emit, refined)

@@ -1,18 +1,15 @@
 """The passes together: what is pruned, what is dumped, and what happens when JAX changes."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
 import popxl
 from popxl import ops
-from popxl.lowering import equations
 from popxl.lowering.pipeline import optimise
 from popxl.ssa.ir import CALL, all_steps
 from popxl.targets import CPU
 from popxl.targets.cpu import convolutions
+from popxl.xla import fences
 from tests.lowering.helpers import lowered
 from tests.ops.rows.windows import conv
 from tests.programs import load, run, store
@@ -88,30 +85,16 @@ def test_a_rewrite_that_fails_is_skipped_for_that_program_alone_which_is_not_cac
     with monkeypatch.context() as broken:
         broken.setattr(convolutions, "_slide", fail)
         check()
-    assert "`convolutions` failed" in capfd.readouterr().err
-    assert skipped_rewrites.pop() == "convolutions" and not list(tmp_path.iterdir())
+    assert "`convolution` failed" in capfd.readouterr().err
+    assert skipped_rewrites.pop() == "convolution" and not list(tmp_path.iterdir())
     check()
     assert len(list(tmp_path.glob("*.popef"))) == 1
 
 
 def test_a_session_raises_if_the_fences_fail(monkeypatch):
-    monkeypatch.setattr(equations.Equation, "bind", fail)
+    monkeypatch.setattr(fences, "_hidden", fail)
     with pytest.raises(TypeError, match="no longer how it is done"):
         run(lambda x: x / 41.0, np.ones(3, np.float32))
-
-
-@pytest.mark.long
-def test_popxl_does_not_depend_on_the_names_of_jax_primitives():
-    script = """
-import jax.lax
-for name in [name for name in vars(jax.lax) if name.endswith("_p")]:
-    delattr(jax.lax, name)
-import numpy as np
-from tests.programs import run
-print(run(lambda x: x @ x.T + 1, np.ones((1, 3), np.float32)))
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (result.stdout, result.stderr) == ("[[4.]]\n", "")
 
 
 @pytest.mark.long

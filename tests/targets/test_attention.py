@@ -16,6 +16,7 @@ from popxl.targets.attention import redo
 from popxl.targets.attention.form import Causal
 from popxl.targets.attention.fusion import attention_pass
 from popxl.targets.cpu import attention, attention_tiles
+from popxl.targets.cpu.tuning import TUNING
 from tests.lowering.helpers import lowered, scratch_bytes
 from tests.programs import PLACEMENTS, load, run, store
 from tests.targets import attentions
@@ -61,8 +62,8 @@ def fused(monkeypatch):
         kernels.extend(s.op.name for s in all_steps(function) if is_a_kernel(s))
         return function
 
-    monkeypatch.setattr(attention_tiles, "BLOCK", 16)
-    monkeypatch.setattr(attention_tiles, "_TILE", 2 * 16 * 16)
+    monkeypatch.setattr(TUNING, "tile_side", 16)
+    monkeypatch.setattr(TUNING, "tile_scores", 2 * 16 * 16)
     monkeypatch.setattr(targets, "CPU", EAGER)
     monkeypatch.setattr(entry, "optimise", recording)
     return kernels

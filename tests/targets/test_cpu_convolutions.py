@@ -11,7 +11,7 @@ from jax import lax
 import popxl
 from popxl import ops
 from popxl.ops.norm import _group_norm
-from popxl.targets.cpu import convolutions, large_kernels
+from popxl.targets.cpu.tuning import TUNING
 from tests.lowering.helpers import with_cpu_rules
 from tests.ops.rows.windows import conv
 from tests.programs import run
@@ -86,8 +86,8 @@ def test_values_and_gradients_are_unchanged(form):
 
 @pytest.mark.parametrize("form", ["wide", "few groups", "many groups"])
 def test_correlations_in_the_form_for_the_other_jax_versions(form, monkeypatch):
-    other = not convolutions._XLA_CORRELATES_FAST
-    monkeypatch.setattr(convolutions, "_XLA_CORRELATES_FAST", other)
+    other = not TUNING.xla_correlates_fast
+    monkeypatch.setattr(TUNING, "xla_correlates_fast", other)
     test_values_and_gradients_are_unchanged(form)
 
 
@@ -101,8 +101,8 @@ def test_a_large_kernel_on_few_pixels(layout, stride):
 
 @pytest.mark.parametrize("form", [name for name in FORMS if "group" not in name])
 def test_each_form_by_the_methods_for_large_kernels(form, monkeypatch):
-    monkeypatch.setattr(large_kernels, "_LARGE_KERNEL", 0)
-    monkeypatch.setattr(large_kernels, "_MOST_KERNELS", 1000)
+    monkeypatch.setattr(TUNING, "large_kernel", 0)
+    monkeypatch.setattr(TUNING, "patches_per_kernel", 1000)
     test_values_and_gradients_are_unchanged(form)
 
 
@@ -131,7 +131,7 @@ ROW_BY_ROW = {
 
 @pytest.mark.parametrize("form", ["uneven", *map(long, ["image", "cropped", "one axis"])])
 def test_few_outputs_go_row_by_row(form, monkeypatch):
-    monkeypatch.setattr(convolutions, "_UNTHREADED_OUTPUTS", 64)
+    monkeypatch.setattr(TUNING, "unthreaded_outputs", 64)
     *shapes, function = ROW_BY_ROW[form]
     x, w = (whole_numbers(*shape) for shape in shapes)
     assert_unchanged(with_gradients(function), x, w)
@@ -157,9 +157,9 @@ def test_mapped_over_replicas(form, mapped):
     assert_unchanged(jax.vmap(with_gradients(function), mapped), *arrays)
 
 
-@pytest.mark.parametrize("limit", ["_CACHED_ELEMENTS", "_MAX_PATCH_ELEMENTS"])
+@pytest.mark.parametrize("limit", ["cached_patches", "most_patches"])
 def test_patches_that_are_too_large_to_make_at_once(limit, monkeypatch):
-    monkeypatch.setattr(convolutions, limit, 40 if limit == "_MAX_PATCH_ELEMENTS" else 130)
+    monkeypatch.setattr(TUNING, limit, 40 if limit == "most_patches" else 130)
     function = with_gradients(convolution((1,), "SAME"))
     assert_unchanged(function, whole_numbers(6, 2, 8), whole_numbers(3, 2, 3))
 

@@ -11,15 +11,14 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from popxl import dtypes
 from popxl.core.op import Op, Spec
-from popxl.lowering.formulas import Formula, is_inexact
 from popxl.ssa.ir import primitive
+from popxl.xla.formulas import Formula, is_inexact
 
 FINITE, INFINITE, NAN = range(3)
 SEVERITY = Spec((), dtypes.uint8)
@@ -61,17 +60,16 @@ def severity_beyond(x: Array, excuse: Array) -> Array:
 def judge(*arrays: Array, op: Op, attrs: dict[str, Any], operands: int) -> tuple[Array, ...]:
     """Return the severity of what `op` made, and its results. `arrays` starts with its operands."""
     given, results = arrays[:operands], arrays[operands:]
-    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in given]
-    formula = Formula(jax.make_jaxpr(functools.partial(op.compute, **attrs))(*types))
+    formula = Formula(functools.partial(op.compute, **attrs), given)
     worst = jnp.uint8(FINITE)
     if not formula.arithmetic:
         return worst, *results
 
-    floats = formula.floats_read(given)
+    floats = formula.floats
     for result, is_spelled in zip(results, formula.spells_infinity, strict=True):
         if is_inexact(result):
             found = _severities(result, FINITE if is_spelled else INFINITE)
-            if formula.lines_up(floats, result):
+            if formula.lines_up(result):
                 made = _worst(_beyond(found, [_severities(x) for x in floats]))
             else:
                 made = _beyond(_worst(found), [severity.compute(x) for x in floats])

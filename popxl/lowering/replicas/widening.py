@@ -1,20 +1,20 @@
 """Running the steps of a half-precision sum in float32, so that it is rounded once, at its end."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from popxl import dtypes
 from popxl.core.op import Forward, Spec
-from popxl.lowering.equations import Annotated, Equation, Evaluator, Operand
-from popxl.lowering.fences import Fences
 from popxl.lowering.replicas.linearity import HALVES, linear_in
-from popxl.ssa.ir import primitive
+from popxl.ssa.ir import Builder, Temp, primitive
+from popxl.xla.emit import emit
+from popxl.xla.primitives import CONVERT, PRODUCTS, names
+from popxl.xla.tracing import traced
+from popxl.xla.types import temps_for
 
 
 @linear_in((0,))
@@ -36,11 +36,7 @@ def widened(x: Any) -> Any:
     return dtypes.float32 if any(x is half for half in HALVES) else x
 
 
-@dataclass(frozen=True, eq=False)
-class _Rounded(Annotated):
-    """A half-precision array, and the float32 one that it was rounded from."""
-
-    exact: Array
+_LINEAR = names("transpose reshape squeeze rev slice reduce_sum")
 
 
 def unrounded(function: Callable[..., Array], arrays: Sequence[Array]) -> Array | None:
@@ -48,38 +44,27 @@ def unrounded(function: Callable[..., Array], arrays: Sequence[Array]) -> Array 
 
     The operands stay narrow, since hardware multiplies those many times faster.
     """
-    closed = jax.make_jaxpr(function)(*arrays)
-    (result,) = Evaluator(_RULES, Fences(None)).evaluate(closed, arrays)
-    return result.exact if isinstance(result, _Rounded) else None
+    plain = traced(function, temps_for(arrays))
+    builder = Builder(list(plain.steps))
+
+    def exact(temp: Temp) -> Temp | None:
+        if (step := plain.producers.get(temp)) is None or temp.dtype not in HALVES:
+            return None
+        wide = Temp(temp.shape, dtypes.float32)
+        if step.op in PRODUCTS:
+            attrs = step.attrs | {"preferred_element_type": np.dtype(np.float32)}
+            return builder.emit(step.op, *step.inputs, out=wide, **attrs)
+        if step.op == CONVERT:
+            (source,) = step.inputs
+            return source if source.dtype is dtypes.float32 else exact(source)
+        inner = exact(step.inputs[0]) if step.op in _LINEAR else None
+        return inner and builder.emit(step.op, inner, out=wide, **step.attrs)
+
+    if (result := exact(plain.results[0])) is None:
+        return None
+    return emit(builder.finish(plain.name, plain.params, [result]), *arrays)[0]
 
 
 def is_half(dtype: Any) -> bool:
     """Whether an array's dtype is one of the half types."""
     return any(dtype == half._native for half in HALVES)
-
-
-def _products(equation: Equation, lhs: Any, rhs: Any) -> Operand | None:
-    rounded = equation.bind(lhs, rhs)
-    if not is_half(rounded.dtype):
-        return None
-    return _Rounded(rounded, equation.bind(lhs, rhs, preferred_element_type=np.dtype(np.float32)))
-
-
-def _roundings(equation: Equation, x: Any) -> Operand | None:
-    exact = x.exact if isinstance(x, _Rounded) else x
-    is_rounding = jnp.result_type(exact) == jnp.float32 and is_half(equation.params["new_dtype"])
-    return _Rounded(equation.bind(x), exact) if is_rounding else None
-
-
-def _linear_steps(equation: Equation, x: Any) -> Operand | None:
-    return _Rounded(equation.bind(x), equation.bind(x.exact)) if isinstance(x, _Rounded) else None
-
-
-_RULES: dict[str, Any] = {
-    "dot_general": (_products,),
-    "conv_general_dilated": (_products,),
-    "convert_element_type": (_roundings,),
-    **dict.fromkeys(
-        ("transpose", "reshape", "squeeze", "rev", "slice", "reduce_sum"), (_linear_steps,)
-    ),
-}

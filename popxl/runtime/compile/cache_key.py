@@ -46,7 +46,7 @@ def cache_key(program: Program, entry: Entry, machine: object) -> bytes:
         # The state's layout is all that an executable takes from the groupings and the other roots.
         len(lowered.written),
         [temp for _, temp in state],
-        sorted(map(repr, lowered.patched)),
+        [home in lowered.patched for home, _ in state],
         [(device.id, device.device_kind) for device in devices],
         machine,
         [module.__version__ for module in (jax, jaxlib, ml_dtypes, np)],

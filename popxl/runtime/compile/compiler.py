@@ -14,7 +14,6 @@ from popxl._base.log import Logger
 from popxl.core.ir import Program
 from popxl.lowering.dumps import dumps_are_wanted
 from popxl.lowering.entry import Entry, tracing_settings
-from popxl.lowering.pipeline import optimise
 from popxl.runtime.compile import xla_flags
 from popxl.runtime.compile.cache import CacheEntry
 from popxl.runtime.compile.cache_key import cache_key
@@ -50,7 +49,7 @@ def obtain_executable(program: Program, entry: Entry) -> Executable:
         cache = CacheEntry(options.cachePath, cache_key(program, entry, machine))
     executable = _load(cache, entry) if cache else None
     if executable and dumps_are_wanted():
-        optimise(entry.lowered, entry.target)
+        entry.trace("popxl")
     if executable is None:
         _log.info("Starting compilation")
         with fallback.recording() as skipped:
@@ -91,7 +90,7 @@ def _by_xla(name: str, entry: Entry) -> jax.stages.Compiled:
         lowered, devices = lower_unpinned(traced), entry.mesh.devices
         if devices.size == 1 and devices.flat[0].platform == "cpu":  # It is untried on a GPU.
             fallback.attempt("drop_labels", drop_labels, lowered)
-        return lowered.compile(xla_flags.merged(entry.target.xla_options(traced.jaxpr.jaxpr)))
+        return lowered.compile(xla_flags.merged(entry.target.xla_options(traced.jaxpr)))
 
 
 def _working_bytes(compiled: jax.stages.Compiled) -> tuple[int, int]:

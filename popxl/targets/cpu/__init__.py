@@ -1,61 +1,41 @@
 """Compiling for a CPU."""
 
-from collections.abc import Mapping
-
-from popxl.lowering.equations import PrimitiveRule
-from popxl.lowering.functionalise import tables
 from popxl.lowering.target import Target
 from popxl.targets.attention.fusion import attention_pass
 from popxl.targets.cpu import (
     attention,
+    bits,
     cached_attention,
     convolutions,
     in_place,
     layouts,
     matmuls,
-    narrow_types,
     offsets,
     options,
     pooling,
     reductions,
+    storing,
+    views,
 )
-
-
-def _joined(
-    *tables: Mapping[str, tuple[PrimitiveRule, ...]],
-) -> dict[str, tuple[PrimitiveRule, ...]]:
-    """Return one table with each primitive's rules in the order given."""
-    rules: dict[str, tuple[PrimitiveRule, ...]] = {}
-    for table in tables:
-        for name, added in table.items():
-            rules[name] = rules.get(name, ()) + added
-    return rules
-
 
 CPU = Target(
     name="cpu",
     early=(attention_pass(attention.KERNEL),),
-    late=(
-        offsets.hide_offsets,
-        in_place.fence_partial_updates,
+    late=(offsets.hide_offsets, in_place.order_partial_updates),
+    layouts=(bits.hold_as_bits, views.sink_views, layouts.simplify_layouts),
+    kernels=(
+        cached_attention.KERNEL,
+        convolutions.KERNEL,
+        in_place.KERNEL,
+        pooling.KERNEL,
+        *bits.KERNELS,
+        *matmuls.KERNELS,
+        *reductions.KERNELS,
+        *storing.KERNELS,
     ),
-    replacements={
-        tables.IN_ORDER: in_place.BARRIER,
-        **cached_attention.REPLACEMENTS,
-        **reductions.REPLACEMENTS,
-    },
-    primitive_rules=_joined(
-        narrow_types.RULES,
-        layouts.RULES,
-        {
-            "conv_general_dilated": (convolutions.convolutions,),
-            "dot_general": (matmuls.matmuls,),
-            "reduce_window_max": (pooling.max_pools,),
-        },
-        reductions.RULES,
-    ),
+    memory=(storing.store_shared_results,),
     is_fenced=True,
-    passes_bits=True,
+    patches_bits=True,
     shares_host_memory=True,
     xla_options=options.xla_options,
 )

@@ -21,12 +21,12 @@ from jax import Array, lax
 
 from popxl import dtypes
 from popxl.core.op import Shape, Spec
-from popxl.lowering.fences import Fences
 from popxl.lowering.saturation import Overflow, overflows
 from popxl.ssa.ir import primitive
 from popxl.ssa.rewrite import NoMatch
 from popxl.targets.attention.form import Causal, Form, Kernel, Stage
-from popxl.targets.cpu.attention_tiles import BLOCK, KEYS, QUERIES, VECTOR, Tile, Tiling, flat
+from popxl.targets.cpu.attention_tiles import KEYS, QUERIES, VECTOR, Tile, Tiling, flat
+from popxl.targets.cpu.tuning import TUNING
 
 # The `exp` of anything lower is subnormal in float32, which XLA flushes to 0.
 _UNDERFLOW = -87.4
@@ -58,10 +58,9 @@ def _exp(x: Array) -> Array:
     return lax.optimization_barrier(jnp.where(x < _UNDERFLOW, 0, power))
 
 
-def _staged(stages: Sequence[Stage], tile: Tile, fences: Fences, x: Array) -> Array:
-    """Apply `stages`. The fences give every reader of a score, in both passes, the same bits."""
+def _staged(stages: Sequence[Stage], tile: Tile, x: Array) -> Array:
     for stage in stages:
-        x = fences.hidden(stage(x, tile))
+        x = stage(x, tile)
     return x
 
 
@@ -156,7 +155,7 @@ def _blockwise_attention(form: Form, *operands: Array) -> tuple[Array, ...]:
     the hidden scores.
     """
     (query, key, value), sides = (x.astype(np.float32) for x in operands[:3]), operands[3:]
-    tiling, fences, depth = Tiling(form.shape), Fences.make(), value.shape[-1]
+    tiling, depth = Tiling(form.shape), value.shape[-1]
     hidden = _highest_hidden_score(form, query, key, value, sides)
     query, key, value_t = flat(query), flat(key), tiling.transposed_blocks(value, KEYS)
 
@@ -175,12 +174,12 @@ def _blockwise_attention(form: Form, *operands: Array) -> tuple[Array, ...]:
         def visit(state: _State) -> _State:
             column, earlier, totals = state
             tile = first.at(KEYS, column)
-            scores = _staged(form.on_scores, tile, fences, tile.block(key, KEYS) @ q.mT)
+            scores = _staged(form.on_scores, tile, tile.block(key, KEYS) @ q.mT)
             maxima = jnp.maximum(earlier, _over_keys(jnp.max, scores))
             powers = tile.without_overlap(_exp(scores - maxima), KEYS)
             v_t = tile.block(value_t, KEYS, transposed=True)
             if form.on_probabilities:
-                weights = _staged(form.on_probabilities, tile, fences, powers)
+                weights = _staged(form.on_probabilities, tile, powers)
                 added = jnp.concatenate([v_t @ weights, _over_keys(jnp.sum, powers)], -2)
             else:  # A row of ones makes the product sum the powers too, which saves a pass.
                 added = jnp.concatenate([v_t, jnp.ones_like(v_t[..., :1, :])], -2) @ powers
@@ -208,7 +207,7 @@ def _blockwise_attention(form: Form, *operands: Array) -> tuple[Array, ...]:
 def _blockwise_attention_grad(form: Form, grad: Array, *saved: Array) -> tuple[Array, ...]:
     """A strip keeps its keys here. So only one gradient, the query's, is added to in memory."""
     result, maxima, reciprocals, hidden, *operands = saved
-    tiling, fences, sides = Tiling(form.shape), Fences.make(), operands[3:]
+    tiling, sides = Tiling(form.shape), operands[3:]
     grad, query, key, value = (flat(x.astype(np.float32)) for x in (grad, *operands[:3]))
     # This is the softmax gradient's sum over the keys, with the two products swapped.
     terms = grad.reshape(*maxima.shape, -1) * reciprocals[..., None]
@@ -234,8 +233,8 @@ def _blockwise_attention_grad(form: Form, grad: Array, *saved: Array) -> tuple[A
         def visit(state: tuple[Array, ...]) -> tuple[Array, ...]:
             row, dq_t, dk, dv = state
             tile = first.at(QUERIES, row)
-            on_scores = functools.partial(_staged, form.on_scores, tile, fences)
-            on_powers = functools.partial(_staged, form.on_probabilities, tile, fences)
+            on_scores = functools.partial(_staged, form.on_scores, tile)
+            on_powers = functools.partial(_staged, form.on_probabilities, tile)
             # Dividing the gradient by the sums saves dividing every power.
             g = tile.block(grad, QUERIES) * tile.block(reciprocals, QUERIES)
             q, g = lax.optimization_barrier((tile.block(query, QUERIES), g))
@@ -267,7 +266,7 @@ def _flat_shapes(form: Form, depth: int) -> list[Shape]:
 
 def _pays(form: Form, depth: int) -> bool:
     """Whether storing the scores would cost more than computing them twice, as measured."""
-    return form.shape[KEYS] >= max(BLOCK, depth * (4 if _causal(form) else 8))
+    return form.shape[KEYS] >= max(TUNING.tile_side, depth * (4 if _causal(form) else 8))
 
 
 def _prepare(form: Form, operands: Sequence[Spec], has_gradient: bool) -> list[Spec]:
@@ -285,7 +284,7 @@ KERNEL = Kernel(
     _blockwise_attention,
     _blockwise_attention_grad,
     _prepare,
-    fewest_tokens=128,
-    fewest_scores=2**20,
+    fewest_tokens=TUNING.fewest_tokens,
+    fewest_scores=TUNING.fewest_scores,
     replaces_scores=True,
 )

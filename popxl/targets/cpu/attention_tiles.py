@@ -19,12 +19,9 @@ import numpy as np
 from jax import Array, lax
 
 from popxl.core.op import Shape
+from popxl.targets.cpu.tuning import TUNING
 
 HEADS, QUERIES, KEYS = -3, -2, -1
-# The side of a square tile. XLA shares each op between its threads, and for a smaller tile that can
-# cost more than it gains.
-BLOCK = 512
-_TILE = BLOCK**2  # The most scores in a tile.
 # The keys of a tile are a multiple of this, provided that there are at least this many.
 VECTOR = 16
 
@@ -38,11 +35,13 @@ class Tiling:
 
     def __init__(self, shape: Shape) -> None:
         *batch, queries, keys = self.shape = shape
-        rows = _even_part(queries, BLOCK)
+        rows = _even_part(queries, TUNING.tile_side)
         whole_vectors = keys - keys % VECTOR
         # Few queries take more keys first, since one large product is faster than a batch of them.
-        columns = _even_part(keys, min(BLOCK * (BLOCK // rows), whole_vectors or keys))
-        most = max(_TILE // (rows * columns), 1)
+        columns = _even_part(
+            keys, min(TUNING.tile_side * (TUNING.tile_side // rows), whole_vectors or keys)
+        )
+        most = max(TUNING.tile_scores // (rows * columns), 1)
         heads = max(n for n in range(1, most + 1) if batch[-1] % n == 0)
         self.sizes = (*[1] * (len(batch) - 1), heads, rows, columns)
         self.counts = [-(-size // part) for size, part in zip(shape, self.sizes, strict=True)]

@@ -5,39 +5,33 @@ time, with a running maximum and sum for each query, up to the last one that any
 """
 
 import math
-from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from popxl.lowering.kernel import Kernel
 from popxl.ops._shared.masked_products import product, visible_sums
 from popxl.ops._shared.precision import widened
 from popxl.ops.attention import _attention, grouped
-from popxl.ssa.ir import AnyOp
-from popxl.targets.cpu.narrow_types import as_bits
-
-# For a few queries the cost is in reading keys, so a short block wastes least on empty ones. For
-# many, a longer one rescales the results less often.
-_SHORT_BLOCK, _BLOCK, _FEW_QUERIES = 64, 128, 64
-_FEWEST_KEYS = 2 * _BLOCK
+from popxl.targets.cpu.bits import as_bits
+from popxl.targets.cpu.tuning import TUNING
 
 _State = tuple[Array, Array, Array]
 
 
-def _attend(*operands: Array, is_causal: bool, scale: float) -> Array:
-    query, key, value, *masks = operands
-    block = _SHORT_BLOCK if query.shape[-2] <= _FEW_QUERIES else _BLOCK
+def _applies(
+    query: Array, key: Array, value: Array, *masks: Array, is_causal: bool, scale: float
+) -> bool:
     selects_keys = masks and masks[0].dtype == bool and masks[0].shape[-1:] == key.shape[-2:-1]
-    is_large = key.shape[-2] >= _FEWEST_KEYS and query.size and value.size
-    if selects_keys and is_large and not is_causal:
-        return _by_blocks(query, key, value, masks[0], scale, block)
-    return _attention.compute(*operands, is_causal=is_causal, scale=scale)
+    is_large = key.shape[-2] >= 2 * TUNING.long_block and query.size and value.size
+    return bool(selects_keys and is_large and not is_causal)
 
 
-def _by_blocks(
-    query: Array, key: Array, value: Array, mask: Array, scale: float, block: int
+def _cached_attention(
+    query: Array, key: Array, value: Array, mask: Array, *, is_causal: bool, scale: float
 ) -> Array:
+    block = TUNING.short_block if query.shape[-2] <= TUNING.few_queries else TUNING.long_block
     keys, rows = key.shape[-2], grouped(widened(query), query, key)
     needed = jnp.where(mask, lax.iota(np.int32, keys) + 1, 0).max()
     # XLA would widen a whole cache of bfloat16 to slice it, so its bits are sliced instead.
@@ -72,4 +66,4 @@ def _by_blocks(
     return result.reshape(*query.shape[:-1], value.shape[-1])
 
 
-REPLACEMENTS: dict[AnyOp, AnyOp] = {_attention: replace(_attention, compute=_attend)}
+KERNEL = Kernel(_attention, _cached_attention, _applies)

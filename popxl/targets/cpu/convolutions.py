@@ -22,95 +22,77 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from popxl.lowering.equations import Equation, Operand, plain
+from popxl.lowering.kernel import Kernel
 from popxl.targets.cpu import large_kernels
-from popxl.targets.cpu.layouts import transposed
+from popxl.targets.cpu.tuning import TUNING
 from popxl.targets.cpu.windows import Axis, padded
-
-# The largest `C * O` for which shifted products beat a matmul for each group.
-_NARROW_TO_SLIDE, _NARROW_TO_CORRELATE = 16, 2
-# The smallest `C` for which XLA's own convolution beats a matmul over patches.
-_WIDE = 4
-# It also does with fewer channels, once a patch has this many elements.
-_LONG_PATCH = 128
-# The smallest `C * O` for which a matmul over patches beats even XLA's fast correlation.
-_MANY_CHANNELS = 64 * 64
-_XLA_CORRELATES_FAST = jax.__version_info__ >= (0, 11)
-# Before jax 0.11, XLA runs a convolution on one thread if it has at most this many output channels.
-_UNTHREADED_OUTPUTS = 0 if jax.__version_info__ >= (0, 11) else 64
-# Going row by row pays if a row of the kernel has at least this many terms.
-_LONG_ROW = 96
-# Fewer sums of rows than these are not worth a second thread, and more take too much memory.
-_ROW_SUMS = range(1 << 17, 1 << 25)
-# How much is written out in full, for the sake of compile time.
-_MAX_SLICES, _MAX_UNROLLED_GROUPS = 128, 4
-# Patches are made for as many samples as stay in the cache, and not at all for a huge sample.
-_CACHED_ELEMENTS, _MAX_PATCH_ELEMENTS = 1 << 20, 1 << 23
+from popxl.xla.primitives import CONVOLUTION
 
 _Slices = Sequence[list[slice]]
 
 
-def convolutions(equation: Equation, images: Operand, kernels: Operand) -> Operand | None:
-    """The rule for `conv_general_dilated`. It leaves one that is empty or not of floats."""
-    params, lhs, rhs = equation.params, plain(images), plain(kernels)
+def _axes(lhs: Array, rhs: Array, params: dict[str, Any]) -> list[Axis]:
+    (_, _, *spatial), (_, _, *entries), _ = params["dimension_numbers"]
+    geometry = [params[k] for k in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")]
+    return [*map(Axis, *geometry, [lhs.shape[a] for a in spatial], [rhs.shape[a] for a in entries])]
+
+
+def _applies(lhs: Array, rhs: Array, **params: Any) -> bool:
+    results = [axis.result_length for axis in _axes(lhs, rhs, params)]
+    is_float = jnp.issubdtype(params["preferred_element_type"] or lhs.dtype, jnp.floating)
+    return is_float and min(lhs.size, rhs.size, *results) > 0
+
+
+def _convolution(lhs: Array, rhs: Array, **params: Any) -> Array:
+    """`layouts.py` has arranged the images and the result so that they need no transpose here."""
     (batch, feature, *spatial), (outputs, inputs, *entries), result_axes = params[
         "dimension_numbers"
     ]
-    lengths, sizes = [lhs.shape[a] for a in spatial], [rhs.shape[a] for a in entries]
-    geometry = [
-        params[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
-    ]
-    axes = [*map(Axis, *geometry, lengths, sizes)]
-    results = [axis.result_length for axis in axes]
-    dtype = params["preferred_element_type"] or lhs.dtype
-    if not jnp.issubdtype(dtype, jnp.floating) or min(lhs.size, rhs.size, *results) < 1:
-        return None
+    axes, dtype = _axes(lhs, rhs, params), params["preferred_element_type"] or lhs.dtype
     wide = jnp.float64 if jnp.float64 in (dtype, lhs.dtype) else jnp.float32
     feature_groups, batch_groups = params["feature_group_count"], params["batch_group_count"]
     groups = feature_groups * batch_groups
 
-    def arranged(operand: Operand, *order: int) -> Array:
-        return plain(transposed(operand, order)).astype(wide)
+    def arranged(operand: Array, *order: int) -> Array:
+        return operand.transpose(order).astype(wide)
 
-    if math.prod(results) < math.prod(sizes):
+    y = None
+    if math.prod(a.result_length for a in axes) < math.prod(a.kernel_length for a in axes):
         # A correlation sums over what were the samples, which are its features here.
-        x = _groups_last(arranged(images, feature, *spatial, batch), feature_groups)
-        w = arranged(kernels, inputs, *entries, outputs)
-        y = None
-        has_outputs_first = result_axes[1] < result_axes[0]
-        if groups == 1 and has_outputs_first:
+        x = _groups_last(arranged(lhs, feature, *spatial, batch), feature_groups)
+        w = arranged(rhs, inputs, *entries, outputs)
+        if groups == 1 and result_axes[1] < result_axes[0]:
             y = large_kernels.correlate(x, w, axes)
         if y is None:
             y = _correlate(x, w, axes, groups)
-        order = [*result_axes[2:], result_axes[0], result_axes[1]]
-        return transposed(y.astype(dtype), np.argsort(order))
-    x = _groups_last(arranged(images, batch, *spatial, feature), batch_groups)
-    y = None
+        return y.astype(dtype).transpose(np.argsort([*result_axes[2:], *result_axes[:2]]))
+    x = _groups_last(arranged(lhs, batch, *spatial, feature), batch_groups)
     has_outputs_first = outputs < inputs  # So it is in a forward pass, as PopXL stores kernels.
     if groups == 1 and has_outputs_first:
-        y = large_kernels.slide(x, arranged(kernels, outputs, *entries, inputs), axes)
+        y = large_kernels.slide(x, arranged(rhs, outputs, *entries, inputs), axes)
     elif groups == 1:
         # An input gradient is given the kernel flipped, and XLA cancels the two flips.
         flipped = arranged(jnp.flip(rhs, entries), inputs, *entries, outputs)
         y = large_kernels.multiply_then_shift(x, flipped, axes)
     if y is None:
-        y = _slide(x, arranged(kernels, *entries, inputs, outputs), axes, groups)
-    order = [result_axes[0], *result_axes[2:], result_axes[1]]
-    is_image = tuple(result_axes) == tuple(range(y.ndim))
-    return transposed(y.astype(dtype), np.argsort(order), is_image)
+        y = _slide(x, arranged(rhs, *entries, inputs, outputs), axes, groups)
+    return y.astype(dtype).transpose(np.argsort([result_axes[0], *result_axes[2:], result_axes[1]]))
+
+
+KERNEL = Kernel(CONVOLUTION, _convolution, _applies)
 
 
 def _slide(x: Array, w: Array, axes: Sequence[Axis], groups: int) -> Array:
     """Turn `(N, spatial..., G * C)` and `(kernel..., C, G * O)` into `(N, result..., G * O)`."""
     channels, outputs = w.shape[-2], w.shape[-1] // groups
     slices = [axis.for_each_kernel_entry() for axis in axes]
-    if _is_narrow(groups, channels, outputs, slices, _NARROW_TO_SLIDE):
+    if _is_narrow(groups, channels, outputs, slices, TUNING.narrow_to_slide):
         shifts = _shifts(x, axes, slices, channels, outputs)
         total = functools.reduce(jnp.add, map(jnp.multiply, shifts, w.reshape(-1, w.shape[-1])))
         # XLA would otherwise compute the sum again in each of its readers.
@@ -139,8 +121,12 @@ def _gains_threads_by_rows(x: Array, w: Array, axes: Sequence[Axis]) -> bool:
     rows, *row, outputs = w.shape
     sums = len(x) * math.prod(axis.result_length for axis in axes) * rows * outputs
     can_shift = axes[0].stride == 1 and all(axis.input_dilation == 1 for axis in axes)
-    is_worthwhile = math.prod(row) >= _LONG_ROW and sums in _ROW_SUMS and rows <= _MAX_SLICES
-    return outputs <= _UNTHREADED_OUTPUTS < rows * outputs and can_shift and is_worthwhile
+    is_worthwhile = (
+        math.prod(row) >= TUNING.long_kernel_row
+        and sums in TUNING.row_sums
+        and rows <= TUNING.most_shifts
+    )
+    return outputs <= TUNING.unthreaded_outputs < rows * outputs and can_shift and is_worthwhile
 
 
 def _row_by_row(x: Array, w: Array, axes: Sequence[Axis]) -> Array:
@@ -164,7 +150,7 @@ def _correlate(x: Array, w: Array, axes: Sequence[Axis], groups: int) -> Array:
     if input_gaps > kernel_gaps:
         y = jnp.flip(_correlate(w, x, [axis.commuted() for axis in axes], groups), range(len(axes)))
         y = y.reshape(-1, outputs, groups, channels).swapaxes(1, 3)
-    elif _is_narrow(groups, channels, outputs, slices, _NARROW_TO_CORRELATE):
+    elif _is_narrow(groups, channels, outputs, slices, TUNING.narrow_to_correlate):
         products = [shift * w for shift in _shifts(x, axes, slices, channels, outputs)]
         zeros = [np.zeros((), w.dtype)] * len(products)
         sums = lax.reduce(products, zeros, lambda a, b: [*map(jnp.add, a, b)], range(w.ndim - 1))
@@ -178,8 +164,8 @@ def _correlate_one_group(x: Array, w: Array, axes: Sequence[Axis]) -> Array:
     slices = [axis.for_each_result() for axis in axes]
     rows, outputs = math.prod(map(len, slices)) * x.shape[-1], w.shape[-1]
     patch_size = rows * math.prod(w.shape[1:-1])
-    xla_is_fast = _XLA_CORRELATES_FAST and _suits_xla(x) and rows > x.shape[-1]
-    xla_is_fast &= x.shape[-1] * outputs < _MANY_CHANNELS
+    xla_is_fast = TUNING.xla_correlates_fast and _suits_xla(x) and rows > x.shape[-1]
+    xla_is_fast &= x.shape[-1] * outputs < TUNING.many_channels
     if xla_is_fast or not _can_make_patches(slices, patch_size):
         y = _xla_convolution(x.swapaxes(0, -1), jnp.moveaxis(w, 0, -2), axes)
         return jnp.moveaxis(y, 0, -2)
@@ -198,7 +184,7 @@ def _correlate_one_group(x: Array, w: Array, axes: Sequence[Axis]) -> Array:
 
 
 def _suits_xla(x: Array, patch_length: int = 0) -> bool:
-    is_wide = x.shape[-1] >= _WIDE or patch_length >= _LONG_PATCH
+    is_wide = x.shape[-1] >= TUNING.wide_input or patch_length >= TUNING.long_patch
     return is_wide and x.ndim <= 4 and x.dtype == jnp.float32
 
 
@@ -231,7 +217,7 @@ def _by_group(function: Callable[..., Array], x: Array, w: Array, groups: int) -
     """Apply `function` to each block of the last axes, and join the results along theirs."""
     if groups > 1:  # XLA would otherwise compute the operands again for each block, and slowly.
         x, w = lax.optimization_barrier((x, w))
-    if groups <= _MAX_UNROLLED_GROUPS:
+    if groups <= TUNING.most_unrolled_groups:
         blocks = jnp.split(x, groups, -1), jnp.split(w, groups, -1)
         return jnp.concatenate([*map(function, *blocks)], -1)
     stacks = [jnp.moveaxis(a.reshape(*a.shape[:-1], groups, -1), -2, 0) for a in (x, w)]
@@ -240,7 +226,7 @@ def _by_group(function: Callable[..., Array], x: Array, w: Array, groups: int) -
 
 def _is_narrow(groups: int, channels: int, outputs: int, slices: _Slices, limit: int) -> bool:
     shifts = channels * math.prod(map(len, slices))
-    return groups > 1 and channels * outputs <= limit and shifts <= _MAX_SLICES
+    return groups > 1 and channels * outputs <= limit and shifts <= TUNING.most_shifts
 
 
 def _shifts(
@@ -255,7 +241,7 @@ def _shifts(
 
 
 def _can_make_patches(slices: _Slices, patch_size: int) -> bool:
-    return sum(map(len, slices)) <= _MAX_SLICES and patch_size <= _MAX_PATCH_ELEMENTS
+    return sum(map(len, slices)) <= TUNING.most_shifts and patch_size <= TUNING.most_patches
 
 
 def _patches(x: Array, slices: _Slices, first_spatial: int, channels: int) -> Array:
@@ -267,5 +253,5 @@ def _patches(x: Array, slices: _Slices, first_spatial: int, channels: int) -> Ar
 
 def _in_chunks(x: Array, patch_size: int) -> Array:
     """Split the batch evenly, given how many elements the patches of one sample have."""
-    most = min(len(x), max(_CACHED_ELEMENTS // patch_size, 1))
+    most = min(len(x), max(TUNING.cached_patches // patch_size, 1))
     return x.reshape(-1, max(n for n in range(1, most + 1) if len(x) % n == 0), *x.shape[1:])

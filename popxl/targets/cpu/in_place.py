@@ -13,39 +13,43 @@ from popxl.core.ir import Mode
 from popxl.lowering.barrier import BARRIER
 from popxl.lowering.functionalise import tables
 from popxl.lowering.functionalise.storage import PATCHES, write_back
+from popxl.lowering.kernel import Kernel
 from popxl.ssa.ir import Function, Step, Temp
 from popxl.ssa.rewrite import Rewriter, pattern, rewrite
 
 
-def fence_partial_updates(main: Function) -> Function:
+def order_partial_updates(main: Function) -> Function:
     """Put barriers around each step that overwrites a part of a larger array."""
-    return rewrite(main, _fence_store, _fence_write_back, _fence_patch)
+    return rewrite(main, _store, _write_back, _patch)
 
 
-def _fenced(rewriter: Rewriter, temps: Sequence[Temp]) -> Sequence[Temp]:
+def _behind_a_barrier(rewriter: Rewriter, temps: Sequence[Temp]) -> Sequence[Temp]:
     return rewriter.emit_all(BARRIER, temps, temps, {})
 
 
 @pattern(tables.store_entry)
-def _fence_store(rewriter: Rewriter, step: Step) -> Sequence[Temp]:
-    return _fenced(rewriter, rewriter.copy(step))
+def _store(rewriter: Rewriter, step: Step) -> Sequence[Temp]:
+    return _behind_a_barrier(rewriter, rewriter.copy(step))
 
 
 @pattern(write_back)
-def _fence_write_back(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
+def _write_back(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
     content, *wholes = step.inputs
     if content.nelms >= sum(whole.nelms for whole in wholes):
         return None
-    return rewriter.copy(step, [*_fenced(rewriter, [content]), *wholes])
+    return rewriter.copy(step, [*_behind_a_barrier(rewriter, [content]), *wholes])
 
 
 @pattern()
-def _fence_patch(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
+def _patch(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
     position = PATCHES.get(step.op)
     if position is None:
         return None
     inputs = list(step.inputs)
-    (inputs[position],) = _fenced(rewriter, [inputs[position]])
+    (inputs[position],) = _behind_a_barrier(rewriter, [inputs[position]])
     outputs = rewriter.copy(step, inputs)
     is_in_place = step.node is not None and step.node.mode is Mode.IN_PLACE
-    return _fenced(rewriter, outputs) if is_in_place else outputs
+    return _behind_a_barrier(rewriter, outputs) if is_in_place else outputs
+
+
+KERNEL = Kernel(tables.IN_ORDER, BARRIER.compute, is_required=True)

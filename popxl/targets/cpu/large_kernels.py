@@ -16,14 +16,9 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from popxl.targets.cpu.layouts import stored
+from popxl.targets.cpu.storing import stored
+from popxl.targets.cpu.tuning import TUNING
 from popxl.targets.cpu.windows import Axis, gathered, pixels_met
-
-_LARGE_KERNEL = 1 << 18
-# The patches may be this many times as large as the kernel, up to this many elements.
-_MOST_KERNELS, _MOST_ELEMENTS = 4, 1 << 23
-# Each position in the kernel is written out, so more would be slow to compile.
-_MOST_ENTRIES = 128
 
 
 def slide(x: Array, w: Array, axes: Sequence[Axis]) -> Array | None:
@@ -68,9 +63,9 @@ def _has_gaps(axes: Sequence[Axis]) -> bool:
 def _suits(kernel: Sequence[int], pixels: int) -> bool:
     """Whether a kernel suits these methods, given the shape that `W` is made from."""
     size = math.prod(kernel)
-    most = min(_MOST_KERNELS * size, _MOST_ELEMENTS)
-    is_short = math.prod(kernel[1:-1]) <= _MOST_ENTRIES
-    return size >= _LARGE_KERNEL and is_short and pixels * math.prod(kernel[1:]) <= most
+    most = min(TUNING.patches_per_kernel * size, TUNING.most_patches)
+    is_short = math.prod(kernel[1:-1]) <= TUNING.most_shifts
+    return size >= TUNING.large_kernel and is_short and pixels * math.prod(kernel[1:]) <= most
 
 
 def _matrix(w: Array) -> Array:

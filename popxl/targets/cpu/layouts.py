@@ -1,149 +1,178 @@
-"""Remembering what an array is a transpose of, since XLA picks no layouts of its own on a CPU.
+"""Merging and moving transposes, since XLA picks no layouts of its own on a CPU.
 
-A matrix product can then read its operand where it lies, and two transposes can cancel.
-Convolutions and pooling want the channels last, so the transpose of a convolution's result is also
-moved past the ops that follow it, until it meets the opposite one:
+Convolutions and pooling want the channels last. So a convolution is given its images in that
+layout, and the transpose of its result is moved past the ops that follow, until it meets the
+opposite one:
 
     relu(transpose(y) + bias)   becomes   transpose(relu(y + transpose(bias)))
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TypeGuard
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from jax import Array, lax
-from jax.experimental.layout import Layout, with_layout_constraint
+import numpy as np
+from jax import lax
 
-from popxl.lowering.equations import (
-    Annotated,
-    Equation,
-    Operand,
-    PrimitiveRule,
-    Recomputable,
-    plain,
+from popxl.ssa.ir import Function, Step, Temp
+from popxl.ssa.rewrite import Rewriter, pattern, rewrite
+from popxl.xla.control_flow import is_own_site
+from popxl.xla.primitives import (
+    CONVOLUTION,
+    DOT,
+    ELEMENTWISE,
+    REDUCTIONS,
+    RESHAPE,
+    SQUEEZE,
+    TRANSPOSE,
 )
+from popxl.xla.tracing import apply
 
-_ELEMENTWISE = (
-    "abs add add_any and convert_element_type div eq erf erfc exp ge gt integer_pow is_finite le "
-    "log logistic lt max min mul ne neg not or pow rsqrt select_n sign sqrt square sub tanh"
-)
-# A barrier would slow down a loop over fewer elements.
-_SMALLEST_STORED = 32
+Order = tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False)
-class Transposed(Annotated):
-    """An array that equals `source.transpose(permutation)`.
-
-    Attributes:
-        is_image: The source has its channels last, so later ops should work on the source.
-    """
-
-    source: Array
-    permutation: tuple[int, ...]
-    is_image: bool
+def simplify_layouts(main: Function) -> Function:
+    """Leave at most one transpose between any two steps, and none between convolutions."""
+    patterns = _transpose, _squeeze, _convolution, _elementwise, _reduction, _reshape
+    return rewrite(main, *patterns, skips=is_own_site)
 
 
-@dataclass(frozen=True, eq=False)
-class Product(Recomputable):
-    """A matrix product. Its transpose is the product of the operands in the other order.
+class Transposed(NamedTuple):
+    """An array as `source.transpose(order)`."""
 
-    Attributes:
-        swapped_order: The permutation that exchanges the axes of the two operands.
-        swapped: Traces that other product.
-    """
+    source: Temp
+    order: Order
 
-    swapped_order: tuple[int, ...]
-    swapped: Callable[[], Operand]
+    @classmethod
+    def of(cls, rewriter: Rewriter, x: Temp) -> "Transposed":
+        """Return `x` in terms of the array that no transpose has made."""
+        order = tuple(range(len(x.shape)))
+        while step := rewriter.made_by(x, TRANSPOSE):
+            x, order = step.inputs[0], tuple(step.attrs["permutation"][axis] for axis in order)
+        return cls(x, order)
+
+    def without(self, removed: Sequence[int]) -> list[int]:
+        """Return the order that is left when some of the array's axes are taken out."""
+        kept = [source for axis, source in enumerate(self.order) if axis not in removed]
+        return [sorted(kept).index(source) for source in kept]
 
 
-def transposed(x: Operand, permutation: Iterable[int], as_image: bool = False) -> Operand:
+def _images(rewriter: Rewriter) -> set[Temp]:
+    """Return the transposes whose source has its channels last, so that ops should work on that."""
+    return rewriter.memo.setdefault(_images, set())
+
+
+def _transposed(rewriter: Rewriter, x: Temp, axes: Iterable[int], as_image: bool = False) -> Temp:
     """Return `x` with its axes in that order, made by one transpose at most."""
-    order = tuple(map(int, permutation))
-    if isinstance(x, Transposed):
-        order, as_image = tuple(x.permutation[axis] for axis in order), as_image or x.is_image
-        x = x.source
+    source, earlier = Transposed.of(rewriter, x)
+    order = tuple(earlier[axis] for axis in axes)
     if order == tuple(range(len(order))):
-        return plain(x)
-    if isinstance(x, Product) and order == x.swapped_order:
-        return x.swapped()
-    return Transposed(lax.transpose(plain(x), order), plain(x), order, as_image)
+        return source
+    product = rewriter.made_by(x, DOT)
+    if product and rewriter.has_one_reader(x) and order == _swapped_order(product):
+        # It may be summed in another order, so there must be no reader to see both.
+        (contracted, batch), like = product.attrs["dimension_numbers"], _like(x, order)
+        attrs = product.attrs | {"dimension_numbers": (contracted[::-1], batch[::-1])}
+        return rewriter.emit(product.op, *product.inputs[::-1], out=like, **attrs)
+    (result,) = apply(rewriter, lax.transpose, source, permutation=order)
+    if as_image or x in _images(rewriter):
+        _images(rewriter).add(result)
+    return result
 
 
-def stored(x: Array) -> Array:
-    """Return `x`, which XLA must compute once and hold in memory with its axes in this order."""
-    # A barrier alone lets XLA keep the layout from before a transpose, and copy it afterwards.
-    return lax.optimization_barrier(with_layout_constraint(x, Layout(tuple(range(x.ndim)))))
+def _swapped_order(product: Step) -> Order:
+    """Return the transpose that gives the product of the operands in the other order."""
+    (contracted, _), (batch, _) = product.attrs["dimension_numbers"]
+    columns, rank = len(product.inputs[0].shape) - len(contracted), len(product.outputs[0].shape)
+    return *range(len(batch)), *range(columns, rank), *range(len(batch), columns)
 
 
-def channels_to(axis: int, x: Array) -> Operand:
-    """Move the last axis of an image to `axis`, in a way that later ops see through."""
-    return transposed(x, (*range(axis), x.ndim - 1, *range(axis, x.ndim - 1)), as_image=True)
+def _like(x: Temp, order: Iterable[int]) -> Temp:
+    return Temp(tuple(x.shape[axis] for axis in order), x.dtype)
 
 
-def is_image(x: Operand) -> TypeGuard[Transposed]:
-    """Whether an op on `x` should rather work on its source, which has the channels last."""
-    return isinstance(x, Transposed) and x.is_image
-
-
-def remaining_order(x: Transposed, removed: Sequence[int]) -> list[int]:
-    """Return the permutation that is left when some axes are taken out of `x` and of its source."""
-    kept = [source for axis, source in enumerate(x.permutation) if axis not in removed]
-    return [sorted(kept).index(source) for source in kept]
-
-
-def transposes(equation: Equation, x: Operand) -> Operand:
-    """The rule for `transpose`."""
-    return transposed(x, equation.params["permutation"])
-
-
-def squeezed_transposes(equation: Equation, x: Operand) -> Operand | None:
-    """The rule for `squeeze`, which `jnp.matmul` puts after the transpose of a batch of one."""
-    if not isinstance(x, Transposed):
+@pattern(TRANSPOSE, is_for_speed=True)
+def _transpose(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
+    if not rewriter.made_by(step.inputs[0], TRANSPOSE, DOT):
         return None
-    axes = equation.params["dimensions"]
-    source = lax.squeeze(x.source, [x.permutation[axis] for axis in axes])
-    return transposed(source, remaining_order(x, axes), x.is_image)
+    return [_transposed(rewriter, step.inputs[0], step.attrs["permutation"])]
 
 
-def elementwise_on_images(equation: Equation, *operands: Operand) -> Operand | None:
-    """The rule for elementwise primitives."""
-    if not (images := list(filter(is_image, operands))):
+@pattern(SQUEEZE, is_for_speed=True)
+def _squeeze(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
+    """`jnp.matmul` puts one after the transpose of a batch of one."""
+    (x,), axes = step.inputs, step.attrs["dimensions"]
+    if (view := Transposed.of(rewriter, x)).source is x:
         return None
-    order = images[0].permutation
+    (source,) = apply(rewriter, lax.squeeze, view.source, dimensions=[view.order[a] for a in axes])
+    return [_transposed(rewriter, source, view.without(axes), x in _images(rewriter))]
+
+
+@pattern(CONVOLUTION, is_for_speed=True)
+def _convolution(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
+    """The gradient of a kernel sums over the samples, so its operands have those first."""
+    (_, kernels), (result,) = step.inputs, step.outputs
+    (batch, feature, *spatial), kernel_axes, result_axes = step.attrs["dimension_numbers"]
+    (outputs, inputs, *entries), last = kernel_axes, len(result.shape) - 1
+    if _is_correlation(kernels, result, step.attrs["dimension_numbers"]):
+        orders = [(feature, *spatial, batch), (inputs, *entries, outputs)]
+        result_order, is_image = tuple(range(last + 1)), False
+    else:
+        orders = [(batch, *spatial, feature), tuple(range(last + 1))]
+        result_order = result_axes[0], *result_axes[2:], result_axes[1]
+        is_image = tuple(result_axes) == tuple(range(last + 1))
+    operands = [
+        _transposed(rewriter, x, order) for x, order in zip(step.inputs, orders, strict=True)
+    ]
+    specs = zip(step.attrs["dimension_numbers"], (*orders, result_order), strict=True)
+    numbers = lax.ConvDimensionNumbers(*(tuple(map(order.index, spec)) for spec, order in specs))
+    attrs = step.attrs | {"dimension_numbers": numbers}
+    y = rewriter.emit(step.op, *operands, out=_like(result, result_order), **attrs)
+    return [_transposed(rewriter, y, np.argsort(result_order), is_image)]
+
+
+def _is_correlation(kernels: Temp, result: Temp, numbers: lax.ConvDimensionNumbers) -> bool:
+    """Whether a convolution's kernel is larger than its result, as in the gradient of a kernel."""
+    places = math.prod(result.shape[axis] for axis in numbers.out_spec[2:])
+    return places < math.prod(kernels.shape[axis] for axis in numbers.rhs_spec[2:])
+
+
+@pattern(*ELEMENTWISE, is_for_speed=True)
+def _elementwise(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
+    if not (images := [x for x in step.inputs if x in _images(rewriter)]):
+        return None
+    order = Transposed.of(rewriter, images[0]).order
     inverse = [order.index(axis) for axis in range(len(order))]
-    sources = [transposed(x, inverse) if plain(x).ndim else x for x in operands]
-    return transposed(equation.bind(*sources), order, as_image=True)
+    sources = [_transposed(rewriter, x, inverse) if x.shape else x for x in step.inputs]
+    y = rewriter.emit(step.op, *sources, out=_like(step.outputs[0], inverse), **step.attrs)
+    return [_transposed(rewriter, y, order, as_image=True)]
 
 
-def reshaped_images(equation: Equation, x: Operand) -> Operand | None:
-    """The rule for a `reshape` of the batch axes, as when folded replicas pass a convolution."""
-    if not is_image(x) or equation.params["dimensions"] is not None:
+@pattern(*REDUCTIONS, is_for_speed=True)
+def _reduction(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
+    (x,), axes = step.inputs, step.attrs["axes"]
+    if x not in _images(rewriter):
         return None
-    last = x.array.ndim - 1
-    if [axis for axis in x.permutation if axis != last] != list(range(last)):
+    view = Transposed.of(rewriter, x)
+    reduced = tuple(sorted(view.order[axis] for axis in axes))
+    like = _like(view.source, [axis for axis in range(len(x.shape)) if axis not in reduced])
+    y = rewriter.emit(step.op, view.source, out=like, **step.attrs | {"axes": reduced})
+    return [_transposed(rewriter, y, view.without(axes))]
+
+
+@pattern(RESHAPE, is_for_speed=True)
+def _reshape(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
+    """It changes only the batch axes, as when folded replicas pass a convolution."""
+    (x,), sizes = step.inputs, step.outputs[0].shape
+    if x not in _images(rewriter) or step.attrs["dimensions"] is not None:
         return None
-    channels, *spatial = x.array.shape[x.permutation.index(last) :]
-    sizes = equation.params["new_sizes"]
+    (source, order), last = Transposed.of(rewriter, x), len(x.shape) - 1
+    if [axis for axis in order if axis != last] != list(range(last)):
+        return None
+    channels, *spatial = x.shape[order.index(last) :]
     axis = len(sizes) - len(spatial) - 1
-    if axis < 1 or tuple(sizes[axis:]) != (channels, *spatial):
+    if axis < 1 or sizes[axis:] != (channels, *spatial):
         return None
-    return channels_to(axis, x.source.reshape(*sizes[:axis], *spatial, channels))
-
-
-def stored_results(equation: Equation, x: Operand) -> Operand | None:
-    """The rule for `sin` and `cos`, which XLA takes to be cheap though they have no vector code.
-
-    It would compute a rotary table again in each layer, and for each head.
-    """
-    return stored(equation.bind(x)) if plain(x).size >= _SMALLEST_STORED else None
-
-
-RULES: dict[str, tuple[PrimitiveRule, ...]] = {
-    "transpose": (transposes,),
-    "squeeze": (squeezed_transposes,),
-    "reshape": (reshaped_images,),
-    "sin": (stored_results,),
-    "cos": (stored_results,),
-}
-RULES.update((name, (elementwise_on_images,)) for name in _ELEMENTWISE.split())
+    (y,) = apply(rewriter, lax.reshape, source, new_sizes=(*sizes[:axis], *spatial, channels))
+    last = len(sizes) - 1
+    return [_transposed(rewriter, y, (*range(axis), last, *range(axis, last)), as_image=True)]

@@ -16,6 +16,7 @@ not take, so a small `x` is transposed for it.
 A large product of narrow types is brought into that form here, and goes to `narrow_matmuls.py`.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -25,23 +26,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from popxl.lowering.equations import Equation, Operand, plain
+from popxl.lowering.kernel import Kernel
+from popxl.ssa.ir import Step, Temp
+from popxl.ssa.rewrite import Rewriter
 from popxl.targets.cpu import narrow_matmuls
-from popxl.targets.cpu.layouts import Product, Transposed, stored
-from popxl.targets.cpu.narrow_types import Decoded, narrowest
+from popxl.targets.cpu.bits import bits_behind
+from popxl.targets.cpu.layouts import Order, Transposed
+from popxl.targets.cpu.storing import stored
+from popxl.targets.cpu.tuning import TUNING
+from popxl.targets.cpu.views import narrowest
+from popxl.xla.primitives import BARRIER, DOT
+from popxl.xla.tracing import apply
 
-_FEW = 16
-# Up to this many rows, repacking a matrix of this many elements is a large part of a product.
-_SEVERAL, _WORTH_STREAMING = 64, 1 << 16
-# XLA shares the product of one row between threads only from this many elements of the matrix on.
-_THREADED = 1 << 19
-# The fused sums of `narrow_matmuls.py` are always shared out, and pay from this depth on.
-_LONG_SUM = 256
-# Transposing an operand pays only if the other is this many times as large.
-_LOPSIDED = 3
 _HALVES = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
-# The fewest multiply-adds for which a product of narrow types is worth a kernel of its own.
-_LARGE = 1 << 15
 # The greatest depth at which no sum of int8 products can overflow an int32.
 _EXACT_DEPTH = (1 << 17) - 1
 
@@ -66,63 +63,79 @@ class _Named(NamedTuple):
         return [axis for axis in self.axes if axis not in other.axes]
 
 
-def matmuls(equation: Equation, lhs: Operand, rhs: Operand) -> Operand:
-    """The rule for `dot_general`."""
-    contracted, batch = equation.params["dimension_numbers"]
-    options = {key: equation.params[key] for key in ("precision", "preferred_element_type")}
-    product = _product(lhs, rhs, contracted, batch, options)
-    columns = plain(lhs).ndim - len(contracted[0])
-    order = *range(len(batch[0])), *range(columns, product.ndim), *range(len(batch[0]), columns)
-    return Product(
-        product, order, lambda: _product(rhs, lhs, contracted[::-1], batch[::-1], options)
-    )
+class _Dot(NamedTuple):
+    """All that is static about a product. Its operands are given as they are stored.
+
+    Attributes:
+        orders: The transposes that make the product's operands of those.
+        dtypes: Those of the product's operands, of which the stored ones may be the bits.
+    """
+
+    contracted: Any
+    batch: Any
+    options: dict[str, Any]
+    orders: Sequence[Order]
+    dtypes: Sequence[np.dtype]
+    result: np.dtype
+
+    def named(self, lhs: Array, rhs: Array) -> tuple[_Named, _Named]:
+        """Return the stored operands, with the names of their axes."""
+        free = itertools.count(len(self.batch[0]))
+
+        def named(x: Array, side: int) -> _Named:
+            names = {axis: ~i for i, axis in enumerate(self.contracted[side])}
+            names |= {axis: i for i, axis in enumerate(self.batch[side])}
+            axes = [names[axis] if axis in names else next(free) for axis in range(x.ndim)]
+            return _Named(
+                x, [name for _, name in sorted(zip(self.orders[side], axes, strict=True))]
+            )
+
+        return named(lhs, 0), named(rhs, 1)
 
 
-def _product(
-    lhs: Operand, rhs: Operand, contracted: Any, batch: Any, options: dict[str, Any]
-) -> Array:
-    dtype = np.dtype(options["preferred_element_type"] or plain(lhs).dtype)
-    product = _of_narrow_types(narrowest(lhs), narrowest(rhs), contracted, batch, dtype)
-    if product is None:
-        product = _with_few_rows(*_named(lhs, rhs, contracted, batch), options)
-    if product is None and dtype in (np.float32, np.float64):
-        product = _summed_over_a_stack(*_named(lhs, rhs, contracted, batch), options)
+def _as_stored(
+    rewriter: Rewriter, step: Step, is_narrow: bool = False
+) -> tuple[Sequence[Temp], dict[str, Any]]:
+    operands = sources = step.inputs
+    if is_narrow:
+        operands = tuple(narrowest(rewriter, x) for x in operands)
+        sources = tuple(_decoded_from(rewriter, x) for x in operands)
+    sources, orders = zip(*(Transposed.of(rewriter, x) for x in sources), strict=True)
+    contracted, batch = step.attrs["dimension_numbers"]
+    options = {key: step.attrs[key] for key in ("precision", "preferred_element_type")}
+    dtypes, result = [x.dtype._native for x in operands], step.outputs[0].dtype._native
+    return sources, {"dot": _Dot(contracted, batch, options, orders, dtypes, result)}
+
+
+def _decoded_from(rewriter: Rewriter, x: Temp) -> Temp:
+    """Return the bits of `x` if it has been decoded, even before a transpose, and else `x`."""
+    source, order = Transposed.of(rewriter, x)
+    bits = bits_behind(rewriter, source)
+    return apply(rewriter, lax.transpose, bits, permutation=order)[0] if bits else x
+
+
+def _matmul(lhs: Array, rhs: Array, *, dot: _Dot) -> Array:
+    product = _with_few_rows(*dot.named(lhs, rhs), dot.options)
+    if product is None and dot.result in (np.float32, np.float64):
+        product = _summed_over_a_stack(*dot.named(lhs, rhs), dot.options)
     if product is not None:
         return product
-    left, right, leading = plain(lhs), plain(rhs), tuple(range(len(contracted[0])))
-    if leading and not batch[0] and all(tuple(axes) == leading for axes in contracted):
+    left, right = map(lax.transpose, (lhs, rhs), dot.orders)
+    contracted, leading = dot.contracted, tuple(range(len(dot.contracted[0])))
+    if leading and not dot.batch[0] and all(tuple(axes) == leading for axes in contracted):
         left, right = (lax.collapse(x, 0, len(leading)) for x in (left, right))
         contracted = (0,), (0,)
         if _is_worth_transposing(left, right):
             # Without the barrier, XLA would compute `left` again inside the transpose.
             left, contracted = stored(lax.optimization_barrier(left).T), ((1,), (0,))
-    return lax.dot_general(left, right, (contracted, batch), **options)
+    return lax.dot_general(left, right, (contracted, dot.batch), **dot.options)
 
 
 def _is_worth_transposing(left: Array, right: Array) -> bool:
     """Whether `left.T @ right` gains more from XLA's library, which needs `left.T` stored."""
     if not (left.ndim == right.ndim == 2 and left.dtype == right.dtype == np.float32):
         return False
-    return min(left.shape) > _SEVERAL and right.size >= _LOPSIDED * left.size
-
-
-def _named(lhs: Operand, rhs: Operand, contracted: Any, batch: Any) -> tuple[_Named, _Named]:
-    free = itertools.count(len(batch[0]))
-
-    def named(x: Operand, summed: Sequence[int], paired: Sequence[int]) -> _Named:
-        names = {axis: ~i for i, axis in enumerate(summed)}
-        names |= {axis: i for i, axis in enumerate(paired)}
-        return _as_stored(x, [names[a] if a in names else next(free) for a in range(plain(x).ndim)])
-
-    return named(lhs, contracted[0], batch[0]), named(rhs, contracted[1], batch[1])
-
-
-def _as_stored(operand: Operand, axes: Sequence[int]) -> _Named:
-    """Return the array that `operand` is a transpose of, given the names of the operand's axes."""
-    if not isinstance(operand, Transposed):
-        return _Named(plain(operand), list(axes))
-    by_source_axis = sorted(zip(operand.permutation, axes, strict=True))
-    return _Named(operand.source, [name for _, name in by_source_axis])
+    return min(left.shape) > TUNING.several_rows and right.size >= TUNING.lopsided * left.size
 
 
 class _Form(NamedTuple):
@@ -195,12 +208,12 @@ def _with_few_rows(lhs: _Named, rhs: _Named, options: dict[str, Any]) -> Array |
         return None
     elements, wanted = form.depth * form.width, options["preferred_element_type"] or np.float32
     is_float32 = lhs.array.dtype == rhs.array.dtype == wanted == np.float32
-    if is_float32 and form.is_transposed and elements >= _WORTH_STREAMING:
-        if 1 < form.height <= _SEVERAL:
+    if is_float32 and form.is_transposed and elements >= TUNING.streamed_matrix:
+        if 1 < form.height <= TUNING.several_rows:
             return form.multiplied(_streamed)
-        if form.height == 1 and elements < _THREADED and form.depth >= _LONG_SUM:
+        if form.height == 1 and elements < TUNING.threaded_matrix and form.depth >= TUNING.long_sum:
             return form.multiplied(narrow_matmuls.product)
-    if not 0 < form.height <= _FEW:
+    if not 0 < form.height <= TUNING.few_rows:
         return None
     if form.height > 1 and set(form.matrix.axes[:-2]) <= set(form.rows.axes):
         return None  # For several rows, XLA goes wrong only with a stack that they lack.
@@ -234,22 +247,51 @@ def _summed_over_a_stack(lhs: _Named, rhs: _Named, options: dict[str, Any]) -> A
     return total.arranged(sorted(total.axes))
 
 
-def _of_narrow_types(
-    lhs: Operand, rhs: Operand, contracted: Any, batch: Any, dtype: np.dtype
-) -> Array | None:
-    rows, matrix = sorted((plain(lhs), plain(rhs)), key=jnp.size)
-    left, right = (x.source if isinstance(x, Decoded) else x for x in (lhs, rhs))
-    form = _Form.of(*sorted(_named(left, right, contracted, batch), key=lambda x: x.array.size))
-    if matrix.dtype == jnp.int8:
-        is_exact = dtype.itemsize <= 4 or form.depth <= _EXACT_DEPTH
-        fits = rows.dtype == jnp.int8 and dtype.kind == "i" and is_exact
+def _narrow_form(lhs: Array, rhs: Array, *, dot: _Dot) -> _Form | None:
+    """Return the form in which `narrow_matmuls.py` takes the product, if it does."""
+    named = dot.named(lhs, rhs)
+    rows, matrix = sorted(range(2), key=lambda side: named[side].array.size)
+    form, types = _Form.of(named[rows], named[matrix]), dot.dtypes
+    if types[matrix] == jnp.int8:
+        is_exact = dot.result.itemsize <= 4 or form.depth <= _EXACT_DEPTH
+        fits = types[rows] == jnp.int8 and dot.result.kind == "i" and is_exact
     else:
-        fits = matrix.dtype in _HALVES and {rows.dtype, dtype} <= {*_HALVES, np.dtype("float32")}
-    if not fits or form.height * matrix.size < _LARGE or min(form.depth, form.width) < 2:
+        fits = types[matrix] in _HALVES and {*types, dot.result} <= {*_HALVES, np.dtype("float32")}
+    is_large = form.height * form.matrix.array.size >= TUNING.narrow_product
+    if not fits or not is_large or min(form.depth, form.width) < 2:
         return None
-    if not narrow_matmuls.is_bound_by_memory(form.height, form.depth * form.width):
-        # With the operands in this order, the result needs no transpose.
-        form = _Form.of(*_named(lhs, rhs, contracted, batch))
-        if not narrow_matmuls.is_in_library(rows, matrix) or form.width < 2:
-            return None
-    return form.multiplied(narrow_matmuls.product).astype(dtype)
+    if narrow_matmuls.is_bound_by_memory(form.height, form.depth * form.width):
+        return form
+    form = _Form.of(*named)  # With the operands in this order, the result needs no transpose.
+    return form if narrow_matmuls.is_in_library(*types) and form.width > 1 else None
+
+
+def _narrow_matmul(lhs: Array, rhs: Array, *, dot: _Dot) -> Array:
+    form = _narrow_form(lhs, rhs, dot=dot)
+    assert form is not None
+    return form.multiplied(narrow_matmuls.product).astype(dot.result)
+
+
+def _unless_stored(rewriter: Rewriter, step: Step) -> tuple[Sequence[Temp], dict[str, Any]]:
+    """A product with barriers on all sides is in the form that `narrow_matmuls.py` made safe."""
+    readers = rewriter.original.users[step.outputs[0]]
+    sides = [*map(rewriter.producer, step.inputs), *readers]
+    is_safe = all(side and side.op == BARRIER for side in sides)
+    return step.inputs, {"primitive": step.op, "attrs": step.attrs, "is_safe": is_safe}
+
+
+def _may_not_run(lhs: Any, rhs: Any, *, primitive: Any, attrs: Any, is_safe: bool) -> bool:
+    is_widened = attrs["preferred_element_type"] not in (None, lhs.dtype)
+    return lhs.dtype == rhs.dtype == jnp.bfloat16 and is_widened and not is_safe
+
+
+def _widened_matmul(*operands: Array, primitive: Any, attrs: Any, is_safe: bool) -> Array:
+    """XLA accepts products of bfloat16 into float32 that it then cannot run."""
+    return primitive.bind(*(x.astype(attrs["preferred_element_type"]) for x in operands), **attrs)
+
+
+KERNELS = [
+    Kernel(DOT, _narrow_matmul, _narrow_form, functools.partial(_as_stored, is_narrow=True)),
+    Kernel(DOT, _matmul, reads=_as_stored),
+    Kernel(DOT, _widened_matmul, _may_not_run, _unless_stored, is_required=True),
+]

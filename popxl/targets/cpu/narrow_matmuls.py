@@ -20,37 +20,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from popxl.targets.cpu.layouts import stored
-from popxl.targets.cpu.narrow_types import as_bits
+from popxl.targets.cpu.bits import as_bits
+from popxl.targets.cpu.storing import stored
+from popxl.targets.cpu.tuning import TUNING
 
-# With more rows than this, the arithmetic costs far more than widening the matrix.
-_MOST_ROWS = 64
-# With more rows than this, it pays for the library to repack a matrix that is stored as `(k, n)`.
-_MOST_ROWS_UNPACKED = 16
-# Up to this many rows, it is faster to widen an element for each row than to store it widened.
-_FEW_ROWS = 8
-# A loop stores an eighth as many elements as the matrix has, within these limits. XLA shares a
-# small tile badly between its threads, and a large one falls out of the cache.
-_SMALL_TILE, _LARGE_TILE = 1 << 17, 1 << 20
 _GROUP = 16
 
 
 def is_bound_by_memory(rows: int, elements: int) -> bool:
     """Whether reading a matrix of that many elements is much of the cost of a product."""
-    return rows <= (_MOST_ROWS if elements > _SMALL_TILE else _MOST_ROWS_UNPACKED)
+    return rows <= (TUNING.several_rows if elements > TUNING.smallest_tile else TUNING.few_rows)
 
 
-def is_in_library(rows: Array, matrix: Array) -> bool:
-    """Whether XLA's library multiplies the types of these operands."""
-    return rows.dtype == matrix.dtype and matrix.dtype in (jnp.bfloat16, jnp.int8)
+def is_in_library(rows: np.dtype, matrix: np.dtype) -> bool:
+    """Whether XLA's library multiplies operands of these types."""
+    return rows == matrix and matrix in (jnp.bfloat16, jnp.int8)
 
 
 def product(rows: Array, matrix: Array, is_transposed: bool) -> Array:
     """Return `rows @ matrix`, or `rows @ matrix.mT`, in float32 or int32."""
     count = rows.shape[-2]
     is_integer = matrix.dtype == jnp.int8
-    fewest = 2 if is_integer else 3 if is_transposed else _MOST_ROWS_UNPACKED + 1
-    if count >= fewest and is_in_library(rows, matrix):
+    fewest = 2 if is_integer else 3 if is_transposed else TUNING.few_rows + 1
+    if count >= fewest and is_in_library(rows.dtype, matrix.dtype):
         return _by_library(rows, matrix, is_transposed)
     # Tied to the rows, the matrix does not look constant, so a loop's widening is not hoisted.
     rows, matrix = lax.optimization_barrier((_widened(rows), matrix))
@@ -58,7 +50,7 @@ def product(rows: Array, matrix: Array, is_transposed: bool) -> Array:
         return _by_tiles_of_depth(rows, matrix)
     if count == 1:
         return _fused_sums(rows, matrix)
-    if count <= _FEW_ROWS:
+    if count <= TUNING.rows_in_registers:
         return _by_groups_of_columns(rows, matrix)
     return _by_tiles_of_columns(rows, matrix)
 
@@ -127,7 +119,7 @@ def _tile_length(rows: Array, matrix: Array, expansion: float = 1) -> int:
 
     `expansion` is the size of what is stored for a tile, relative to the tile.
     """
-    elements = min(max(matrix.size // 8, _SMALL_TILE), _LARGE_TILE) / expansion
+    elements = min(max(matrix.size // 8, TUNING.smallest_tile), TUNING.largest_tile) / expansion
     length = max(int(elements * matrix.shape[-2] / matrix.size), 4 * rows.shape[-2], _GROUP)
     return min(length - length % _GROUP, matrix.shape[-2])
 
@@ -143,7 +135,7 @@ def _tile(matrix: Array, start: Array | int, length: int) -> Array:
 
 def _by_tiles_of_depth(rows: Array, matrix: Array) -> Array:
     count, depth = rows.shape[-2:]
-    in_groups = count <= _FEW_ROWS
+    in_groups = count <= TUNING.rows_in_registers
 
     def part(start: Array | int, length: int) -> Array:
         multiply = _by_groups_of_depth if in_groups and length >= _GROUP else jnp.matmul

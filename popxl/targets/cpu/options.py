@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from jax.extend import core
+from popxl.xla.jaxprs import nested
+from popxl.xla.primitives import BARRIER
 
 # This pass would remove the barriers before kernels are fused and copies are inserted.
 _BARRIER_REMOVAL = "cse_barrier_expander"
@@ -12,10 +13,10 @@ _SMALL_LOOPS = "small-while-loop-hoisting"
 _LIBRARY_CALLS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 
 
-def xla_options(jaxpr: core.Jaxpr) -> dict[str, Any]:
+def xla_options(jaxpr: Any) -> dict[str, Any]:
     """Return the options for a traced program."""
     passes = [_BARRIER_REMOVAL]
-    if _has_a_barrier_in_a_loop(jaxpr, is_in_loop=False):
+    if any(each.is_in_a_loop and each.equation.primitive.name == BARRIER for each in nested(jaxpr)):
         passes.append(_SMALL_LOOPS)
     return {
         "xla_disable_hlo_passes": ",".join(passes),
@@ -27,15 +28,3 @@ def xla_options(jaxpr: core.Jaxpr) -> dict[str, Any]:
         # The default leaves half of AVX-512 unused. A CPU with shorter vectors uses those.
         "xla_cpu_prefer_vector_width": 512,
     }
-
-
-def _has_a_barrier_in_a_loop(jaxpr: core.Jaxpr, is_in_loop: bool) -> bool:
-    names = {equation.primitive.name for equation in jaxpr.eqns}
-    if is_in_loop and "optimization_barrier" in names:
-        return True
-    nested = {
-        (inner, is_in_loop or equation.primitive.name in ("scan", "while"))
-        for equation in jaxpr.eqns
-        for inner in core.jaxprs_in_params(equation.params)
-    }
-    return any(_has_a_barrier_in_a_loop(*pair) for pair in nested)

@@ -2,34 +2,41 @@
 
 import functools
 import math
+from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from popxl.lowering.equations import Equation, Operand, plain
+from popxl.lowering.kernel import Kernel
+from popxl.targets.cpu.tuning import TUNING
 from popxl.targets.cpu.windows import Axis, gathered, pixels_met
-
-# The channels must fill a vector, and a small image is not worth the barriers.
-_FEWEST_CHANNELS, _FEWEST_ELEMENTS = 16, 4096
-# Each position in the window is written out.
-_LARGEST_WINDOW = 16
+from popxl.xla.primitives import names
 
 
-def max_pools(equation: Equation, operand: Operand) -> Operand | None:
-    """The rule for `reduce_window_max`."""
-    x, params = plain(operand), equation.params
-    sizes = params["window_dimensions"]
+def _axes(x: Array, params: dict[str, Any]) -> list[Axis]:
     geometry = [
         params[k] for k in ("window_strides", "padding", "base_dilation", "window_dilation")
     ]
-    *axes, channels = map(Axis, *geometry, x.shape, sizes)
+    return [*map(Axis, *geometry, x.shape, params["window_dimensions"])]
+
+
+def _applies(x: Array, **params: Any) -> bool:
+    *axes, channels = _axes(x, params)
     keeps_channels = channels == Axis(1, (0, 0), 1, 1, x.shape[-1], 1)
     is_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1
-    is_large = x.shape[-1] >= _FEWEST_CHANNELS and x.size >= _FEWEST_ELEMENTS
-    fits = math.prod(sizes) <= _LARGEST_WINDOW and all(axis.result_length > 0 for axis in axes)
-    if not (keeps_channels and is_float and is_large and fits):
-        return None
+    is_large = x.shape[-1] >= TUNING.lanes and x.size >= TUNING.large_array
+    fits = math.prod(params["window_dimensions"]) <= TUNING.largest_window
+    return (
+        keeps_channels and is_float and is_large and fits and all(a.result_length > 0 for a in axes)
+    )
+
+
+def _max_pool(x: Array, **params: Any) -> Array:
+    *axes, _ = _axes(x, params)
     numbers = pixels_met(x[None], axes, [axis.for_each_kernel_entry() for axis in axes])[0]
     shifts = [gathered(x, each, -math.inf) for each in jnp.unstack(numbers, axis=-1)]
     # XLA would otherwise compute the maximum again in each of its readers.
     return lax.optimization_barrier(functools.reduce(lax.max, shifts))
+
+
+KERNEL = Kernel(names("reduce_window_max")[0], _max_pool, _applies)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from popxl.lowering.functionalise.tables import reinterpreted
+from popxl.lowering.kernel import Kernel
 from popxl.lowering.replicas.primitives import GATHER_ACROSS
 from popxl.lowering.target import HOST_MEMORY, Target
 from popxl.ssa.ir import FoldOp, Varying
@@ -25,12 +26,11 @@ GPU = Target(
     name="gpu",
     early=(prefetch.prefetch_entries,),
     vendor=(attention_pass(attention.KERNEL),),
-    replacements={
-        **arithmetic.REPLACEMENTS,
-        **host_memory.REPLACEMENTS,
-        GATHER_ACROSS: FoldOp("gather_bits", _gather_across, GATHER_ACROSS.varies),
-    },
-    value_rules=arithmetic.RULES,
+    kernels=(
+        *arithmetic.KERNELS,
+        *host_memory.KERNELS,
+        Kernel(GATHER_ACROSS, _gather_across, is_required=True),
+    ),
     buffer_memory=HOST_MEMORY,
     pins_downloads=True,
     # By default float32 operands would be rounded to 10 bits of mantissa.

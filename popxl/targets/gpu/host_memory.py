@@ -6,16 +6,17 @@ that `vmap` makes of those two. So a loop goes through the replicas of a fold on
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from popxl.lowering.barrier import BARRIER
 from popxl.lowering.functionalise import tables
+from popxl.lowering.kernel import Kernel
 from popxl.lowering.replicas.axes import repeated, rows
-from popxl.ssa.ir import AnyOp, Axes, FoldOp, Varying, union
+from popxl.ssa.ir import Axes, Varying, union
 
 
 def _starts(table: Array, position: Sequence[Any]) -> list[Array]:
@@ -85,17 +86,9 @@ def _store_entry(varying: Varying, table: Array, *operands: Array) -> Array:
     )
 
 
-def _like_any(varying: Varying) -> Varying:
-    return (union(varying),)
-
-
-def _in_order(varying: Varying, *arrays: Array) -> Sequence[Array]:
-    """If a later store could start before the load has ended, XLA would copy the whole buffer."""
-    return lax.optimization_barrier(arrays)
-
-
-REPLACEMENTS: dict[AnyOp, AnyOp] = {
-    tables.IN_ORDER: replace(tables.IN_ORDER, compute=_in_order),
-    tables.load_entry: FoldOp("load_host_entry", _load_entry, _like_any),
-    tables.store_entry: FoldOp("store_host_entry", _store_entry, _like_any),
-}
+KERNELS = [
+    # If a later store could start before the load has ended, XLA would copy the whole buffer.
+    Kernel(tables.IN_ORDER, BARRIER.compute, is_required=True),
+    Kernel(tables.load_entry, _load_entry, takes_the_fold=True, is_required=True),
+    Kernel(tables.store_entry, _store_entry, takes_the_fold=True, is_required=True),
+]

@@ -1,12 +1,12 @@
 """The options that XLA compiles with for a GPU."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend import core
 
 from popxl.targets.gpu import prefetch
+from popxl.xla.jaxprs import nested
+from popxl.xla.primitives import DYNAMIC_SLICE
 
 _DISABLED_PASSES = (
     # These move all-reduces past sums and out of loops.
@@ -32,10 +32,10 @@ _FOR_LARGE_LOADS = {"xla_gpu_enable_latency_hiding_scheduler": True} | _NO_COMMA
 _DEEPEST_RECORDED_BRANCH = 8
 
 
-def xla_options(jaxpr: core.Jaxpr) -> dict[str, Any]:
+def xla_options(jaxpr: Any) -> dict[str, Any]:
     """Return the options for a traced program."""
     options = dict(_ALWAYS)
-    for equation, depth in _equations(jaxpr, 0, set()):
+    for equation, _, depth in nested(jaxpr):
         if _is_a_large_load(equation):
             options |= _FOR_LARGE_LOADS
         if depth > _DEEPEST_RECORDED_BRANCH:
@@ -43,22 +43,9 @@ def xla_options(jaxpr: core.Jaxpr) -> dict[str, Any]:
     return options
 
 
-def _is_a_large_load(equation: core.JaxprEqn) -> bool:
-    if equation.primitive.name != "dynamic_slice":
+def _is_a_large_load(equation: Any) -> bool:
+    if equation.primitive.name != DYNAMIC_SLICE:
         return False
     entry: Any = equation.outvars[0].aval
     is_large = entry.size * entry.dtype.itemsize >= prefetch.LARGE_ENTRY_BYTES
     return is_large and entry.memory_space is jax.memory.Space.Host
-
-
-def _equations(
-    jaxpr: core.Jaxpr, depth: int, seen: set[tuple[core.Jaxpr, int]]
-) -> Iterator[tuple[core.JaxprEqn, int]]:
-    """Yield the equations in and below `jaxpr`, each with the number of branches around it."""
-    seen.add((jaxpr, depth))
-    for equation in jaxpr.eqns:
-        yield equation, depth
-        below = depth + (equation.primitive.name == "cond")
-        for inner in core.jaxprs_in_params(equation.params):
-            if (inner, below) not in seen:
-                yield from _equations(inner, below, seen)

@@ -1,0 +1,33 @@
+"""Which variables are worth keeping as bits between runs, as remote buffers and streams are.
+
+A CPU patches a bfloat16 or float8 array in place only if it is held as integers. But its library
+multiplies only the real type, so a variable is held as bits only if some root patches it.
+"""
+
+from collections.abc import Iterator
+
+from popxl.lowering.functionalise.storage import PATCHES, write_back
+from popxl.lowering.functionalise.tables import BITS
+from popxl.ssa.flow import reached
+from popxl.ssa.ir import Function, Step, Temp
+
+_LARGE = 4096
+
+
+def patched_results(main: Function, count: int) -> list[bool]:
+    """Return which of the first `count` results are large, of such a type, and come from a patch."""
+    flags = [temp.dtype in BITS and temp.nelms >= _LARGE for temp in main.results[:count]]
+    found = reached(main, _passing) if any(flags) else set()
+    return [flag and (main, i) in found for i, flag in enumerate(flags)]
+
+
+def _passing(step: Step) -> Iterator[tuple[Temp | None, Temp]]:
+    is_patch = PATCHES.get(step.op) is not None or (
+        step.op is write_back and step.inputs[0].nelms < sum(whole.nelms for whole in step.outputs)
+    )
+    for result in step.outputs:
+        if is_patch:
+            yield None, result
+        else:  # It may be a view of a patched array, a copy, or a choice between that and another.
+            like = (x for x in step.inputs if (x.nelms, x.dtype) == (result.nelms, result.dtype))
+            yield from ((x, result) for x in like)

@@ -1,0 +1,98 @@
+"""Every size at which the CPU target chooses between two ways. No value depends on any of them.
+
+They were measured on two cores with AVX-512. Sizes count elements.
+"""
+
+from dataclasses import dataclass
+
+import jax
+
+_IS_OLD_XLA = jax.__version_info__ < (0, 11)
+
+
+@dataclass(slots=True)
+class Tuning:
+    """The thresholds, each with what it trades."""
+
+    # Below this, a barrier or a pass of its own costs more than it could save.
+    large_array: int = 4096
+    # Even a barrier that saves much work slows a loop over fewer elements down.
+    smallest_stored: int = 32
+    # A result with several readers is stored, once computing it costs this many passes over it.
+    most_recomputed: float = 3
+    # What an elementwise primitive costs, in such passes.
+    primitive_cost: float = 1 / 16
+    # The float32 elements of a vector.
+    lanes: int = 16
+
+    # Matmuls.
+    # Up to this many rows, XLA's transpose of the matrix costs ten times the product.
+    few_rows: int = 16
+    # Up to this many rows, repacking or widening a matrix is a large part of the product...
+    several_rows: int = 64
+    # ...if a float32 matrix is this large. A smaller one stays in the cache.
+    streamed_matrix: int = 1 << 16
+    # XLA shares the product of one row between threads only for a matrix this large.
+    threaded_matrix: int = 1 << 19
+    # A fused sum is always shared between threads, and beats XLA's product from this depth on.
+    long_sum: int = 256
+    # Transposing an operand for XLA's library pays if the other is this many times as large.
+    lopsided: int = 3
+    # The fewest multiply-adds for which a product of narrow types is worth a kernel of its own.
+    narrow_product: int = 1 << 15
+    # Up to this many rows, widening an element for each row beats storing it widened.
+    rows_in_registers: int = 8
+    # XLA shares a smaller tile badly between its threads, and a larger one leaves the cache.
+    smallest_tile: int = 1 << 17
+    largest_tile: int = 1 << 20
+
+    # Reductions.
+    # Up to this length, adding the halves of a first axis beats XLA's loop.
+    short_axis: int = 64
+    # From this length on, a running sum goes block by block, which vectorises.
+    long_running_sum: int = 257
+
+    # Convolutions, with `C` input and `O` output channels in a group.
+    # The largest `C * O` for which shifted products beat a matmul for each group.
+    narrow_to_slide: int = 16
+    narrow_to_correlate: int = 2
+    # XLA's own convolution beats a matmul over patches from this `C`, or this patch length, on.
+    wide_input: int = 4
+    long_patch: int = 128
+    # Whether XLA's own correlation is fast, and the `C * O` from which a matmul is faster still.
+    xla_correlates_fast: bool = not _IS_OLD_XLA
+    many_channels: int = 64 * 64
+    # XLA runs a convolution on one thread if it has at most this many output channels.
+    unthreaded_outputs: int = 64 if _IS_OLD_XLA else 0
+    # Going row by row, for more threads, pays if a row of the kernel has this many terms...
+    long_kernel_row: int = 96
+    # ...and the sums of rows are enough for a second thread, but do not take too much memory.
+    row_sums: range = range(1 << 17, 1 << 25)
+    # How many shifts and groups are written out in full. More would be slow to compile.
+    most_shifts: int = 128
+    most_unrolled_groups: int = 4
+    # Patches are made for as many samples as stay in the cache, and not at all for a huge sample.
+    cached_patches: int = 1 << 20
+    most_patches: int = 1 << 23
+    # Rearranging a kernel this large costs as much as patches that are a few times its size.
+    large_kernel: int = 1 << 18
+    patches_per_kernel: int = 4
+    # Each position in a pooling window is written out, so a larger one would be slow to compile.
+    largest_window: int = 16
+
+    # Attention.
+    # With fewer queries or keys, or fewer scores, storing the scores is as fast as any kernel.
+    fewest_tokens: int = 128
+    fewest_scores: int = 1 << 20
+    # The side of a square tile of scores, and the most in any tile. A larger one leaves the cache,
+    # and XLA's sharing of a smaller one between threads can cost more than it gains.
+    tile_side: int = 512
+    tile_scores: int = 512 * 512
+    # For a few queries the cost is in reading the cache, so a short block wastes least on its empty
+    # part. For more, a long one rescales the results less often.
+    few_queries: int = 64
+    short_block: int = 64
+    long_block: int = 128
+
+
+TUNING = Tuning()
