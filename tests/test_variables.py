@@ -88,13 +88,11 @@ def test_a_remote_variable_must_suit_its_buffer(make):
             make(DATA, popxl.float32)
 
 
-def test_a_remote_variable_may_be_larger_than_its_slot_but_not_smaller(ir, capfd):
-    remote(np.ones((1, 3), "float32"))
-    assert "leading" not in capfd.readouterr().err
-    remote(DATA)
-    assert "Only the leading" in capfd.readouterr().err
-    with pytest.raises(ValueError, match="2 elements"):
-        remote([1.0, 2.0])
+def test_a_remote_variable_has_as_many_elements_as_its_slot(ir):
+    assert remote(np.ones((1, 3), "float32")).shape == (1, 3)
+    for data, elements in (DATA, 6), ([1.0, 2.0], 2):
+        with pytest.raises(ValueError, match=f"{elements} elements"):
+            remote(data)
 
 
 def test_a_sharded_variable_gives_its_shape_to_the_buffer(ir):

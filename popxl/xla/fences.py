@@ -32,7 +32,8 @@ from popxl import dtypes
 from popxl.core.op import Shape
 from popxl.ssa.ir import CONSTANT, Builder, Function, Step, Temp, callees_first
 from popxl.ssa.rewrite import Rewriter, pattern, rewrite
-from popxl.xla.primitives import ADD, CONVERT, DIV, LITERAL, MUL, POW, SUB, names
+from popxl.xla.control_flow import SCAN, WHILE
+from popxl.xla.primitives import ADD, CONVERT, DIV, GATHER, LITERAL, MUL, POW, SUB, names
 from popxl.xla.tracing import apply, inlined, traced
 
 # The primitives whose results are hidden. XLA expands several into code that ends in a product.
@@ -49,7 +50,7 @@ _SMALL_CONSTANT = 64
 def add_fences(main: Function) -> Function:
     """Fence all arithmetic. Run it after every pass that emits any."""
     main = rewrite(main, _exact_division, _product_with_one, _constant_exponent)
-    patterns = _hide_constant, _hide_quotient, _hide_terms, _hide_mask, _hide_result
+    patterns = _hide_constant, _hide_tables, _hide_quotient, _hide_terms, _hide_mask, _hide_result
     fenced = rewrite(_given_zero(main), *patterns)
     # It is made outside all loops, since a barrier slows a small loop down.
     *params, zero = fenced.params
@@ -119,14 +120,32 @@ def _constant_exponent(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
 
 @pattern(CONSTANT)
 def _hide_constant(rewriter: Rewriter, step: Step) -> Sequence[Temp]:
-    """XLA then neither combines it with others nor evaluates ops on it."""
+    return [_hidden_data(rewriter, step)]
+
+
+@pattern(GATHER, SCAN, WHILE)
+def _hide_tables(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
+    """XLA would make a gather at constant indices while compiling, however large its result."""
+
+    def table(temp: Temp) -> Temp:
+        literal = rewriter.made_by(temp, LITERAL)
+        is_table = literal and temp.nelms > 1 and isinstance(literal.attrs["data"], np.ndarray)
+        return _hidden_data(rewriter, literal) if literal and is_table else temp
+
+    count = 1 if step.op == GATHER else len(step.inputs)
+    inputs = (*map(table, step.inputs[:count]), *step.inputs[count:])
+    return None if inputs == step.inputs else rewriter.copy(step, inputs)
+
+
+def _hidden_data(rewriter: Rewriter, step: Step) -> Temp:
+    """Return a constant that XLA neither combines with others nor evaluates ops on."""
     data, (like,) = step.attrs["data"], step.outputs
     literal = rewriter.emit(LITERAL, out=like, data=data)
     if data.size > _SMALL_CONSTANT:
-        return apply(rewriter, lax.optimization_barrier, literal)
+        return apply(rewriter, lax.optimization_barrier, literal)[0]
     # A sum would flush subnormal numbers to zero, and a choice between equals is folded.
     other = rewriter.emit(LITERAL, out=like, data=np.asarray(data == 0).astype(data.dtype))
-    return apply(rewriter, lax.select, _from_zero(rewriter, _is_zero), literal, other)
+    return apply(rewriter, lax.select, _from_zero(rewriter, _is_zero), literal, other)[0]
 
 
 @pattern(DIV)

@@ -8,11 +8,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import popxl
 from popxl import ops
+from popxl.lowering.pipeline import optimise
 from popxl.lowering.replicas.axes import rows
 from popxl.lowering.replicas.placement import Placement
 from popxl.ops.collectives import replicated_all_gather, replicated_all_reduce
 from popxl.ssa.ir import all_steps
-from tests.lowering.helpers import entry, graph_of, per_replica
+from popxl.targets import CPU
+from tests.lowering.helpers import graph_of, lowered, per_replica
 from tests.programs import store
 
 DATA, TENSOR, BATCH, WIDTH, HIDDEN = 4, 2, 24, 128, 160
@@ -68,7 +70,7 @@ def test_each_shard_and_its_gradient_exist_once(dtype, tensor_is_inner, placemen
         assert_allclose(new.astype(np.float64), expected, atol=4 * ml_dtypes.finfo(dtype).eps)
 
     shapes = {(WIDTH, HIDDEN // TENSOR), (HIDDEN // TENSOR, WIDTH)}
-    temps = [t for step in all_steps(entry(ir).function) for t in step.outputs]
+    temps = [t for step in all_steps(optimise(lowered(ir), CPU)) for t in step.outputs]
     assert {rows(temp.varying) for temp in temps if temp.shape in shapes} == {TENSOR}
 
 
@@ -86,7 +88,7 @@ def test_a_float16_mean_does_not_overflow_because_its_sum_joined_the_product(by_
         else:
             product = x.T @ x
         stream = store(replicated_all_reduce(product, "mean"))
-    assert "sum_of_results" in {step.op.name for step in all_steps(entry(ir).function)}
+    assert "sum_of_results" in {step.op.name for step in all_steps(optimise(lowered(ir), CPU))}
     with popxl.Session(ir, placement="folded") as session:
         assert_array_equal(session.run()[stream], np.full((8, 160, 160), 128 * 16 * 16))
 

@@ -225,8 +225,8 @@ def test_a_gpu_convolves_float8_only_after_it_has_been_widened(convolve):
         _, x = load(np.zeros((2, 2, 3, 3), popxl.float8_143.as_numpy()))
         store(convolve(x, x, popxl.constant(0)))
     text = "\n".join(for_cuda(ir))
-    barrier = re.search(r"(%\w+):2 = stablehlo.optimization_barrier .*xf32>, .*xf32>", text)
-    assert f"stablehlo.convolution({barrier[1]}#0," in text
+    barriers = re.findall(r"(%\w+) = stablehlo.optimization_barrier .*x3x3xf32>", text)
+    assert len(barriers) == 2 and f"stablehlo.convolution({barriers[0]}," in text
 
 
 def test_a_float8_scale_that_is_not_checked_saturates():
