@@ -7,6 +7,7 @@
 `xla/primitives.py` describes what is left.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -125,8 +126,11 @@ class _Expander:
             varying = varying_in(step.inputs)
             if isinstance(op, FoldOp) or (kernel and kernel.takes_the_fold):
                 return op.compute(varying, *arrays, **attrs)
-            over_the_fold = looped if step.op in LOOPED else mapped
-            return over_the_fold(functools.partial(op.compute, **attrs), varying, arrays)
+            for_one_replica = functools.partial(op.compute, **attrs)
+            if step.op not in LOOPED:
+                with contextlib.suppress(NotImplementedError):  # JAX cannot map everything.
+                    return mapped(for_one_replica, varying, arrays)
+            return looped(for_one_replica, varying, arrays)
 
         try:
             return traced(compute, inputs)

@@ -3,8 +3,8 @@
 | Function | Passes |
 |---|---|
 | `lower` | check, functionalise, plan storage, and a fold that finds the state's layout |
-| `optimise` | keep recomputation, prune, inline, `target.early`, `target.vendor`, fold, hoist sums, |
-| | order recomputation, one-way branches as loops, `target.late` |
+| `optimise` | keep recomputation, prune, inline, `target.early`, `target.vendor`, fold, |
+| | hoist sums, order recomputation, one-way branches as loops, `target.late` |
 | `expand.py` | from ops to primitives |
 | `refine` | `target.layouts`, kernels, required kernels, `target.memory`, fences |
 

@@ -15,7 +15,7 @@ _LARGE = 4096
 
 
 def patched_results(main: Function, count: int) -> list[bool]:
-    """Return which of the first `count` results are large, of such a type, and come from a patch."""
+    """Return which of the first `count` results are large, of such a type, and patched."""
     flags = [temp.dtype in BITS and temp.nelms >= _LARGE for temp in main.results[:count]]
     found = reached(main, _passing) if any(flags) else set()
     return [flag and (main, i) in found for i, flag in enumerate(flags)]

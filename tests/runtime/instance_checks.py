@@ -100,7 +100,7 @@ def the_cache_is_shared():
 
 def calls_that_differ_are_reported():
     with popxl.Session(lookup()[0]) as session, assert_raises_regex(RuntimeError, "same calls"):
-        session.weights_to_host() if RANK else popxl.Session(lookup()[0])
+        session.save_variables(FOLDER / "never") if RANK else popxl.Session(lookup()[0])
 
 
 def the_instances_lock_together_or_not_at_all():

@@ -17,10 +17,11 @@ from popxl.targets.cpu import (
     storing,
     views,
 )
+from popxl.targets.sparse_gradients import add_sparse_gradients
 
 CPU = Target(
     name="cpu",
-    early=(attention_pass(attention.KERNEL),),
+    early=(attention_pass(attention.KERNEL), add_sparse_gradients),
     late=(offsets.hide_offsets, in_place.order_partial_updates),
     layouts=(bits.hold_as_bits, views.sink_views, layouts.simplify_layouts),
     kernels=(
@@ -33,7 +34,10 @@ CPU = Target(
         *reductions.KERNELS,
         *storing.KERNELS,
     ),
-    memory=(storing.store_shared_results,),
+    memory=(
+        in_place.read_before_patching,
+        storing.store_shared_results,
+    ),
     is_fenced=True,
     patches_bits=True,
     shares_host_memory=True,

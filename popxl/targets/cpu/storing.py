@@ -87,7 +87,7 @@ class _Works(dict[Temp, _Work]):
         return _Work(frozenset([temp]))
 
     def of_outputs(self, step: Step, results: dict[Function, list[_Work]]) -> list[_Work]:
-        """Return the work for each output of `step`, or nothing if a kernel of its own ends here."""
+        """Return the work for each output of `step`, or nothing if it is a kernel's end."""
         if step.op is CALL:  # XLA inlines it.
             arguments = dict(zip(step.functions[0].params, step.inputs, strict=True))
             return [
@@ -110,7 +110,7 @@ class _Works(dict[Temp, _Work]):
         reads = own.reads.union(*(work.reads for work in works))
         primitives = own.primitives.union(*(work.primitives for work in works))
         if len(primitives) * TUNING.primitive_cost > 2 * TUNING.most_recomputed:
-            # It is dear however it goes on. Dropping the details keeps a long chain cheap to follow.
+            # It is dear however it goes on. Without the details, a long chain is cheap to follow.
             return _Work(primitives=_DEAR)
         return _Work(reads, primitives)
 

@@ -13,6 +13,7 @@ from popxl.lowering.target import HOST_MEMORY, Target
 from popxl.ssa.ir import FoldOp, Varying
 from popxl.targets.attention.fusion import attention_pass
 from popxl.targets.gpu import arithmetic, attention, host_memory, options, prefetch
+from popxl.targets.sparse_gradients import add_sparse_gradients
 
 
 def _gather_across(varying: Varying, x: Array, **attrs: Any) -> Array:
@@ -24,7 +25,7 @@ def _gather_across(varying: Varying, x: Array, **attrs: Any) -> Array:
 
 GPU = Target(
     name="gpu",
-    early=(prefetch.prefetch_entries,),
+    early=(add_sparse_gradients, prefetch.prefetch_entries),
     vendor=(attention_pass(attention.KERNEL),),
     kernels=(
         *arithmetic.KERNELS,

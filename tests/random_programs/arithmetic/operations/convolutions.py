@@ -91,8 +91,14 @@ def _contracted(contract, x, y, depth):
     return b.sums_of_products(contract, x, y, depth, reached)
 
 
-# The zeros that `conv` pads with may be multiplied or skipped. So where one meets a factor that is
-# not finite, the sum may be NaN. No other zeros are part of any formula.
+# The zeros of padding, and those that a stride leaves in an adjoint, may be multiplied or skipped.
+# So where one meets a factor that is not finite, the sum may be NaN.
+
+
+def _with_gaps(result, factor):
+    """Let `result` be NaN on the replicas where `factor`, which meets them, is not finite."""
+    flags = b.may_not_be_finite(factor).reshape(len(result.nan), -1).any(1)
+    return result._replace(nan=result.nan | flags.reshape(-1, *[1] * (result.nan.ndim - 1)))
 
 
 def _conv(x, w, **attrs):
@@ -105,7 +111,7 @@ def _conv_gradients(g, y, x, w, **attrs):
     convolution = _Convolution(x.shape, w.shape, **attrs)
     grad = convolution.to_kernels(x, g)
     grad = grad._replace(nan=grad.nan | convolution.kernels_from_padding(b.may_not_be_finite(g)))
-    return [convolution.to_images(g, w), grad]
+    return [_with_gaps(convolution.to_images(g, w), w), grad]
 
 
 def _adjoint(x, w, *, output_padding, **attrs):
@@ -118,14 +124,14 @@ def _adjoint(x, w, *, output_padding, **attrs):
 
 def _conv_transpose_gradients(g, y, x, w, **attrs):
     convolution = _adjoint(x, w, **attrs)
-    return [convolution.forward(g, w), convolution.to_kernels(g, x)]
+    return [_with_gaps(convolution.forward(g, w), w), _with_gaps(convolution.to_kernels(g, x), g)]
 
 
 CONVOLUTIONS = {
     "conv": arithmetic(ops.conv, _conv, _conv_gradients),
     "conv_transpose": arithmetic(
         ops.conv_transpose,
-        lambda x, w, **attrs: _adjoint(x, w, **attrs).to_images(x, w),
+        lambda x, w, **attrs: _with_gaps(_adjoint(x, w, **attrs).to_images(x, w), w),
         _conv_transpose_gradients,
     ),
 }
