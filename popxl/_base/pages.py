@@ -10,7 +10,7 @@ import mmap
 import numpy as np
 
 LARGE_BYTES = 1 << 17
-_HEAD_BYTES = 1 << 12
+_HEAD_BYTES, _ALIGNMENT = 1 << 12, 64
 
 
 def copy_of(array: np.ndarray) -> np.ndarray:
@@ -23,6 +23,16 @@ def copy_of(array: np.ndarray) -> np.ndarray:
     if not is_large_and_zero(array):
         prepare_to_fill(copy)
         copy[...] = array
+    return copy
+
+
+def aligned(array: np.ndarray) -> np.ndarray:
+    """Return `array`, or a copy of it, so that a CPU device can use it where it lies."""
+    if array.ctypes.data % _ALIGNMENT == 0:
+        return array
+    raw = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, raw, -raw.ctypes.data % _ALIGNMENT)
+    copy[...] = array
     return copy
 
 

@@ -88,7 +88,7 @@ class Runner:
         written, only_read, _ = self._footprints[point]
         arrays = [storage.array for storage in written]
         if point.workspace:
-            point.workspace.before_run()
+            inputs = point.workspace.before_run(inputs)
         for copies in self._variables:
             copies.is_in_sync = False
         backup = copies_of(arrays) if point.lowered.floats.is_checked else None

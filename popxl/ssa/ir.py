@@ -221,6 +221,8 @@ def union(varying: Iterable[Axes]) -> Axes:
 
 def varying_outputs(step: Step, count: int) -> Varying:
     """Return the axes that each of the `count` outputs varies along, as the op and inputs imply."""
+    if isinstance(step.op, Primitive):
+        return (SHARED,) * count
     if isinstance(step.op, FoldOp):
         return step.op.varies(varying_in(step.inputs), **step.attrs)
     if step.functions:

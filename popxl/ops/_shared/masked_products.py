@@ -72,21 +72,19 @@ def visible_sums(weights: Array, rows: Array, visible: Array, axis: int) -> Arra
     sums = product(weights, rows, axis, -2)
     if over_terms.shape[-2] == 1:  # A sum hides all rows or none.
         return jnp.where(over_terms.mT, sums, 0)
-    return redone_if_nan(sums, lambda: _sums_by_counting(weights, rows, visible, axis))
+    return redone_if_nan(sums, lambda: _sums_term_by_term(weights, rows, visible, axis))
 
 
-def _sums_by_counting(weights: Array, rows: Array, visible: Array, axis: int) -> Array:
-    """Sum the finite terms, and find what the others add by counting the visible ones."""
-
-    def sums(weights: Array, rows: Array) -> Array:
-        return product(weights, rows.astype(weights.dtype), axis, -2)
-
-    weights, is_finite = jnp.where(visible, weights, 0), jnp.isfinite(rows)
-    others = sums(jnp.broadcast_to(visible, weights.shape).astype(weights.dtype), ~is_finite)
-    signs = sums(jnp.sign(weights), jnp.where(jnp.isinf(rows), jnp.sign(rows), 0))
-    # They add an infinity only if all are infinities of one sign.
-    added = jnp.where(abs(signs) == others, signs * np.inf, np.nan)
-    return sums(weights, jnp.where(is_finite, rows, 0)) + jnp.where(others > 0, added, 0)
+def _sums_term_by_term(weights: Array, rows: Array, visible: Array, axis: int) -> Array:
+    """This is slow, but compiles to one small kernel."""
+    if axis == -2:
+        weights, visible = weights.mT, visible.mT
+    products = widened(weights)[..., None] * widened(rows)[..., None, :, :]
+    terms, zero = jnp.where(visible[..., None], products, 0), np.zeros((), products.dtype)
+    # With a second result, XLA sums the terms as it makes them, and does not store them first.
+    operands = terms, jnp.zeros_like(terms)
+    sums = lax.reduce(operands, (zero, zero), lambda a, b: (a[0] + b[0], a[1]), [terms.ndim - 2])
+    return sums[0] + sums[1]
 
 
 def _sums_grad(axis: int, saved: tuple[Array, ...], grad: Array) -> tuple[Any, ...]:

@@ -11,7 +11,8 @@ import functools
 import mmap
 import time
 
-from popxl._base import heap
+import numpy as np
+from popxl._base import heap, pages
 
 _SMALLEST_BYTES = 1 << 20
 # Small enough that glibc takes it from the heap, and does not map it on its own.
@@ -44,10 +45,16 @@ class Workspace:
         self._faults_before: int | None = None
         self._faulting_runs, self._patience, self._rests_until = 0, 1, 0.0
 
-    def before_run(self) -> None:
-        """Start counting page faults, unless a recent run had few."""
+    def before_run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """Start counting page faults, unless a recent run had few. Return the inputs to pass.
+
+        JAX would copy an unaligned input in another thread and then start the run there, out
+        of the gap's reach. So that copy is made here.
+        """
+        inputs = list(map(pages.aligned, inputs))
         is_resting = time.monotonic() < self._rests_until
         self._faults_before = None if is_resting else self._usage().ru_minflt
+        return inputs
 
     def after_run(self) -> None:
         """Make a gap if it is time to."""
