@@ -206,7 +206,7 @@ class Tensor:
     def location_info(self) -> TensorLocation:
         """Whether this is a remote variable, and whether it is sharded."""
         weight = self._value.body.program.weights.get(self._value)
-        remote = weight is not None and weight.home is not self._value
+        remote = weight is not None and weight.location is not self._value
         sharded = bool(self.meta_shape) or (weight is not None and weight.pieces is not None)
         return TensorLocation(
             TensorStorage.OffChip if remote else TensorStorage.OnChip,

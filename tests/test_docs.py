@@ -1,6 +1,8 @@
+import collections
 import os
 import re
 import runpy
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -20,12 +22,19 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch, capsys):
     script = tmp_path / "page.py"
     script.write_text("\n".join(examples_in(page)), encoding="utf-8")
 
-    with mock.patch.dict(os.environ):
-        runpy.run_path(str(script), run_name="__main__")
+    printed = collections.defaultdict(str)
 
-    printed = capsys.readouterr().out
-    for promised in re.findall(r"^print\(.*\)  # (.*)$", script.read_text(encoding="utf-8"), re.M):
-        assert promised in printed
+    def print_by_line(*values, **options):
+        capsys.readouterr()
+        print(*values, **options)
+        printed[sys._getframe(1).f_lineno] += capsys.readouterr().out
+
+    with mock.patch.dict(os.environ):
+        runpy.run_path(str(script), {"print": print_by_line}, "__main__")
+
+    for number, line in enumerate(script.read_text(encoding="utf-8").splitlines(), 1):
+        if promise := re.fullmatch(r"print\(.*\)  # (.*)", line):
+            assert promise[1] in printed[number], line
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

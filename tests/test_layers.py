@@ -1,6 +1,7 @@
 """The package's layers import only downwards, and importing it disturbs nothing."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -64,7 +65,6 @@ def edges():
     }
 
 
-@pytest.mark.long
 def test_each_layer_imports_only_those_before_it(edges):
     def is_upwards(file, name):
         package, part, *_ = *name.split("."), "__init__"
@@ -91,11 +91,24 @@ def test_the_addons_stay_above_the_compiler():
     }
 
 
-def test_building_an_ir_does_not_need_jax(edges):
+def test_the_irs_and_the_handles_import_no_jax(edges):
     files = {file for file, name in edges if name.startswith("jax")} - {"_base/jax_internals.py"}
     with_jax = set(map(layer_of, files))
     assert "ops" in with_jax
     assert with_jax.isdisjoint(["leaves", "core", "ssa", "handles"])
+
+
+def test_only_the_xla_layer_takes_jaxprs_apart():
+    pattern = re.compile(r"\.(eqns|invars|outvars)\b|ClosedJaxpr")
+    files = [path for path in PACKAGE.rglob("*.py") if pattern.search(path.read_text("utf-8"))]
+    assert {path.parent.name for path in files} == {"xla"}
+
+
+def test_the_runtime_asks_the_target_and_not_the_platform():
+    pattern = re.compile(r'(?<!sys)\.platform [!=]= "')
+    files = [p for p in (PACKAGE / "runtime").rglob("*.py") if pattern.search(p.read_text("utf-8"))]
+    # These two describe the hardware, before there is a target.
+    assert {path.name for path in files} == {"info.py", "machine.py"}
 
 
 def test_private_jax_modules_are_imported_in_one_place(edges):

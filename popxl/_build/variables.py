@@ -141,7 +141,7 @@ def replica_sharded_variable(
     handle = draft.add(pieces=draft.pieces_in(layout))
     spec = Spec(layout.shape, layout.dtype, layout.meta_shape)
     shard = draft.program.main.add_value(f"{handle.name}_rts", spec, Kind.SHARD)
-    handle._weight.home = shard
+    handle._weight.location = shard
     return handle, Tensor._of(shard)
 
 

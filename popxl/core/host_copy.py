@@ -22,7 +22,7 @@ class HostCopy:
             through `for_writing`.
         suspect: What a fault left on a device that has since been detached. It stands in for
             `array`, which keeps the last good value, until that is next written.
-        version: Counts the changes, so that a device copy can tell that it has been overtaken.
+        version: Counts the changes, so that a device copy can tell that it is behind.
         borrowers: Those who read `array` where it lies, and must not see it change.
     """
 

@@ -6,7 +6,7 @@ from popxl.core.ir import IpuTag, Kind, Program, Value
 from popxl.core.op import Op, OpTable
 
 # The operands that may be on any IPU and tile set. An empty entry stands for all of them.
-EXEMPT_OPERANDS = OpTable[tuple[int, ...]]("operands exempt from IPU tags")
+EXEMPT_OPERANDS = OpTable[tuple[int, ...]]()
 
 
 def on_any_ipu(*operands: int) -> Callable[[Op], Op]:

@@ -291,7 +291,7 @@ class Weight:
 
     value: Value
     host_copy: HostCopy
-    home: Value | Slot
+    location: Value | Slot
     assignment: Assignment | None  # None is one group, however many replicas there turn out to be.
     all_replicas: bool
     pieces: tuple[int, ...] | None = None  # If it is sharded, the shard of each replica.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from types import FunctionType
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from popxl import dtypes
 from popxl.core.gradient import STOP, GradRule
@@ -93,13 +93,10 @@ def define_op(
 class OpTable(Generic[T]):
     """What one pass knows about ops. An op that is not listed gets the pass's default treatment."""
 
-    _tables: ClassVar[dict[str, OpTable[Any]]] = {}
-
-    def __init__(self, name: str) -> None:
+    def __init__(self) -> None:
         # Custom ops come and go, and their entries go with them.
         self._entries: weakref.WeakKeyDictionary[Op, T] = weakref.WeakKeyDictionary()
         self.get: Callable[[Any], T | None] = self._entries.get
-        self._tables[name] = self
 
     def declare(self, entry: T) -> Callable[[Op], Op]:
         """Return the decorator that lists an op with `entry`."""
@@ -112,11 +109,6 @@ class OpTable(Generic[T]):
 
     def __contains__(self, op: object) -> bool:
         return op in self._entries
-
-    @classmethod
-    def entries_of(cls, op: Op) -> dict[str, Any]:
-        """Return what each table that lists `op` says about it."""
-        return {name: table.get(op) for name, table in sorted(cls._tables.items()) if op in table}
 
 
 @dataclass(frozen=True)

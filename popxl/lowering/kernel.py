@@ -27,6 +27,7 @@ class Kernel:
         reads: For a primitive, gives other operands and attributes than the step's own, such as
             what an operand is a transpose of.
         takes_the_fold: `compute` is called as that of a `FoldOp` is, though the op is none.
+        is_vendor: It is code from outside XLA, which a setting or a failure to compile turns off.
         is_required: A value would be wrong without it, so its failure is an error. Any other is for
             speed, and stays out of an op's own loops, which its barriers would slow down.
     """
@@ -36,6 +37,7 @@ class Kernel:
     applies: Callable[..., Any] = lambda *types, **attrs: True
     reads: Reads = lambda rewriter, step: (step.inputs, step.attrs)
     takes_the_fold: bool = False
+    is_vendor: bool = False
     is_required: bool = False
 
     @property

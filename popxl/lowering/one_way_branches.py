@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from jax import Array
 
 from popxl.lowering.functionalise.scope import FLAG, full
-from popxl.ssa.ir import BRANCH, CALL, LOOP, Builder, Function, Step, Temp, primitive
+from popxl.ssa.ir import BRANCH, CALL, LOOP, Builder, Function, Step, Temp, internal_op
 from popxl.ssa.rewrite import Rewriter, pattern, rewrite
 
 
@@ -21,7 +21,7 @@ def one_way_branches_as_loops(main: Function) -> Function:
     return rewrite(main, _as_loop)
 
 
-@primitive
+@internal_op
 def _as_flag(predicate: Array) -> Array:
     return predicate.reshape(())
 

@@ -3,7 +3,7 @@
 | Function | Passes |
 |---|---|
 | `lower` | check, functionalise, plan storage, and a fold that finds the state's layout |
-| `optimise` | keep recomputation, prune, inline, `target.early`, `target.vendor`, fold, |
+| `optimise` | keep recomputation, prune, inline, `target.early`, `target.fuse`, fold, |
 | | hoist sums, order recomputation, one-way branches as loops, `target.late` |
 | `expand.py` | from ops to primitives |
 | `refine` | `target.layouts`, kernels, required kernels, `target.memory`, fences |
@@ -31,7 +31,7 @@ from popxl.core.verify import verify
 from popxl.lowering.dumps import Dumps
 from popxl.lowering.functionalise import sites
 from popxl.lowering.functionalise.bodies import Functionaliser
-from popxl.lowering.functionalise.faults import Bound, Landmarks
+from popxl.lowering.functionalise.faults import Bound, FaultSites
 from popxl.lowering.functionalise.scope import COUNTER, Cursor, Key, Register, Scope, full
 from popxl.lowering.functionalise.survey import Survey
 from popxl.lowering.functionalise.tables import table_spec
@@ -52,7 +52,7 @@ from popxl.ssa.ir import Axes, Function, Pass, Temp, all_steps, varying_in
 from popxl.ssa.prune import prune
 from popxl.xla.fences import add_fences
 
-Home = Value | Buffer | Register
+Location = Value | Buffer | Register
 
 _IEEE = FloatMode()
 
@@ -60,7 +60,7 @@ _IEEE = FloatMode()
 class State(NamedTuple):
     """An array that stays on the devices between runs: a variable, shard, buffer or counter."""
 
-    home: Home
+    location: Location
     temp: Temp
 
 
@@ -76,7 +76,7 @@ class Lowered:
             cursors of the outputs whose number of rows depends on a branch.
         rows: How many rows of each output are always filled.
         stored: See `Survey`.
-        landmarks: What the fault record can refer to.
+        fault_sites: What the fault record can refer to.
         compared: The nodes that check that the members of their group agree.
         certain_fault: A bound that every run would break, and the value that would break it.
         patched: The variables that `storage_plan.py` picks in any root with the same state.
@@ -93,11 +93,11 @@ class Lowered:
     reports: Sequence[Key]
     rows: dict[Value, int]
     stored: Mapping[Buffer, Collection[int | None]]
-    landmarks: Landmarks
+    fault_sites: FaultSites
     floats: FloatMode
     compared: Collection[Node]
     certain_fault: tuple[Bound, int] | None
-    patched: frozenset[Home]
+    patched: frozenset[Location]
 
 
 @contextlib.contextmanager
@@ -185,20 +185,22 @@ def lower(
     functionaliser = functionalise(watchers or {}, checked)
     main = functionaliser.callees[root]
 
-    written = _homes(main.writes)
-    homes = list(dict.fromkeys([*written, *_homes(main.reads)]))
+    written = _locations(main.writes)
+    locations = list(dict.fromkeys([*written, *_locations(main.reads)]))
     reports: list[Key] = [key for key in (Register.FAULT, Register.PRINTS) if key in main.writes]
     reports += [Cursor(s) for s in survey.outputs if survey.fewest[s] != survey.most[s]]
-    function = _whole_run(main, survey, homes, len(written), reports)
+    function = _whole_run(main, survey, locations, len(written), reports)
 
     params = function.params
     if placement.fold > 1:
         # State that starts out equal on a device's replicas may still come to differ.
         uploaded = _varying_when_uploaded(program, placement)
-        varying = tuple(uploaded[home] for home in homes) + (placement.axes,) * len(survey.inputs)
+        varying = tuple(uploaded[location] for location in locations) + (placement.axes,) * len(
+            survey.inputs
+        )
         params = fold_replicas(function, varying, len(written), placement).params
 
-    state = [State(*pair) for pair in zip(homes, params, strict=False)]
+    state = [State(*pair) for pair in zip(locations, params, strict=False)]
     return Lowered(
         root,
         function,
@@ -211,7 +213,7 @@ def lower(
         reports,
         {stream: survey.fewest[stream] for stream in survey.outputs},
         survey.stored,
-        functionaliser.landmarks,
+        functionaliser.fault_sites,
         floats,
         compared,
         survey.certain_fault(),
@@ -229,24 +231,24 @@ def share_state(roots: Sequence[Lowered]) -> list[Lowered]:
     patched = frozenset[Any]().union(*(root.patched for root in roots))
     roots = [replace(root, patched=patched) for root in roots]
     while True:
-        joint: dict[Home, Axes] = {}
-        for home, temp in (each for root in roots for each in (*root.written, *root.read)):
-            joint[home] = joint.get(home, temp.varying) | temp.varying
+        joint: dict[Location, Axes] = {}
+        for location, temp in (each for root in roots for each in (*root.written, *root.read)):
+            joint[location] = joint.get(location, temp.varying) | temp.varying
         widened = [_widened(root, joint) for root in roots]
         if all(new is old for new, old in zip(widened, roots, strict=True)):
             return roots
         roots = widened
 
 
-def _widened(lowered: Lowered, joint: Mapping[Home, Axes]) -> Lowered:
+def _widened(lowered: Lowered, joint: Mapping[Location, Axes]) -> Lowered:
     """Return `lowered`, or a copy whose state varies at least as `joint` says."""
     state, written = [*lowered.written, *lowered.read], len(lowered.written)
-    varying = tuple(joint[home] for home, _ in state)
+    varying = tuple(joint[location] for location, _ in state)
     if varying == varying_in(temp for _, temp in state):
         return lowered
     varying += (lowered.placement.axes,) * len(lowered.inputs)
     params = fold_replicas(lowered.function, varying, written, lowered.placement).params
-    state = [State(each.home, temp) for each, temp in zip(state, params, strict=False)]
+    state = [State(each.location, temp) for each, temp in zip(state, params, strict=False)]
     return replace(lowered, written=state[:written], read=state[written:])
 
 
@@ -255,11 +257,14 @@ def optimise(lowered: Lowered, target: Target, dumps: Dumps | None = None) -> Fu
     """Return the program after all passes over ops."""
     placement, dumps = lowered.placement, dumps or Dumps()
 
+    def fuse(main: Function) -> Function:
+        return target.fuse(main, target.kernels)
+
     def fold(main: Function) -> Function:
         return _folded(main, lowered)
 
     passes: list[Pass] = [keep_recomputation, prune, inline_single_calls]
-    passes += [*target.early, *target.vendor]
+    passes += [*target.early, fuse]
     if placement.replicas > 1:
         passes.append(fold)
     if placement.fold > 1:
@@ -296,7 +301,7 @@ def _run(passes: Sequence[Pass], function: Function, dumps: Dumps) -> Function:
     return function
 
 
-def _homes(keys: Sequence[Key]) -> list[Home]:
+def _locations(keys: Sequence[Key]) -> list[Location]:
     return [
         key
         for key in keys
@@ -309,7 +314,7 @@ def _homes(keys: Sequence[Key]) -> list[Home]:
 def _whole_run(
     main: sites.Callee,
     survey: Survey,
-    homes: Sequence[Home],
+    locations: Sequence[Location],
     written: int,
     reports: Sequence[Key],
 ) -> Function:
@@ -320,21 +325,21 @@ def _whole_run(
         # A stream that only a loop of no iterations uses is still part of the interface.
         table = table_spec(survey.root.transfers, stream.shape, stream.dtype)
         types[stream], types[Cursor(stream)] = Temp(*table[:2]), Temp(*COUNTER[:2])
-    params = [scope.read(key, types[key]) for key in (*homes, *survey.inputs)]
+    params = [scope.read(key, types[key]) for key in (*locations, *survey.inputs)]
     for key, typed in types.items():
         if key not in scope.current:
             scope.current[key] = full(scope, typed, key is Register.ACTIVE)
     sites.call(scope, main, ())
-    results = [scope.current[key] for key in (*homes[:written], *survey.outputs, *reports)]
+    results = [scope.current[key] for key in (*locations[:written], *survey.outputs, *reports)]
     return scope.finish("run", params, results)
 
 
-def _varying_when_uploaded(program: Program, placement: Placement) -> dict[Home, Axes]:
+def _varying_when_uploaded(program: Program, placement: Placement) -> dict[Location, Axes]:
     """Return the axes along which an upload fills each piece of state differently."""
-    axes: dict[Home, Axes] = defaultdict(frozenset)
+    axes: dict[Location, Axes] = defaultdict(frozenset)
     varying = functools.cache(placement.varying)
     for weight in program.weights.values():
-        home = weight.home.buffer if isinstance(weight.home, Slot) else weight.home
+        location = weight.location.buffer if isinstance(weight.location, Slot) else weight.location
         for labels in filter(None, (weight.assignment, weight.pieces)):
-            axes[home] |= varying(labels)
+            axes[location] |= varying(labels)
     return axes

@@ -13,13 +13,13 @@ from jax import Array
 
 from popxl.lowering.functionalise.masks import select
 from popxl.lowering.functionalise.scope import FLAG, full
-from popxl.ssa.ir import Builder, Function, Temp, primitive
+from popxl.ssa.ir import Builder, Function, Temp, internal_op
 
 # Emits a `BRANCH` between two functions, given their operands. The first operand is the mask.
 EmitBranch = Callable[[tuple[Function, Function], Sequence[Temp]], Sequence[Temp]]
 
 
-@primitive
+@internal_op
 def _masks(active: Array, condition: Array) -> tuple[Array, Array]:
     return active & condition.reshape(()), active & ~condition.reshape(())
 

@@ -46,7 +46,7 @@ class Overflow(enum.Enum):
     IN_ROUNDING = enum.auto()  # For finite operands, it is finite until it is rounded.
 
 
-_OVERFLOWS = OpTable[Overflow]("overflows")
+_OVERFLOWS = OpTable[Overflow]()
 overflows = _OVERFLOWS.declare
 
 

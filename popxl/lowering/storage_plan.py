@@ -6,7 +6,7 @@ multiplies only the real type, so a variable is held as bits only if some root p
 
 from collections.abc import Iterator
 
-from popxl.lowering.functionalise.storage import PATCHES, write_back
+from popxl.lowering.functionalise.contents import PATCHES, write_back
 from popxl.lowering.functionalise.tables import BITS
 from popxl.ssa.flow import reached
 from popxl.ssa.ir import Function, Step, Temp

@@ -1,11 +1,11 @@
 """All that the lowering needs to know about the kind of device that it compiles for."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from popxl.lowering.kernel import Kernel
-from popxl.ssa.ir import Pass
+from popxl.ssa.ir import Function, Pass
 
 DEVICE_MEMORY, HOST_MEMORY = "device", "pinned_host"
 
@@ -17,8 +17,7 @@ class Target:
     Attributes:
         name: Identifies the target in the cache key.
         early: The passes before folding, which see one replica's shapes.
-        vendor: More such passes, which bring in the kernels of a vendor's library. If the program
-            then fails to compile, it is compiled without them.
+        fuse: One more such pass, given the kernels, for those that stand for several ops.
         late: The last passes over ops, after sums have been hoisted.
         layouts: The passes over primitives that come before kernels are selected.
         kernels: The target's own code for ops and primitives. The first that applies is taken.
@@ -28,13 +27,15 @@ class Target:
         buffer_memory: The kind of memory that remote buffers live in.
         pins_downloads: Whether large arrays reach the host faster through its pinned memory.
         shares_host_memory: Whether the devices' memory is ordinary memory of the host.
+        connects_late: Whether a group of devices connects only at its first collective.
+        drops_labels: Whether a program for one device compiles without its arguments' labels.
         matmul_precision: JAX's name for the precision of float32 products.
         xla_options: Gives the options that XLA needs for a traced program.
     """
 
     name: str
     early: tuple[Pass, ...] = ()
-    vendor: tuple[Pass, ...] = ()
+    fuse: Callable[[Function, Sequence[Kernel]], Function] = lambda main, kernels: main
     late: tuple[Pass, ...] = ()
     layouts: tuple[Pass, ...] = ()
     kernels: tuple[Kernel, ...] = ()
@@ -44,5 +45,17 @@ class Target:
     buffer_memory: str = DEVICE_MEMORY
     pins_downloads: bool = False
     shares_host_memory: bool = False
+    connects_late: bool = False
+    drops_labels: bool = False
     matmul_precision: str | None = None
     xla_options: Callable[[Any], dict[str, Any]] = lambda jaxpr: {}
+
+    @property
+    def has_vendor_kernels(self) -> bool:
+        """Whether any kernel is a vendor's."""
+        return any(kernel.is_vendor for kernel in self.kernels)
+
+    def without_vendor_kernels(self) -> "Target":
+        """Return the target that leaves all to XLA."""
+        kernels = tuple(kernel for kernel in self.kernels if not kernel.is_vendor)
+        return replace(self, name=f"{self.name}-plain", kernels=kernels)

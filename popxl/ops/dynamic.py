@@ -11,9 +11,9 @@ from popxl.core.gradient import STOP, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
+from popxl.lowering.functionalise.contents import patches_with
 from popxl.lowering.functionalise.index_ranges import IndexRange, takes_indices
 from popxl.lowering.functionalise.masks import drops_negative_indices
-from popxl.lowering.functionalise.storage import patches_with
 from popxl.lowering.replicas.linearity import linear_in
 from popxl.ops._shared.indices import Selection, signed
 from popxl.ops._shared.numbers import as_ints

@@ -8,8 +8,8 @@ from popxl._build.emit import emit
 from popxl.core.gradient import STOP, by_hand
 from popxl.core.ir import Value
 from popxl.core.op import define_op
+from popxl.lowering.functionalise.contents import patches_with
 from popxl.lowering.functionalise.index_ranges import along, takes_indices
-from popxl.lowering.functionalise.storage import patches_with
 from popxl.lowering.replicas.linearity import linear_in
 from popxl.ops._shared.numbers import as_int
 from popxl.ops._shared.rules import require_ints, require_same_dtype, resolve_axis

@@ -10,8 +10,8 @@ from popxl.core.gradient import STOP, Chosen, Computed, by_hand
 from popxl.core.ir import Node, Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
+from popxl.lowering.functionalise.contents import patches_with
 from popxl.lowering.functionalise.index_ranges import IndexRange, takes_indices
-from popxl.lowering.functionalise.storage import patches_with
 from popxl.ops._shared.choices import require_one_of
 from popxl.ops._shared.numbers import as_int
 from popxl.ops._shared.precision import extreme, widened

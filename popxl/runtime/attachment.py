@@ -42,7 +42,7 @@ class Attachment:
         self._next_device: DeviceInfo | None = None
         self._mesh, self._points = mesh, points
         self._is_in_a_job = program.replicas > program.local_replicas
-        self.storages = storages_for([point.entry for point in points])
+        self.storages = storages_for([point.computation for point in points])
         self.weights = Weights(program, self.storages)
         self.runner = Runner(points, self.storages, self.weights)
         self.lock, self._keeps_changes, self._is_uploaded = FairLock(), keeps_changes, False

@@ -9,11 +9,11 @@ from jax.sharding import Mesh
 
 from popxl._base.heap import return_free_memory
 from popxl.core.ir import Program
-from popxl.lowering.entry import Entry
+from popxl.lowering.computation import Computation
 from popxl.lowering.functionalise.faults import first_fault
 from popxl.lowering.functionalise.scope import Cursor, Register
 from popxl.lowering.pipeline import Lowered
-from popxl.runtime.compile.compiler import Executable, obtain_executable
+from popxl.runtime.compile.compiler import Executable, obtain_executables
 from popxl.runtime.devices.downloads import output_reader, with_pinned_outputs
 from popxl.runtime.devices.workspace import workspace_for
 from popxl.runtime.distributed.processes import for_local_replicas
@@ -39,27 +39,25 @@ class EntryPoint:
         fault_record: The position of the fault record among the results, if there is one.
     """
 
-    def __init__(
-        self, program: Program, entry: Entry, executable: Executable | None = None
-    ) -> None:
-        self.entry, self.lowered = entry, entry.lowered
-        self.executable = executable or obtain_executable(program, entry)
-        lowered, mesh = entry.lowered, entry.mesh
+    def __init__(self, program: Program, computation: Computation, executable: Executable) -> None:
+        self.computation, self.lowered = computation, computation.lowered
+        self.executable = executable
+        lowered, mesh = computation.lowered, computation.mesh
 
-        call = with_pinned_outputs(self.executable.compiled, entry)
-        call = for_local_replicas(call, entry)
+        call = with_pinned_outputs(self.executable.compiled, computation)
+        call = for_local_replicas(call, computation)
         # JAX takes 64-bit host arrays only in 64-bit mode, which is slow to enter.
         is_wide = any(stream.dtype._native.itemsize >= 8 for stream in lowered.inputs)
         self.call = _in_64_bit_mode(call) if is_wide else call
-        self.read_output = output_reader(entry)
+        self.read_output = output_reader(computation)
 
-        cpus = len(mesh.local_devices) if mesh.devices.flat[0].platform == "cpu" else 0
+        cpus = len(mesh.local_devices) if computation.target.shares_host_memory else 0
         self.host_bytes = cpus * sum(self.executable.working_bytes())
         is_large = self.host_bytes >= _SMALLEST_CHECKED_BYTES
         self.may_fail_early = is_large or bool(lowered.certain_fault)
         # A workspace serves the calling thread, and several devices run in other threads.
         self.workspace = workspace_for(self.host_bytes) if mesh.size == 1 else None
-        self.streams = HostStreams(program, entry)
+        self.streams = HostStreams(program, computation)
 
         reports = {key: len(lowered.outputs) + i for i, key in enumerate(lowered.reports)}
         self.fault_record = reports.get(Register.FAULT)
@@ -75,7 +73,7 @@ class EntryPoint:
         if self.fault_record is None or not results:
             return None
         records, lowered = results[self.fault_record].tolist(), self.lowered
-        return first_fault(records, lowered.landmarks, consequence, lowered.floats.is_checked)
+        return first_fault(records, lowered.fault_sites, consequence, lowered.floats.is_checked)
 
     def rows_stored(self, arrays: list[np.ndarray]) -> list[int | np.ndarray]:
         """Return, for each output of the run that gave `arrays`, how many rows it filled."""
@@ -91,9 +89,11 @@ class EntryPoints:
         self, program: Program, roots: Mapping[str | None, Lowered], mesh: Mesh, allow_tf32: bool
     ) -> None:
         target = target_for(mesh.devices.flat[0].platform, allow_tf32)
+        computations = [Computation(lowered, mesh, target) for lowered in roots.values()]
+        executables = obtain_executables(program, computations)
         self._by_name = {
-            name: EntryPoint(program, Entry(lowered, mesh, target))
-            for name, lowered in roots.items()
+            name: EntryPoint(program, computation, executable)
+            for name, computation, executable in zip(roots, computations, executables, strict=True)
         }
         seconds = sum(point.executable.seconds for point in self)
         variable_bytes = sum(weight.host.nbytes for weight in program.weights.values())

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from popxl.core.ir import Buffer
-from popxl.lowering.entry import Entry
+from popxl.lowering.computation import Computation
 from popxl.lowering.target import Target
 from popxl.runtime.compile.compiler import Executable
 from popxl.xla.flops import count_flops
@@ -50,18 +50,18 @@ class Report:
         return "\n".join(f"{label:16}{text}" for label, text in rows.items())
 
 
-def report_on(entry: Entry, executable: Executable) -> Report:
+def report_on(computation: Computation, executable: Executable) -> Report:
     """Return the report on `executable`. This traces the program."""
-    lowered, devices = entry.lowered, entry.lowered.placement.devices
+    lowered, devices = computation.lowered, computation.lowered.placement.devices
     sizes = {True: 0, False: 0}
-    for home, temp in (*lowered.written, *lowered.read):
-        array = entry.state_type(temp)
-        sizes[isinstance(home, Buffer)] += math.prod(array.shape) * array.dtype.itemsize
+    for location, temp in (*lowered.written, *lowered.read):
+        array = computation.state_type(temp)
+        sizes[isinstance(location, Buffer)] += math.prod(array.shape) * array.dtype.itemsize
     # The arithmetic that a target's rewrites add or save is not the program's own.
-    as_written = Entry(lowered, entry.mesh, Target("plain"))
+    as_written = Computation(lowered, computation.mesh, Target("plain"))
     return Report(
         placement=str(lowered.placement),
-        device=entry.mesh.devices.flat[0].device_kind,
+        device=computation.mesh.devices.flat[0].device_kind,
         cache_hit=executable.cache_hit,
         compile_seconds=executable.seconds,
         flops=devices * count_flops(as_written.trace("popxl").jaxpr),

@@ -63,8 +63,8 @@ class Runner:
         self._variables = list(weights.all.values())
         self._footprints = {
             point: _Footprint(
-                [storages[state.home] for state in point.lowered.written],
-                [storages[state.home] for state in point.lowered.read],
+                [storages[state.location] for state in point.lowered.written],
+                [storages[state.location] for state in point.lowered.read],
                 weights.written_by(point.lowered),
             )
             for point in points

@@ -19,7 +19,7 @@ from popxl.core.ir import Weight
 from popxl.core.op import Shape
 from popxl.core.options import FloatMode
 from popxl.ir import Ir
-from popxl.lowering.entry import leading_axes, tracing_settings
+from popxl.lowering.computation import leading_axes, tracing_settings
 from popxl.lowering.pipeline import lower_roots
 from popxl.runtime.attachment import Attachment
 from popxl.runtime.debug.debugger import Debugger
@@ -343,14 +343,14 @@ class Session:
 
     def stablehlo(self, debug_info: bool = False, *, entry_point: str | None = None) -> str:
         """Return the program as XLA is given it. `debug_info` adds each op's name and scope."""
-        entry = self.__entry_points[entry_point].entry
-        with tracing_settings(entry.target):
-            return lower_unpinned(entry.trace("popxl")).as_text(debug_info=debug_info)
+        computation = self.__entry_points[entry_point].computation
+        with tracing_settings(computation.target):
+            return lower_unpinned(computation.trace("popxl")).as_text(debug_info=debug_info)
 
     def report(self, entry_point: str | None = None) -> Report:
         """Return the placement, the compile time, and the arithmetic and memory of a run."""
         point = self.__entry_points[entry_point]
-        return report_on(point.entry, point.executable)
+        return report_on(point.computation, point.executable)
 
     def watch(
         self,

@@ -14,7 +14,7 @@ from popxl._build.conversion import require_held
 from popxl.core.ir import Program, Value
 from popxl.core.op import Shape
 from popxl.errors import PopartError, PopartRuntimeError
-from popxl.lowering.entry import Entry, leading_axes
+from popxl.lowering.computation import Computation, leading_axes
 from popxl.streams import Stream
 from popxl.utils import downcast_np_dtypes
 
@@ -37,19 +37,19 @@ class HostStreams:
         others: Those of the Session's other roots, for saying where a stray stream belongs.
     """
 
-    def __init__(self, program: Program, entry: Entry) -> None:
-        self._root = entry.lowered.root
+    def __init__(self, program: Program, computation: Computation) -> None:
+        self._root = computation.lowered.root
         self.others: Sequence[HostStreams] = ()
-        self.transfers, self.replicas = entry.lowered.transfers, program.local_replicas
-        self._instances, self._has_warned_of_rows = entry.lowered.placement.instances, False
+        self.transfers, self.replicas = computation.lowered.transfers, program.local_replicas
+        self._instances, self._has_warned_of_rows = computation.lowered.placement.instances, False
         self.leading = leading_axes(self.transfers, self.replicas)
 
         def port(stream: Value) -> Port:
-            dtypes = stream.dtype.as_numpy(), entry.stream_type(stream).dtype
+            dtypes = stream.dtype.as_numpy(), computation.stream_type(stream).dtype
             return Port(program.streams[stream], self.leading + stream.shape, *dtypes)
 
-        self.inputs = [port(stream) for stream in entry.lowered.inputs]
-        self.outputs = [port(stream) for stream in entry.lowered.outputs]
+        self.inputs = [port(stream) for stream in computation.lowered.inputs]
+        self.outputs = [port(stream) for stream in computation.lowered.outputs]
         self._results = [
             (i, stream, None if host_dtype is wire_dtype else host_dtype)
             for i, (stream, _, host_dtype, wire_dtype) in enumerate(self.outputs)

@@ -146,7 +146,7 @@ class Function:
 Pass = Callable[[Function], Function]
 
 
-def primitive(compute: Callable[..., Any]) -> Op:
+def internal_op(compute: Callable[..., Any]) -> Op:
     """Turn a JAX function into an op for the passes' own use. Its steps state their types."""
     return Op(compute.__name__.lstrip("_"), compute, infer=NotImplemented)
 

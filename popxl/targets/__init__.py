@@ -15,7 +15,5 @@ def target_for(platform: str, allow_tf32: bool = False) -> Target:
     setting = os.environ.get(VENDOR_KERNELS) or "1"
     if setting not in ("0", "1"):
         raise ValueError(f"{VENDOR_KERNELS} is 1 to use them or 0 not to, but is {setting!r}.")
-    if platform == "cpu":
-        return CPU
-    target = with_tf32(GPU) if allow_tf32 else GPU
-    return target if setting == "1" else replace(target, name=f"{target.name}-plain", vendor=())
+    target = CPU if platform == "cpu" else with_tf32(GPU) if allow_tf32 else GPU
+    return target if setting == "1" else target.without_vendor_kernels()

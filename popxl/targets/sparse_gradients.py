@@ -12,12 +12,12 @@ from collections.abc import Sequence
 
 from jax import Array
 
-from popxl.lowering.functionalise.storage import patches_with
+from popxl.lowering.functionalise.contents import patches_with
 from popxl.ops._shared.indices import bounded
 from popxl.ops.arithmetic import _add
 from popxl.ops.dynamic import _dynamic_slice, _dynamic_update
 from popxl.ops.gather import _gather
-from popxl.ssa.ir import Function, Step, Temp, primitive
+from popxl.ssa.ir import Function, Step, Temp, internal_op
 from popxl.ssa.rewrite import Rewriter, pattern, rewrite
 from popxl.transforms.autodiff._gradient_ops import copy, gradient
 
@@ -28,7 +28,7 @@ def add_sparse_gradients(main: Function) -> Function:
 
 
 @patches_with(operand=2)
-@primitive
+@internal_op
 def _put_slice(t: Array, index: Array, row: Array, *, axis: int) -> Array:
     position = *[slice(None)] * (axis % t.ndim), bounded(index, t.shape[axis])
     return t.at[position].set(row, mode="drop", unique_indices=True)

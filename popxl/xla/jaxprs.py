@@ -43,6 +43,16 @@ class Nested(NamedTuple):
     is_in_a_loop: bool
     branches: int
 
+    @property
+    def name(self) -> str:
+        """That of its primitive."""
+        return self.equation.primitive.name
+
+    @property
+    def result(self) -> Any:
+        """The abstract value of its first result."""
+        return self.equation.outvars[0].aval
+
 
 def nested(jaxpr: Any) -> Iterator[Nested]:
     """Yield the equations in and below `jaxpr`. A function with many like sites counts once."""
@@ -61,7 +71,7 @@ def nested(jaxpr: Any) -> Iterator[Nested]:
 
 def primitives_in(jaxpr: Any) -> set[str]:
     """Return the names of the primitives in and below `jaxpr`."""
-    return {each.equation.primitive.name for each in nested(jaxpr)}
+    return {each.name for each in nested(jaxpr)}
 
 
 def has_callbacks(jaxpr: Any) -> bool:

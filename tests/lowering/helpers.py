@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 import popxl
 from popxl._base.jax_internals import cpu_devices
-from popxl.lowering.entry import Entry
+from popxl.lowering.computation import Computation
 from popxl.lowering.pipeline import lower_roots, optimise, refine
 from popxl.lowering.replicas.placement import AXIS, Placement
 from popxl.runtime.compile.compiler import obtain_executable
@@ -47,13 +47,13 @@ def step_names(ir, devices=1):
     return [step.op.name for step in all_steps(optimise(lowered(ir, devices), CPU))]
 
 
-def entry(ir, devices=1):
-    return Entry(lowered(ir, devices), Mesh(np.array(cpu_devices(devices)), (AXIS,)), CPU)
+def computation(ir, devices=1):
+    return Computation(lowered(ir, devices), Mesh(np.array(cpu_devices(devices)), (AXIS,)), CPU)
 
 
 def scratch_bytes(ir, devices=1):
     """Return the memory that XLA needs on each device, beyond arguments and results."""
-    compiled = obtain_executable(ir._program, entry(ir, devices)).compiled
+    compiled = obtain_executable(ir._program, computation(ir, devices)).compiled
     return compiled.memory_analysis().temp_size_in_bytes
 
 

@@ -10,7 +10,14 @@ from popxl.lowering.replicas.axes import rows
 from popxl.ops import var_updates
 from popxl.ops.collectives import replicated_all_reduce, replicated_all_reduce_
 from popxl.ssa.ir import all_steps
-from tests.lowering.helpers import entry, graph_of, lowered, per_replica, scratch_bytes, step_names
+from tests.lowering.helpers import (
+    computation,
+    graph_of,
+    lowered,
+    per_replica,
+    scratch_bytes,
+    step_names,
+)
 from tests.programs import store
 
 REPLICAS, WIDTH = 8, 96
@@ -97,7 +104,7 @@ def training(reduced_gradient, dtype=np.float32):
 def test_no_weight_or_gradient_exists_once_for_each_replica(reduced_gradient):
     ir, w = training(reduced_gradient)
     for devices in (1, 2):
-        steps = all_steps(entry(ir, devices).function)
+        steps = all_steps(computation(ir, devices).function)
         assert not any(var.varying and var.shape == w.shape for s in steps for var in s.outputs)
 
     weights = {}

@@ -11,7 +11,7 @@ from popxl import ops
 from popxl.core.call_graph import MAX_NESTING
 from popxl.errors import PopartError
 from popxl.ops.collectives import replicated_all_gather, replicated_all_reduce
-from tests.lowering.helpers import entry, graph_of, lowered
+from tests.lowering.helpers import computation, graph_of, lowered
 from tests.programs import run, store
 
 
@@ -170,5 +170,5 @@ def test_a_callee_with_many_sites_is_traced_once():
         for _ in range(50):
             (x,) = ops.call(graph, x)
         store(ops.repeat(graph, 50, x)[0])
-    text = entry(ir).trace("many_sites").lower().as_text()
+    text = computation(ir).trace("many_sites").lower().as_text()
     assert text.count("stablehlo.cosine") == 1

@@ -1,21 +1,21 @@
 """Small SSA functions over integer scalars, and an interpreter to hold passes against."""
 
 from popxl import int32
-from popxl.ssa.ir import BRANCH, CALL, LOOP, Builder, Temp, primitive
+from popxl.ssa.ir import BRANCH, CALL, LOOP, Builder, Temp, internal_op
 from popxl.ssa.verify import verify
 
 
-@primitive
+@internal_op
 def add(a, b):
     return a + b
 
 
-@primitive
+@internal_op
 def mul(a, b):
     return a * b
 
 
-@primitive
+@internal_op
 def negate(a):
     return -a
 

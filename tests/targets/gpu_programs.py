@@ -14,7 +14,7 @@ FLOAT8 = (popxl.float8_143, popxl.float8_152)
 REPLICAS, ENTRIES, WIDTH = 4, 7, 3
 
 # XLA's CPU compiler takes the GPU's program, but not its options.
-GPU_ON_A_CPU = dataclasses.replace(GPU, xla_options=lambda main: {})
+GPU_ON_A_CPU = dataclasses.replace(GPU, shares_host_memory=True, xla_options=lambda main: {})
 
 
 def use_target(monkeypatch, target):

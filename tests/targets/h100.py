@@ -18,7 +18,7 @@ from jax._src import compiler
 from jax.experimental import topologies
 from jaxlib import xla_client
 
-from popxl.lowering.entry import Entry, tracing_settings
+from popxl.lowering.computation import Computation, tracing_settings
 from popxl.lowering.pipeline import lower
 from popxl.runtime.devices.info import DeviceInfo
 from popxl.runtime.devices.selection import select_devices
@@ -132,7 +132,7 @@ def compile_for_h100(ir, placement=None, target=None, with_ptx=False):
     target = target or target_for("gpu")
     # Devices that only compile have no kinds of memory, so the program is traced on CPUs.
     layout, mesh = select_devices(ir._program, DeviceInfo("cpu", 1), placement)
-    traced = Entry(lower(ir._program.main, layout), mesh, target).trace("program")
+    traced = Computation(lower(ir._program.main, layout), mesh, target).trace("program")
     with tracing_settings(target):
         module = traced.lower(lowering_platforms=("cuda",)).compiler_ir("stablehlo")
     options, gpus = target.xla_options(traced.jaxpr.jaxpr), _gpus()[: mesh.size]

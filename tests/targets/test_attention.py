@@ -13,8 +13,7 @@ from popxl.lowering.pipeline import optimise
 from popxl.ssa.ir import all_steps
 from popxl.targets import CPU
 from popxl.targets.attention import redo
-from popxl.targets.attention.form import Causal
-from popxl.targets.attention.fusion import attention_pass
+from popxl.targets.attention.form import AttentionKernel, Causal
 from popxl.targets.cpu import attention, attention_tiles
 from popxl.targets.cpu.tuning import TUNING
 from tests.lowering.helpers import lowered, scratch_bytes
@@ -38,9 +37,10 @@ from tests.targets.attentions import (
 
 long = pytest.mark.long
 FUSED = ["blockwise_attention", "blockwise_attention_grad"]
-SMALL = attention.KERNEL._replace(fewest_tokens=16, fewest_scores=0)
-AS_WRITTEN = dataclasses.replace(CPU, early=(), xla_options=attentions.quick_to_compile)
-EAGER = dataclasses.replace(AS_WRITTEN, early=(attention_pass(SMALL),))
+SMALL = dataclasses.replace(attention.KERNEL, fewest_tokens=16, fewest_scores=0)
+OTHERS = tuple(kernel for kernel in CPU.kernels if not isinstance(kernel, AttentionKernel))
+AS_WRITTEN = dataclasses.replace(CPU, kernels=OTHERS, xla_options=attentions.quick_to_compile)
+EAGER = dataclasses.replace(AS_WRITTEN, kernels=(SMALL, *OTHERS))
 
 
 def is_a_kernel(step):

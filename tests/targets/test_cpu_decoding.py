@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 import popxl
 from popxl import ops
 from popxl.runtime.compile.compiler import obtain_executable
-from tests.lowering.helpers import entry, scratch_bytes
+from tests.lowering.helpers import computation, scratch_bytes
 from tests.ops.table import BFLOAT16
 from tests.programs import load, run, store
 from tests.values.helpers import long
@@ -81,6 +81,6 @@ def test_a_rotary_table_is_computed_once_for_all_its_readers():
     with ir.main_graph:
         for t in build(load(angles)[1], load(x)[1]):
             store(t)
-    text = obtain_executable(ir._program, entry(ir)).compiled.as_text()
+    text = obtain_executable(ir._program, computation(ir)).compiled.as_text()
     assert text.count(" cosine(") == 1
     assert_allclose(run(build, angles, x)[0], x * np.cos(angles), atol=1e-6)

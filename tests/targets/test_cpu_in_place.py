@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import popxl
 from popxl import ops
 from popxl.runtime.compile.compiler import obtain_executable
-from tests.lowering.helpers import entry, graph_of, scratch_bytes
+from tests.lowering.helpers import computation, graph_of, scratch_bytes
 from tests.programs import load, run, store
 
 N = 4
@@ -75,7 +75,7 @@ def test_a_spread_weight_is_updated_without_a_copy():
     with ir.main_graph, popxl.in_sequence():
         w, x = popxl.variable(np.zeros((64, 96))), load(np.zeros((8, 64), "f"))[1]
         w += ops.collectives.replicated_all_reduce(x.T @ (x @ w))
-    hlo = obtain_executable(ir._program, entry(ir, devices=2)).compiled.as_text()
+    hlo = obtain_executable(ir._program, computation(ir, devices=2)).compiled.as_text()
     assert "all-reduce(" in hlo and not re.search(r"64,96\]\S* copy\(", hlo)
 
 
@@ -90,6 +90,6 @@ def test_transfers_at_constant_offsets_share_their_kernels():
     with popxl.Session(ir, "cpu") as session:
         outputs = session.run()
     assert_array_equal([outputs[stream] for stream in streams], rows[[5, 3, 4]])
-    hlo = obtain_executable(ir._program, entry(ir)).compiled.as_text()
+    hlo = obtain_executable(ir._program, computation(ir)).compiled.as_text()
     kernels = hlo[: hlo.index("ENTRY")]
     assert "dynamic-update-slice" in kernels and not re.search(r"constant\([34]\)", kernels)

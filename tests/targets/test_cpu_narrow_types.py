@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 import popxl
 from popxl import ops
 from popxl.runtime.compile.compiler import obtain_executable
-from tests.lowering.helpers import entry, graph_of, scratch_bytes
+from tests.lowering.helpers import computation, graph_of, scratch_bytes
 from tests.programs import load, run, store
 from tests.values.helpers import long
 
@@ -62,7 +62,7 @@ def test_a_row_of_a_variable_is_written_in_place(dtype, write):
     expected[5] = row[0]
     assert_array_equal(session.get_tensor_data(table), expected, strict=True)
 
-    hlo = obtain_executable(ir._program, entry(ir)).compiled.as_text()
+    hlo = obtain_executable(ir._program, computation(ir)).compiled.as_text()
     whole = rf"\[({ROWS},{COLUMNS}|{ROWS * COLUMNS})\]\S* (convert|bitcast-convert|copy)\("
     assert not re.search(whole, hlo)
 

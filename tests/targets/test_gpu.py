@@ -10,7 +10,7 @@ import pytest
 import popxl
 from popxl import ops, targets
 from popxl.fp8_utils import host_pow2scale_cast_to_fp8
-from popxl.lowering.entry import Entry, tracing_settings
+from popxl.lowering.computation import Computation, tracing_settings
 from popxl.lowering.pipeline import lower
 from popxl.runtime import entry_points
 from popxl.runtime.devices.selection import select_devices
@@ -37,10 +37,10 @@ def as_gpu(monkeypatch):
 def for_cuda(ir, placement=None):
     """Return the lines of the program as CUDA's compiler would be given it."""
     layout, mesh = select_devices(ir._program, _to_device_info("cpu"), placement)
-    entry = Entry(lower(ir._program.main, layout), mesh, GPU)
+    computation = Computation(lower(ir._program.main, layout), mesh, GPU)
     with tracing_settings(GPU):
-        export = jax.export.export(entry.jitted("program"), platforms=["cuda"])
-        return export(*entry.argument_types()).mlir_module().splitlines()
+        export = jax.export.export(computation.jitted("program"), platforms=["cuda"])
+        return export(*computation.argument_types()).mlir_module().splitlines()
 
 
 def naming(lines, *op_names):

@@ -9,7 +9,6 @@ import pytest
 
 from popxl import ops, targets
 from popxl.targets import GPU, target_for
-from popxl.targets.attention.fusion import attention_pass
 from popxl.targets.gpu import attention
 from tests.targets import attentions
 from tests.targets.attentions import (
@@ -27,9 +26,12 @@ from tests.targets.attentions import (
 from tests.targets.test_attention import kernels_of
 
 long = pytest.mark.long
-SMALL = attention.KERNEL._replace(fewest_tokens=16, fewest_scores=0)
+SMALL = dataclasses.replace(attention.KERNEL, fewest_tokens=16, fewest_scores=0)
 EAGER = dataclasses.replace(
-    GPU, vendor=(attention_pass(SMALL),), xla_options=attentions.quick_to_compile
+    GPU,
+    shares_host_memory=True,
+    kernels=(SMALL, *GPU.kernels[1:]),
+    xla_options=attentions.quick_to_compile,
 )
 BY_JAX = jax.nn.dot_product_attention
 
@@ -145,9 +147,9 @@ def test_a_kernel_that_fails_to_compile_is_not_used(capfd, monkeypatch, skipped_
 
 
 def test_one_setting_turns_vendor_kernels_off(monkeypatch):
-    assert target_for("gpu").vendor
+    assert target_for("gpu").has_vendor_kernels
     monkeypatch.setenv("POPXL_VENDOR_KERNELS", "0")
-    assert not target_for("gpu").vendor
+    assert not target_for("gpu").has_vendor_kernels
     assert target_for("gpu").name != GPU.name  # So the cache keeps the two apart.
     monkeypatch.setenv("POPXL_VENDOR_KERNELS", "no")
     with pytest.raises(ValueError, match="POPXL_VENDOR_KERNELS is 1 to use them or 0"):

@@ -1,6 +1,8 @@
 """What XLA's CUDA compiler makes of our programs, for an H100. Nothing here runs them."""
 
 import importlib
+import importlib.util
+import mmap
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,6 +14,7 @@ import popxl
 from popxl import ops
 from popxl.ops import collectives
 from popxl.targets import target_for
+from popxl.targets.gpu import options
 from tests.lowering.test_limits import MAX_NESTING, in_a_branch, nested
 from tests.ops import test_table as table
 from tests.programs import PLACEMENTS, load, store
@@ -332,3 +335,10 @@ def test_a_layer_is_loaded_while_the_one_before_it_runs(is_loop, stores):
         in_flight -= each.name.startswith("dynamic-slice-done")
         overlapped += bool(in_flight and re.search("__triton_.*gemm|__cublas", each.text))
     assert overlapped == (1 if is_loop else 2)
+
+
+def test_every_pass_that_is_disabled_exists_in_the_plugin():
+    (folder,) = importlib.util.find_spec("jax_plugins").submodule_search_locations
+    with next(Path(folder).rglob("xla_cuda_plugin.so")).open("rb") as file:
+        library = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    assert [name for name in options._DISABLED_PASSES if library.find(name.encode()) < 0] == []

@@ -49,8 +49,8 @@ def _validate_weight(weight: Weight, replicas: int) -> None:
     for layout in (weight.assignment, weight.pieces):
         if layout is not None and len(layout) != replicas:
             raise PopartError(f"Variable {weight.value} was {made_for(len(layout), replicas)}")
-    if isinstance(weight.home, Slot):
-        buffer, offset = weight.home
+    if isinstance(weight.location, Slot):
+        buffer, offset = weight.location
         if offset >= buffer.entries or buffer.dtype is not weight.value.dtype:
             raise PopartError(
                 f"Variable {weight.value} is at offset {offset} of remote buffer {buffer.id}, "
@@ -81,7 +81,7 @@ def _validate_node(node: Node, program: Program, aliases: Aliases) -> None:
 
 
 def _validate_operand(value: Value, program: Program) -> None:
-    if value.kind is Kind.VARIABLE and program.weights[value].home is not value:
+    if value.kind is Kind.VARIABLE and program.weights[value].location is not value:
         raise PopartError(
             f"{value} is the Session's handle of a remote or sharded variable. Compute with the "
             "result of `ops.remote_load`, or with the shard."

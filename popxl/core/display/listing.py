@@ -66,10 +66,10 @@ def role_text(value: Value) -> str:
 def content_text(value: Value) -> str:
     """Return the content of a small constant, or where a variable lives. Else nothing."""
     weight = value.body.program.weights.get(value)
-    if weight is not None and isinstance(weight.home, Slot):
-        return f"in {buffer_text(weight.home.buffer)}[{weight.home.offset}]"
-    if weight is not None and isinstance(weight.home, Value) and weight.home is not value:
-        return f"in {weight.home.name}"
+    if weight is not None and isinstance(weight.location, Slot):
+        return f"in {buffer_text(weight.location.buffer)}[{weight.location.offset}]"
+    if weight is not None and isinstance(weight.location, Value) and weight.location is not value:
+        return f"in {weight.location.name}"
     if value.kind is Kind.CONSTANT and value.nelms <= _LARGEST_SHOWN_CONSTANT:
         assert value.data is not None
         elements = ", ".join(map(str, value.data.view(value.dtype._native).flat))

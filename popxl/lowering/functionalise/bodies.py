@@ -14,18 +14,18 @@ from popxl.core.ir import Body, Buffer, Kind, Mode, Node, Value
 from popxl.core.op import Forward, Op, OpTable
 from popxl.core.options import Option, SessionOptions
 from popxl.lowering.functionalise import checks, faults, loops, masks, rounding, sites, tables
+from popxl.lowering.functionalise.contents import Contents
 from popxl.lowering.functionalise.guards import GUARDED, NEEDS_A_GUARD
 from popxl.lowering.functionalise.printing import PRINTING_OPS, SHOW
 from popxl.lowering.functionalise.scope import COUNTER, FLAG, Cursor, Register, Scope, full
-from popxl.lowering.functionalise.storage import Storage
 from popxl.lowering.functionalise.survey import Survey, constant_integer
 from popxl.lowering.functionalise.watching import Watcher, message_for
 from popxl.lowering.replicas.agreement import disagreement
 from popxl.lowering.replicas.collectives import COLLECTIVES, Group, Receives
 from popxl.lowering.replicas.placement import Placement
-from popxl.ssa.ir import Temp, primitive
+from popxl.ssa.ir import Temp, internal_op
 
-_OVERWRITING = OpTable[bool]("ops that ignore their target")
+_OVERWRITING = OpTable[bool]()
 # Declares that only the type of an op's first operand matters, so its content can be dropped.
 ignores_target = _OVERWRITING.declare(True)
 
@@ -37,7 +37,7 @@ class Functionaliser:
         watchers: The values to send to the host, each time that they are computed.
         checked: The nodes that get the floating-point checks.
         compared: The nodes that check that the members of their group agree.
-        landmarks: What the fault record can refer to. It numbers them from 1.
+        fault_sites: What the fault record can refer to. It numbers them from 1.
     """
 
     def __init__(
@@ -52,19 +52,19 @@ class Functionaliser:
         self.watchers, self.checked, self.compared = watchers, checked, compared
         self.fault_record = checks.record_for(survey.root) if checked else faults.FAULT_RECORD
         self.callees: dict[Body, sites.Callee] = {}
-        self.landmarks: list[faults.Bound | Node] = []
+        self.fault_sites: list[faults.Bound | Node] = []
 
     def add(self, body: Body, aliases: Aliases) -> None:
         """Functionalise `body` into `callees`."""
         self.callees[body] = _BodyPass(self, body, aliases).run()
 
 
-@primitive
+@internal_op
 def _count(flag: Array) -> Array:
     return flag.astype(jnp.int32)
 
 
-@primitive
+@internal_op
 def _not(flag: Array) -> Array:
     return ~flag
 
@@ -75,8 +75,8 @@ class _BodyPass:
     def __init__(self, whole: Functionaliser, body: Body, aliases: Aliases) -> None:
         self._whole, self._body, self._aliases = whole, body, aliases
         self._scope = Scope()
-        self._storage = Storage(self._scope, aliases)
-        self._checker = checks.Checker(self._scope, whole.landmarks, whole.fault_record)
+        self._contents = Contents(self._scope, aliases)
+        self._checker = checks.Checker(self._scope, whole.fault_sites, whole.fault_record)
         # A replica may idle through a branch or an iteration, so its effects are masked.
         self._is_masked = body in whole.survey.conditional
 
@@ -89,8 +89,8 @@ class _BodyPass:
                 _RULES.get(node.op, _BodyPass._compute)(self, node)
             if watchers:
                 self._watch([value for value in node.outputs if value in watchers])
-        outputs = [self._storage.read(value) for value in body.outputs]
-        self._storage.flush()
+        outputs = [self._contents.read(value) for value in body.outputs]
+        self._contents.flush()
         self._checker.flush(self._active)
 
         by_ref = {
@@ -137,7 +137,7 @@ class _BodyPass:
         elif is_checked:
             results = self._checker.results(node, op, attrs, operands, results)
         for value, result in zip(node.outputs, results, strict=False):
-            self._storage.define(value, result if by_index else self._masked(value, result))
+            self._contents.define(value, result if by_index else self._masked(value, result))
         for value in updated:
             self._overwrite(node, value, self._masked(value, results[-1]))
 
@@ -162,7 +162,7 @@ class _BodyPass:
         self._write_back(node, 0, arguments, result.inputs)
 
     def _conditional(self, node: Node) -> None:
-        scope, condition = self._scope, self._storage.read(node.inputs[0])
+        scope, condition = self._scope, self._contents.read(node.inputs[0])
         callees = self._callees(node)
         stores = any(isinstance(key, Buffer) for callee in callees for key in callee.writes)
         if not (stores or node.by_ref):
@@ -206,8 +206,8 @@ class _BodyPass:
         self._checker.flush(self._active)
         if not whole.checked:
             return callees
-        whole.landmarks.append(site)
-        number = len(whole.landmarks) if site in whole.checked else None
+        whole.fault_sites.append(site)
+        number = len(whole.fault_sites) if site in whole.checked else None
         return [checks.leaving_a_trail(self._scope, callee, site, number) for callee in callees]
 
     def _host_load(self, node: Node) -> None:
@@ -239,7 +239,7 @@ class _BodyPass:
     def _remote_load(self, node: Node) -> None:
         buffer, table = node.attrs["buffer"], self._buffer(node)
         self._check_operand(node)
-        offset = self._storage.read(node.inputs[1])
+        offset = self._contents.read(node.inputs[1])
         row = self._scope.emit(tables.load_entry, table, offset, out=_row_of(table))
         if buffer in self._whole.survey.stored:
             table, row = self._scope.emit_all(tables.IN_ORDER, (table, row), (table, row), {})
@@ -249,7 +249,7 @@ class _BodyPass:
     def _remote_store(self, node: Node) -> None:
         self._check_reads(node, self._read(node.inputs))
         allowed = self._check_operand(node) or self._mask()
-        offset = self._storage.read(node.inputs[1])
+        offset = self._contents.read(node.inputs[1])
         buffer, table = node.attrs["buffer"], self._buffer(node)
         table = self._with_row(tables.store_entry, table, offset, node.inputs[0], allowed)
         self._scope.write(buffer, table)
@@ -263,18 +263,18 @@ class _BodyPass:
     def _define_from_row(self, value: Value, row: Temp) -> None:
         if row.dtype is not value.dtype:
             row = self._scope.emit(tables.decode, row, dtype=value.dtype, out=value)
-        self._storage.define(value, self._masked(value, row))
+        self._contents.define(value, self._masked(value, row))
 
     def _with_row(
         self, write: Op, table: Temp, index: Temp, t: Value, allowed: Temp | None
     ) -> Temp:
-        operands = [table, index, self._storage.read(t), *([allowed] if allowed else [])]
+        operands = [table, index, self._contents.read(t), *([allowed] if allowed else [])]
         return self._scope.emit(write, *operands, out=table)
 
     def _watch(self, values: list[Value]) -> None:
         whole = self._whole
         for value in values:
-            content = self._storage.read(value)
+            content = self._contents.read(value)
             show, message = message_for(
                 whole.watchers[value], self._scope, whole.placement, content
             )
@@ -299,7 +299,7 @@ class _BodyPass:
             operand, bound = bounded
             known = constant_integer(operand)
             if known is None or known not in bound.allowed:
-                return self._check(self._storage.read(operand), bound)
+                return self._check(self._contents.read(operand), bound)
         return None
 
     def _check_reads(self, node: Node, operands: Sequence[Temp]) -> None:
@@ -308,9 +308,9 @@ class _BodyPass:
 
     def _check(self, value: Temp, bound: faults.Bound) -> Temp:
         self._checker.flush(self._active)
-        self._whole.landmarks.append(bound)
+        self._whole.fault_sites.append(bound)
         record = self._scope.read(Register.FAULT, self._whole.fault_record)
-        attrs = {"number": len(self._whole.landmarks), "allowed": bound.allowed}
+        attrs = {"number": len(self._whole.fault_sites), "allowed": bound.allowed}
         record, allowed = self._scope.emit_all(
             faults.check, (record, self._active(), value), (record, FLAG), attrs
         )
@@ -332,20 +332,20 @@ class _BodyPass:
         """Return what to write to `value`: `content`, or for an idle replica what it holds."""
         if not self._needs_a_mask(value):
             return content
-        old = old or self._storage.read(value)
+        old = old or self._contents.read(value)
         return self._scope.emit(masks.select, self._active(), content, old, out=content)
 
     def _define(self, values: Sequence[Value], contents: Sequence[Temp]) -> None:
         for value, content in zip(values, contents, strict=False):
-            self._storage.define(value, content)
+            self._contents.define(value, content)
 
     def _read(self, values: tuple[Value, ...]) -> tuple[Temp, ...]:
-        return tuple([self._storage.read(value) for value in values])
+        return tuple([self._contents.read(value) for value in values])
 
     def _overwrite(self, node: Node, value: Value, content: Temp) -> None:
         if not self._aliases.is_writable(value):
             raise blame(node, unwritable(value))
-        self._storage.write(value, content)
+        self._contents.write(value, content)
 
 
 def _with_options(attrs: dict[str, Any], options: SessionOptions) -> dict[str, Any]:

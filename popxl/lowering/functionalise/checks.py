@@ -29,7 +29,7 @@ from popxl.lowering.functionalise.scope import Register, Scope, full
 from popxl.lowering.functionalise.sites import Callee
 from popxl.lowering.functionalise.sources import Sources
 from popxl.lowering.replicas.collectives import Group
-from popxl.ssa.ir import CALL, Temp, primitive
+from popxl.ssa.ir import CALL, Temp, internal_op
 
 _INTEGER = Spec((), dtypes.int64)
 # This many verdicts are recorded without a barrier, which would slow a small loop down.
@@ -50,8 +50,8 @@ class Checker:
     A chain of updates to the fault record, one for each op, would be slow to compile.
     """
 
-    def __init__(self, scope: Scope, landmarks: list[Bound | Node], record: Spec) -> None:
-        self._scope, self._landmarks, self._record = scope, landmarks, record
+    def __init__(self, scope: Scope, fault_sites: list[Bound | Node], record: Spec) -> None:
+        self._scope, self._fault_sites, self._record = scope, fault_sites, record
         self._pending: list[tuple[Temp, Bound]] = []
         self._done: set[object] = set()
 
@@ -109,8 +109,11 @@ class Checker:
         if not self._pending:
             return
         scope, (values, bounds) = self._scope, zip(*self._pending, strict=True)
-        attrs = {"first": len(self._landmarks) + 1, "stops": tuple(b.allowed.stop for b in bounds)}
-        self._landmarks.extend(bounds)
+        attrs = {
+            "first": len(self._fault_sites) + 1,
+            "stops": tuple(b.allowed.stop for b in bounds),
+        }
+        self._fault_sites.extend(bounds)
         self._pending.clear()
         record = scope.read(Register.FAULT, self._record)
         scope.write(
@@ -119,7 +122,7 @@ class Checker:
         )
 
 
-@primitive
+@internal_op
 def _record_first(
     record: Array, active: Array, *values: Array, first: int, stops: tuple[int, ...]
 ) -> Array:
@@ -179,7 +182,7 @@ class _Iteration(NamedTuple):
     loop: Node
 
 
-@primitive
+@internal_op
 def _extend_trail(before: Array, after: Array, iteration: Array, *, site: int) -> Array:
     (head,) = FAULT_RECORD.shape
     extended = jnp.concatenate([after[:head], jnp.stack([site, iteration]), after[head:-2]])
@@ -187,7 +190,7 @@ def _extend_trail(before: Array, after: Array, iteration: Array, *, site: int) -
     return lax.optimization_barrier(jnp.where(before[0] != after[0], extended, after))
 
 
-@primitive
+@internal_op
 def _next(iteration: Array) -> Array:
     return iteration + 1
 

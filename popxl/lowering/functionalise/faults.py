@@ -13,14 +13,14 @@ from popxl.core.ir import Body, Node, Program, Value
 from popxl.core.op import Op, OpTable, Spec
 from popxl.errors import ApplicationRuntimeError, PopartRuntimeError
 from popxl.lowering.replicas.agreement import NEEDS_AGREEMENT
-from popxl.ssa.ir import primitive
+from popxl.ssa.ir import internal_op
 
 # The number of the first `Bound` that was broken, counted from 1, and the value that broke it.
 # With the floating-point checks a trail follows: the number and iteration of each site.
 FAULT_RECORD = Spec((2,), dtypes.int64)
 NOT_A_LOOP = -1
 
-_LOG2_SCALES = OpTable[int]("log2 scales")
+_LOG2_SCALES = OpTable[int]()
 
 
 def takes_log2_scale(operand: int) -> Callable[[Op], Op]:
@@ -48,11 +48,11 @@ class Bound:
 
 
 # What the numbers in a fault record stand for. Within a graph, they rise in the order of its nodes.
-Landmarks = Sequence[Bound | Node]
+FaultSites = Sequence[Bound | Node]
 
 
 def first_fault(
-    records: Sequence[list[int]], landmarks: Landmarks, consequence: str, is_located: bool
+    records: Sequence[list[int]], fault_sites: FaultSites, consequence: str, is_located: bool
 ) -> Exception | None:
     """Return the error for the replicas' `records`. If `is_located`, it says where and when."""
     faulted = [replica for replica, record in enumerate(records) if record[0]]
@@ -61,7 +61,7 @@ def first_fault(
     # A fault can spread through a collective, so the cause is the one that came first.
     first = min(faulted, key=lambda r: _moment(records[r])) if is_located else faulted[0]
     number, value, *_ = records[first]
-    bound = landmarks[number - 1]
+    bound = fault_sites[number - 1]
     assert isinstance(bound, Bound)
     if not is_located:
         return bound.broken_by(value, consequence)
@@ -70,7 +70,7 @@ def first_fault(
     lines = [f"on replica {first}{f' and {others} more' * bool(others)}{_in_scope(bound.node)}"]
     sites: list[Node] = []
     for site, iteration in reversed(_trail(records[first])):
-        node = landmarks[site - 1]
+        node = fault_sites[site - 1]
         assert isinstance(node, Node)
         sites.insert(0, node)
         graphs = " or ".join(f"'{body.name}'" for body in node.callees)
@@ -156,7 +156,7 @@ def agreement_bound(node: Node) -> Bound:
     return Bound(node, range(1), PopartRuntimeError, lambda value: problem)
 
 
-@primitive
+@internal_op
 def check(
     record: Array, active: Array, value: Array, *, number: int, allowed: range
 ) -> tuple[Array, Array]:

@@ -15,7 +15,7 @@ from popxl.core.op import Op, OpTable
 from popxl.lowering.replicas.axes import looped
 from popxl.ssa.ir import FoldOp, Varying, union
 
-NEEDS_A_GUARD = OpTable[bool]("ops that need a guard")
+NEEDS_A_GUARD = OpTable[bool]()
 
 
 def _guarded(varying: Varying, *arrays: Array, op: Op, attrs: dict[str, Any], results: int) -> Any:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from popxl.core.ir import Kind, Value
 from popxl.core.op import Op, OpTable
-from popxl.ssa.ir import primitive
+from popxl.ssa.ir import internal_op
 
 
 class IndexRange(NamedTuple):
@@ -41,7 +41,7 @@ class IndexRange(NamedTuple):
 
 # Like a shape rule, this takes an op's operands and attributes.
 IndexRule = Callable[..., Iterable[IndexRange]]
-INDEX_RULES = OpTable[IndexRule]("index ranges")
+INDEX_RULES = OpTable[IndexRule]()
 
 
 def takes_indices(rule: IndexRule) -> Callable[[Op], Op]:
@@ -54,7 +54,7 @@ def along(indices: Value, t: Value, axis: int, way_out: str = "") -> IndexRange:
     return IndexRange(indices, t.shape[axis], f"axis {axis % t.rank} of {t}", way_out)
 
 
-@primitive
+@internal_op
 def first_out_of_range(indices: Array, *, size: int, ignored: int | None, part: slice) -> Array:
     """Return the first index that is out of range, or 0 if there is none."""
     indices = indices.ravel()[part]

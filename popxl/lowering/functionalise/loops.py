@@ -22,9 +22,9 @@ from popxl.lowering.functionalise.masks import select
 from popxl.lowering.functionalise.scope import FLAG, Key, Register, Scope
 from popxl.lowering.functionalise.sites import Callee, SiteResult, call
 from popxl.lowering.replicas.collectives import Group
+from popxl.lowering.replicas.exchanges import ACROSS_DEVICES
 from popxl.lowering.replicas.placement import Placement
-from popxl.lowering.replicas.primitives import ACROSS_DEVICES
-from popxl.ssa.ir import LOOP, Temp, all_steps, primitive
+from popxl.ssa.ir import LOOP, Temp, all_steps, internal_op
 
 _RUNNING = "whether there is another iteration"
 _BALLOT = Spec((2,), dtypes.bool)
@@ -148,17 +148,17 @@ def _wants(scope: Scope, condition: Temp) -> Temp:
     return scope.emit(_both, scope.read(Register.ACTIVE, FLAG), condition, out=FLAG)
 
 
-@primitive
+@internal_op
 def _both(active: Array, condition: Array) -> Array:
     return active & condition.reshape(())
 
 
-@primitive
+@internal_op
 def _ballot(wants: Array, record: Array | None = None) -> Array:
     return jnp.stack([wants, False if record is None else record[0] != 0])
 
 
-@primitive
+@internal_op
 def _verdict(ballot: Array) -> Array:
     anyone_wants, anyone_faulted = ballot
     return anyone_wants & ~anyone_faulted

@@ -18,9 +18,9 @@ from popxl.core.aliasing import Aliases
 from popxl.core.builtins import MAY_BE_SKIPPED
 from popxl.core.ir import Body, Value
 from popxl.core.op import Op, OpTable, Spec
-from popxl.ssa.ir import Builder, Temp, primitive
+from popxl.ssa.ir import Builder, Temp, internal_op
 
-_INDICES = OpTable[int]("indices that are dropped if negative")
+_INDICES = OpTable[int]()
 
 
 def drops_negative_indices(operand: int) -> Callable[[Op], Op]:
@@ -41,13 +41,13 @@ def masked_inputs(bodies: Sequence[Body], aliases: Mapping[Body, Aliases]) -> se
     return masked
 
 
-@primitive
+@internal_op
 def select(condition: Array, if_true: Array, if_false: Array) -> Array:
     """Return one of two arrays, by one bool."""
     return jnp.where(condition.reshape(()), if_true, if_false)
 
 
-@primitive
+@internal_op
 def _mask_indices(active: Array, indices: Array, *, dtype: dtypes.dtype) -> Array:
     return jnp.where(active, indices.astype(dtype._native), -1)
 

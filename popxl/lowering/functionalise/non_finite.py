@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from popxl import dtypes
 from popxl.core.op import Op, Spec
-from popxl.ssa.ir import primitive
+from popxl.ssa.ir import internal_op
 from popxl.xla.formulas import Formula, is_inexact
 
 FINITE, INFINITE, NAN = range(3)
@@ -44,19 +44,19 @@ def _beyond(found: Array, excuses: Sequence[Array]) -> Array:
     return jnp.where(found > excused, found, np.uint8(FINITE))
 
 
-@primitive
+@internal_op
 def severity(x: Array) -> Array:
     """Return the severity of the worst element."""
     return _worst(_severities(x))
 
 
-@primitive
+@internal_op
 def severity_beyond(x: Array, excuse: Array) -> Array:
     """Return the severity of `x`, if that is worse than `excuse`."""
     return _beyond(severity.compute(x), [excuse])
 
 
-@primitive
+@internal_op
 def judge(*arrays: Array, op: Op, attrs: dict[str, Any], operands: int) -> tuple[Array, ...]:
     """Return the severity of what `op` made, and its results. `arrays` starts with its operands."""
     given, results = arrays[:operands], arrays[operands:]

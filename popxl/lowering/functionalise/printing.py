@@ -21,7 +21,7 @@ class Printing(NamedTuple):
     silent: Op  # The same op without the printing, for computing its result a second time.
 
 
-PRINTING_OPS = OpTable[Printing]("printing")
+PRINTING_OPS = OpTable[Printing]()
 
 
 def _show(

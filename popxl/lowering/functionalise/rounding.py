@@ -13,12 +13,12 @@ from popxl.core.ir import Mode, Node
 from popxl.core.op import Op, OpTable, Spec
 from popxl.core.options import SessionOptions
 from popxl.lowering.functionalise.scope import Register, Scope
-from popxl.ssa.ir import Temp, primitive
+from popxl.ssa.ir import Temp, internal_op
 
 _TYPE = Spec((), dtypes.uint64)
 
 # The op to use in place of an update. It takes the counter as one more, last operand.
-STOCHASTIC_FORMS = OpTable[Op]("stochastic forms")
+STOCHASTIC_FORMS = OpTable[Op]()
 
 
 def stochastic_form(node: Node, options: SessionOptions) -> Op | None:
@@ -29,12 +29,12 @@ def stochastic_form(node: Node, options: SessionOptions) -> Op | None:
     return STOCHASTIC_FORMS.get(node.op) if is_half else None
 
 
-@primitive
+@internal_op
 def _increment(counter: Array) -> Array:
     return counter + 1
 
 
-@primitive
+@internal_op
 def _leap(counter: Array) -> Array:
     return (counter + 1) * np.uint64(0xD1342543DE82EF95)
 

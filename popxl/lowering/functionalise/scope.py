@@ -10,7 +10,7 @@ from jax import Array
 from popxl import dtypes
 from popxl.core.ir import Value
 from popxl.core.op import Spec
-from popxl.ssa.ir import Builder, Function, Temp, Typed, primitive
+from popxl.ssa.ir import Builder, Function, Temp, Typed, internal_op
 
 # What names a mutable thing: a root `Value`, a stream's placeholder, a `Buffer`, or one of these.
 Key = Hashable
@@ -35,7 +35,7 @@ FLAG = Spec((), dtypes.bool)
 COUNTER = Spec((), dtypes.int32)
 
 
-@primitive
+@internal_op
 def _full(*, spec: Spec, fill: Any) -> Array:
     return jnp.full(spec.shape, fill, spec.dtype._native)
 

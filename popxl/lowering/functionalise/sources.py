@@ -54,5 +54,9 @@ def _describe_load(load: Node) -> str:
     if load.op is HOST_LOAD:
         return f"the input stream '{load.attrs['stream'].name}'"
     buffer, weights = load.attrs["buffer"], load.outputs[0].body.program.weights.values()
-    names = [w.value.name for w in weights if isinstance(w.home, Slot) and w.home.buffer is buffer]
+    names = [
+        w.value.name
+        for w in weights
+        if isinstance(w.location, Slot) and w.location.buffer is buffer
+    ]
     return f"remote buffer {buffer.id}" + f", which holds {names}" * bool(names)

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from popxl import dtypes
 from popxl.core.op import Shape, Spec
-from popxl.ssa.ir import FoldOp, primitive
+from popxl.ssa.ir import FoldOp, internal_op
 
 # Tables hold these types as bits. XLA would widen the whole table to write one row of them.
 BITS = {
@@ -37,19 +37,19 @@ def clamped(index: Array, rows: int) -> Array:
     return jnp.minimum(_start(index), rows - 1)
 
 
-@primitive
+@internal_op
 def read_row(table: Array, index: Array) -> Array:
     """Return a row. An index that is out of range gives the last."""
     return lax.dynamic_index_in_dim(table, _start(index), keepdims=False)
 
 
-@primitive
+@internal_op
 def decode(row: Array, *, dtype: dtypes.dtype) -> Array:
     """Return a table's row as the tensor that it holds."""
     return reinterpreted(row, dtype._native)
 
 
-@primitive
+@internal_op
 def write_row(table: Array, index: Array, row: Array, allowed: Array | None = None) -> Array:
     """Return `table` with one row replaced, or unchanged where `allowed` is false."""
     row = reinterpreted(row, table.dtype)
@@ -67,7 +67,7 @@ load_entry, store_entry = (
 IN_ORDER = FoldOp("in_order", lambda varying, *arrays: arrays, lambda varying: varying)
 
 
-@primitive
+@internal_op
 def advance(cursor: Array, allowed: Array) -> Array:
     """Return the cursor, one further where `allowed`."""
     return cursor + allowed.astype(cursor.dtype)

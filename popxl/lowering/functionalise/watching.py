@@ -12,7 +12,7 @@ from popxl.core.op import Spec
 from popxl.lowering.functionalise.scope import Scope
 from popxl.lowering.replicas.collectives import Group
 from popxl.lowering.replicas.placement import Placement
-from popxl.ssa.ir import Temp, primitive
+from popxl.ssa.ir import Temp, internal_op
 
 # Is called with a replica's number and its tensor. Several devices call from their own threads.
 Watcher = Callable[[int, np.ndarray], None]
@@ -20,7 +20,7 @@ Watcher = Callable[[int, np.ndarray], None]
 _HEADER_BYTES = 4
 
 
-@primitive
+@internal_op
 def _message(replica: Array, x: Array) -> Array:
     return jnp.concatenate([part.ravel().view(jnp.uint8) for part in (replica, x)])
 

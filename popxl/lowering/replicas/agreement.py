@@ -12,11 +12,11 @@ from popxl import dtypes
 from popxl.core.op import OpTable, Spec
 from popxl.lowering.replicas.collectives import Group
 from popxl.lowering.replicas.placement import Placement
-from popxl.ssa.ir import Step, Temp, primitive
+from popxl.ssa.ir import Step, Temp, internal_op
 
 # The ops whose result is wrong unless their operand is the same on all members of their `group`.
 # Each entry says so to the user.
-NEEDS_AGREEMENT = OpTable[str]("ops that need agreement")
+NEEDS_AGREEMENT = OpTable[str]()
 
 _DIRECTIONS = 4
 # Replicas that compute the same may round it otherwise, as different rows of one product.
@@ -38,7 +38,7 @@ def disagreement(group: Group, x: Temp) -> Temp:
     return emit(_differ, sketches, tolerance=tolerance, out=Spec((), dtypes.int32))
 
 
-@primitive
+@internal_op
 def _sketch(x: Array) -> Array:
     x = (x.real + x.imag if jnp.iscomplexobj(x) else x).astype(np.float32).ravel()
     bits = (jnp.arange(x.size, dtype=np.uint32) + 1) * np.uint32(0x9E3779B1)
@@ -49,7 +49,7 @@ def _sketch(x: Array) -> Array:
     return jnp.stack([(x * weight).sum() for weight in weights])
 
 
-@primitive
+@internal_op
 def _differ(sketches: Array, *, tolerance: float) -> Array:
     is_finite = jnp.isfinite(sketches).all(1)
     is_far = abs(sketches - sketches[0]).max() > tolerance * abs(sketches).max()

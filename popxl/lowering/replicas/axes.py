@@ -18,7 +18,7 @@ from jax import Array
 from popxl.core.op import OpTable
 from popxl.ssa.ir import Axes, FoldAxis, Temp, Varying, union
 
-LOOPED = OpTable[bool]("ops that cannot be mapped")
+LOOPED = OpTable[bool]()
 # Declares that an op is to be `looped` over the fold, and not `mapped`.
 one_replica_at_a_time = LOOPED.declare(True)
 

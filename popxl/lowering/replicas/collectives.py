@@ -16,12 +16,12 @@ from popxl import dtypes
 from popxl.core.ir import Program
 from popxl.core.op import Op, OpTable, Shape, Spec
 from popxl.core.reductions import combination, working_dtype
-from popxl.lowering.replicas import primitives
+from popxl.lowering.replicas import exchanges
 from popxl.lowering.replicas.axes import rows
 from popxl.lowering.replicas.placement import Placement
 from popxl.lowering.replicas.widening import convert
 from popxl.replica_grouping import Assignment, members_of, ranks_of
-from popxl.ssa.ir import Builder, Temp, primitive
+from popxl.ssa.ir import Builder, Temp, internal_op
 
 
 class Receives(enum.Enum):
@@ -33,7 +33,7 @@ class Receives(enum.Enum):
     RANK = "the operand itself, then this member's position in the group"
 
 
-COLLECTIVES = OpTable[Receives]("collectives")
+COLLECTIVES = OpTable[Receives]()
 
 
 def collective(receives: Receives) -> Callable[[Op], Op]:
@@ -54,27 +54,27 @@ def groupings_of(program: Program) -> dict[tuple[int, ...], int]:
     return {labels: size for labels, size in sizes.items() if len(labels) == program.replicas}
 
 
-@primitive
+@internal_op
 def _square(x: Array) -> Array:
     return x * x
 
 
-@primitive
+@internal_op
 def _divide(x: Array, *, by: int) -> Array:
     return lax.div(x, jnp.asarray(by, x.dtype))
 
 
-@primitive
+@internal_op
 def _reshape(x: Array, *, shape: Shape) -> Array:
     return x.reshape(shape)
 
 
-@primitive
+@internal_op
 def _pick(rows: Array, index: Array) -> Array:
     return rows.at[index].get(mode="promise_in_bounds")
 
 
-@primitive
+@internal_op
 def _cut(x: Array, *, shape: Shape) -> Array:
     return jnp.pad(x.ravel(), (0, math.prod(shape) - x.size)).reshape(shape)
 
@@ -118,9 +118,9 @@ class Group:
             return emit(_pick, self._gather_all(x), own, out=stack)
         across, within = self._factors
         if within:
-            x = emit(primitives.GATHER_IN_FOLD, x, axes=within, out=_stack(x, rows(within)))
+            x = emit(exchanges.GATHER_IN_FOLD, x, axes=within, out=_stack(x, rows(within)))
         if across.count(0) > 1:
-            x = emit(primitives.GATHER_ACROSS, x, groups=across, out=_stack(x, across.count(0)))
+            x = emit(exchanges.GATHER_ACROSS, x, groups=across, out=_stack(x, across.count(0)))
         return emit(_reshape, x, shape=stack.shape, out=stack)
 
     def reduce(self, x: Temp, op: str, scatter: bool = False) -> Temp:
@@ -141,26 +141,26 @@ class Group:
             return self._combine_irregular(x, kind)
         across, within = self._factors
         if within:
-            x = emit(primitives.REDUCE_IN_FOLD, x, axes=within, kind=kind, out=x)
+            x = emit(exchanges.REDUCE_IN_FOLD, x, axes=within, kind=kind, out=x)
         if across.count(0) == 1:
             return x
         if kind == "add":
-            return emit(primitives.SUM_ACROSS, x, groups=across, out=x)
+            return emit(exchanges.SUM_ACROSS, x, groups=across, out=x)
         # XLA has no product across devices, and its maximum drops NaN.
-        stack = emit(primitives.GATHER_ACROSS, x, groups=across, out=_stack(x, across.count(0)))
-        return emit(primitives.REDUCE_STACK, stack, kind=kind, out=x)
+        stack = emit(exchanges.GATHER_ACROSS, x, groups=across, out=_stack(x, across.count(0)))
+        return emit(exchanges.REDUCE_STACK, stack, kind=kind, out=x)
 
     def _combine_irregular(self, x: Temp, kind: str) -> Temp:
         """Reduce each group once on every device, and not once for each of its members."""
         emit, members = self.builder.emit, members_of(self.assignment)
         totals = Spec((len(members), *x.shape), x.dtype)
         by_rank = emit(
-            primitives.TAKE_ROWS,
+            exchanges.TAKE_ROWS,
             self._gather_all(x),
             table=tuple(zip(*members, strict=True)),
             out=Spec((self.size, *totals.shape), x.dtype),
         )
-        by_group = emit(primitives.REDUCE_STACK, by_rank, kind=kind, out=totals)
+        by_group = emit(exchanges.REDUCE_STACK, by_rank, kind=kind, out=totals)
         return emit(_pick, by_group, self._own_row(self.assignment, ()), out=x)
 
     def _gather_all(self, x: Temp) -> Temp:
@@ -172,7 +172,7 @@ class Group:
         pieces = Spec((self.size, *piece.shape), x.dtype)
         if kind == "add" and self.placement.fold == 1 and self.size > 1:
             x = emit(_cut, x, shape=pieces.shape, out=pieces)
-            return emit(primitives.SCATTER_SUM_ACROSS, x, groups=self.assignment, out=piece)
+            return emit(exchanges.SCATTER_SUM_ACROSS, x, groups=self.assignment, out=piece)
         x = emit(_cut, self._combine(x, kind), shape=pieces.shape, out=pieces)
         return emit(_pick, x, self.rank(), out=piece)
 
@@ -183,7 +183,7 @@ class Group:
 
     def _own_row(self, table: tuple[object, ...], shape: Shape) -> Temp:
         return self.builder.emit(
-            primitives.OWN_ROW,
+            exchanges.OWN_ROW,
             table=table,
             placement=self.placement,
             out=Spec(shape, dtypes.int32),

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 from popxl.lowering.predication import predicate_sides
 from popxl.lowering.replicas.collectives import Group
+from popxl.lowering.replicas.exchanges import ACROSS_DEVICES, OWN_ROW, OWN_ROWS, REPEAT_OVER_FOLD
 from popxl.lowering.replicas.placement import Placement
-from popxl.lowering.replicas.primitives import ACROSS_DEVICES, OWN_ROW, OWN_ROWS, REPEAT_OVER_FOLD
 from popxl.ssa.ir import BRANCH, CALL, LOOP, Builder, Function, Step, Temp, Varying, varying_in
 
 

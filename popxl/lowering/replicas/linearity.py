@@ -19,7 +19,7 @@ from jax import Array
 from popxl import dtypes
 from popxl.core.ir import Mode
 from popxl.core.op import Op, OpTable, ops_in
-from popxl.lowering.replicas.primitives import REPEAT_OVER_FOLD
+from popxl.lowering.replicas.exchanges import REPEAT_OVER_FOLD
 from popxl.ssa.ir import CALL, CONSTANT, LOOP, Axes, Flags, Function, Step, Temp
 
 OperandSets = Sequence[tuple[int, ...]]
@@ -29,18 +29,18 @@ HALVES = (dtypes.float16, dtypes.bfloat16)
 SUMMABLE = (*HALVES, dtypes.float32, dtypes.float64, dtypes.complex64, dtypes.complex128)
 
 # From the number of operands and the attributes to the sets of operands that the op is linear in.
-LINEAR = OpTable[Callable[[int, dict[str, Any]], OperandSets]]("linear operands")
+LINEAR = OpTable[Callable[[int, dict[str, Any]], OperandSets]]()
 # `(varying, *operands, **attrs)` to the sum of the results of a group's replicas, or None if there
 # is no shortcut for these operands. Those flagged in `varying` have the group as their first axis.
-SUMMED = OpTable[Callable[..., Array | None]]("sums over the fold")
+SUMMED = OpTable[Callable[..., Array | None]]()
 # For an op in `SUMMED` whose result is not always a sum of products: `(varying, **attrs)` to
 # whether it is one.
-IS_A_SUM = OpTable[Callable[..., bool]]("sums of products")
+IS_A_SUM = OpTable[Callable[..., bool]]()
 
 # For a linear op, from its attributes to whether it may scale a term by a negative number. By
 # default that is so if it has a factor which is not known to be positive.
-NEGATES = OpTable[Callable[[dict[str, Any]], bool]]("negations")
-_CONTRACTIONS = OpTable[bool]("contractions")
+NEGATES = OpTable[Callable[[dict[str, Any]], bool]]()
+_CONTRACTIONS = OpTable[bool]()
 # Declares that a linear op adds elements with weights of any sign, so that no sum moves past it.
 contracts = _CONTRACTIONS.declare(True)
 

@@ -20,6 +20,12 @@ from jax import Array
 
 from popxl.core.op import Op, Spec
 from popxl.lowering.replicas.axes import mapped, regrouped, rows
+from popxl.lowering.replicas.exchanges import (
+    REDUCE_IN_FOLD,
+    REPEAT_OVER_FOLD,
+    Reduce,
+    reduce_first_axis,
+)
 from popxl.lowering.replicas.linearity import (
     HALVES,
     NOTHING_KNOWN,
@@ -31,12 +37,6 @@ from popxl.lowering.replicas.linearity import (
     Joinability,
     is_a_sum_of_products,
     varying_along,
-)
-from popxl.lowering.replicas.primitives import (
-    REDUCE_IN_FOLD,
-    REPEAT_OVER_FOLD,
-    Reduce,
-    reduce_first_axis,
 )
 from popxl.lowering.replicas.widening import convert, is_half, unrounded, widened
 from popxl.ssa.ir import (

@@ -10,7 +10,7 @@ from jax import Array
 from popxl import dtypes
 from popxl.core.op import Forward, Spec
 from popxl.lowering.replicas.linearity import HALVES, linear_in
-from popxl.ssa.ir import Builder, Temp, primitive
+from popxl.ssa.ir import Builder, Temp, internal_op
 from popxl.xla.emit import emit
 from popxl.xla.primitives import CONVERT, PRODUCTS, names
 from popxl.xla.tracing import traced
@@ -18,7 +18,7 @@ from popxl.xla.types import temps_for
 
 
 @linear_in((0,))
-@primitive
+@internal_op
 def convert(x: Array, *, dtype: dtypes.dtype) -> Array:
     """Return `x` in another type."""
     return x.astype(dtype._native)

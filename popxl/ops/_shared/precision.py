@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from popxl.core.op import OpTable
 
-REPEATING = OpTable[bool]("ops that repeat elements")
+REPEATING = OpTable[bool]()
 # Declares that an op may copy one element to several places. It needs no more precision for that,
 # but its gradient is a sum, so `jax.vjp` is given the operand in float32.
 repeats_elements = REPEATING.declare(True)

@@ -17,10 +17,10 @@ from popxl.core.ir import Value
 from popxl.core.op import Op, define_op
 from popxl.errors import PopartError
 from popxl.lowering.functionalise.bodies import ignores_target
+from popxl.lowering.functionalise.contents import patches_with
 from popxl.lowering.functionalise.index_ranges import along, takes_indices
 from popxl.lowering.functionalise.masks import drops_negative_indices
 from popxl.lowering.functionalise.rounding import STOCHASTIC_FORMS
-from popxl.lowering.functionalise.storage import patches_with
 from popxl.lowering.replicas.linearity import NEGATES, linear_in
 from popxl.ops._shared.factors import (
     OPERAND,

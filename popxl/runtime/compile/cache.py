@@ -39,7 +39,7 @@ def _hash_of(key: bytes) -> int:
     return int.from_bytes(key[:8], "big")
 
 
-class CacheEntry:
+class CacheFile:
     """The place of one key in a cache folder. No failure to read or write it is an error.
 
     Attributes:

@@ -1,8 +1,6 @@
 """The cache key: all that a compiled executable depends on, found without tracing."""
 
-import functools
 import hashlib
-import os
 import sys
 
 import jax
@@ -11,11 +9,11 @@ import ml_dtypes
 import numpy as np
 
 from popxl._base.jax_internals import flags_in_force
-from popxl._base.version import PACKAGE_FOLDER, __version__
+from popxl._base.version import PACKAGE_FOLDER, __version__, source_digest
 from popxl.core.call_graph import callees_first
 from popxl.core.fingerprint import fingerprint
 from popxl.core.ir import Program
-from popxl.lowering.entry import Entry
+from popxl.lowering.computation import Computation
 from popxl.runtime.compile.xla_flags import user_flags
 
 # The settings that JAX passes on to XLA's compiler. No version of JAX has all of them.
@@ -32,21 +30,21 @@ _JAX_COMPILE_OPTIONS = (
 )
 
 
-def cache_key(program: Program, entry: Entry, machine: object) -> bytes:
+def cache_key(program: Program, computation: Computation, machine: object) -> bytes:
     """Return 32 bytes that differ whenever the executable could."""
-    devices = list(entry.mesh.devices.flat)
-    lowered, state = entry.lowered, [*entry.lowered.written, *entry.lowered.read]
-    interface = [*(home for home, _ in state), *lowered.inputs, *lowered.outputs]
+    devices = list(computation.mesh.devices.flat)
+    lowered, state = computation.lowered, [*computation.lowered.written, *computation.lowered.read]
+    interface = [*(location for location, _ in state), *lowered.inputs, *lowered.outputs]
     nodes = (node for body in callees_first(lowered.root) for node in body.nodes)
     facts = (
         lowered.placement,
-        entry.target.name,
+        computation.target.name,
         lowered.floats,
         [i for i, node in enumerate(nodes) if node in lowered.compared],
         # The state's layout is all that an executable takes from the groupings and the other roots.
         len(lowered.written),
         [temp for _, temp in state],
-        [home in lowered.patched for home, _ in state],
+        [location in lowered.patched for location, _ in state],
         [(device.id, device.device_kind) for device in devices],
         machine,
         [module.__version__ for module in (jax, jaxlib, ml_dtypes, np)],
@@ -56,15 +54,6 @@ def cache_key(program: Program, entry: Entry, machine: object) -> bytes:
         list(map(jax.config.values.get, _JAX_COMPILE_OPTIONS)),
     )
     computed = fingerprint(program, lowered.root, interface)
-    return hashlib.sha256(computed + _own_source() + repr(facts).encode()).digest()
-
-
-@functools.cache
-def _own_source() -> bytes:
-    digest = hashlib.sha256(__version__.encode())
-    for folder, _, names in sorted(os.walk(PACKAGE_FOLDER)):
-        for name in sorted(names):
-            if name.endswith(".py"):
-                with open(os.path.join(folder, name), "rb", buffering=0) as file:
-                    digest.update(file.read())
-    return digest.digest()
+    return hashlib.sha256(
+        computed + __version__.encode() + source_digest(PACKAGE_FOLDER) + repr(facts).encode()
+    ).digest()

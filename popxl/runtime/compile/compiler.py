@@ -1,8 +1,12 @@
 """Getting a program's executable, from the cache or from XLA."""
 
+import functools
+import os
 import pickle
 import time
 import uuid
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import jax
@@ -12,10 +16,10 @@ from popxl._base import fallback
 from popxl._base.jax_internals import drop_labels, lower_unpinned
 from popxl._base.log import Logger
 from popxl.core.ir import Program
+from popxl.lowering.computation import Computation, tracing_settings
 from popxl.lowering.dumps import dumps_are_wanted
-from popxl.lowering.entry import Entry, tracing_settings
 from popxl.runtime.compile import xla_flags
-from popxl.runtime.compile.cache import CacheEntry
+from popxl.runtime.compile.cache import CacheFile
 from popxl.runtime.compile.cache_key import cache_key
 from popxl.runtime.compile.machine import machine_of
 from popxl.runtime.stopwatch import shown_if_slow
@@ -39,58 +43,70 @@ class Executable:
         return self.temporary_bytes, self.output_bytes
 
 
-def obtain_executable(program: Program, entry: Entry) -> Executable:
-    """Load the executable of `entry` if the cache has it. Otherwise compile it, and cache it."""
+def obtain_executables(program: Program, computations: Sequence[Computation]) -> list[Executable]:
+    """Obtain several at once, since XLA compiles and loads without Python's lock."""
+    obtain = functools.partial(obtain_executable, program)
+    with shown_if_slow("Compiling"):
+        if len(computations) == 1 or dumps_are_wanted():
+            return list(map(obtain, computations))
+        pool = ThreadPoolExecutor(os.cpu_count())
+        try:
+            return list(pool.map(obtain, computations))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def obtain_executable(program: Program, computation: Computation) -> Executable:
+    """Load the executable if the cache has it. Otherwise compile it, and cache it."""
     start, options = time.perf_counter(), program.options
     xla_flags.warn_of_hazards()
     # Asked even without a cache: a backend keeps the number of cores that it was made with.
-    machine, cache = machine_of(entry.mesh.devices.flat[0].client), None
+    machine, cache = machine_of(computation.mesh.devices.flat[0].client), None
     if options.enableEngineCaching:
-        cache = CacheEntry(options.cachePath, cache_key(program, entry, machine))
-    executable = _load(cache, entry) if cache else None
+        cache = CacheFile(options.cachePath, cache_key(program, computation, machine))
+    executable = _load(cache, computation) if cache else None
     if executable and dumps_are_wanted():
-        entry.trace("popxl")
+        computation.trace("popxl")
     if executable is None:
         _log.info("Starting compilation")
         with fallback.recording() as skipped:
-            executable = _compile(entry, will_be_saved=cache is not None)
+            executable = _compile(computation, will_be_saved=cache is not None)
         if cache and cache.is_usable and not skipped:
             _save(cache, executable)
     return replace(executable, seconds=time.perf_counter() - start)
 
 
-def _compile(entry: Entry, will_be_saved: bool) -> Executable:
+def _compile(computation: Computation, will_be_saved: bool) -> Executable:
     name = "popxl"
     if will_be_saved and jax.config.values["jax_compilation_cache_dir"]:
         # What JAX loads from its own cache does not survive being serialized again. A name that
         # was never used makes it compile.
         name = f"popxl_{uuid.uuid4().hex}"
-    return compile_as(name, entry)
+    return compile_as(name, computation)
 
 
-def compile_as(name: str, entry: Entry) -> Executable:
-    """Compile `entry` as an XLA module of the given name, without popxl's cache."""
+def compile_as(name: str, computation: Computation) -> Executable:
+    """Compile `computation` as an XLA module of the given name, without popxl's cache."""
     start = time.perf_counter()
-    with shown_if_slow("Compiling"):
-        try:
-            compiled = _by_xla(name, entry)
-        except Exception as error:
-            if not entry.target.vendor:
-                raise
-            plain = Entry(entry.lowered, entry.mesh, replace(entry.target, vendor=()))
-            compiled = _by_xla(name, plain)
-            # Only now is it known that the program itself is not at fault.
-            fallback.skip("vendor kernels", error, f"{VENDOR_KERNELS}=0 skips the attempt. ")
+    try:
+        compiled = _by_xla(name, computation)
+    except Exception as error:
+        if not computation.target.has_vendor_kernels:
+            raise
+        plain = computation.target.without_vendor_kernels()
+        compiled = _by_xla(name, Computation(computation.lowered, computation.mesh, plain))
+        # Only now is it known that the program itself is not at fault.
+        fallback.skip("vendor kernels", error, f"{VENDOR_KERNELS}=0 skips the attempt. ")
     return Executable(compiled, False, time.perf_counter() - start, *_working_bytes(compiled))
 
 
-def _by_xla(name: str, entry: Entry) -> jax.stages.Compiled:
-    with tracing_settings(entry.target):
-        traced = entry.trace(name)
-        lowered, devices = lower_unpinned(traced), entry.mesh.devices
-        if devices.size == 1 and devices.flat[0].platform == "cpu":  # It is untried on a GPU.
+def _by_xla(name: str, computation: Computation) -> jax.stages.Compiled:
+    with tracing_settings(computation.target):
+        traced = computation.trace(name)
+        lowered, devices = lower_unpinned(traced), computation.mesh.devices
+        if devices.size == 1 and computation.target.drops_labels:
             fallback.attempt("drop_labels", drop_labels, lowered)
-        return lowered.compile(xla_flags.merged(entry.target.xla_options(traced.jaxpr)))
+        return lowered.compile(xla_flags.merged(computation.target.xla_options(traced.jaxpr)))
 
 
 def _working_bytes(compiled: jax.stages.Compiled) -> tuple[int, int]:
@@ -101,14 +117,14 @@ def _working_bytes(compiled: jax.stages.Compiled) -> tuple[int, int]:
     return memory.temp_size_in_bytes, memory.output_size_in_bytes - memory.alias_size_in_bytes
 
 
-def _load(cache: CacheEntry, entry: Entry) -> Executable | None:
+def _load(cache: CacheFile, computation: Computation) -> Executable | None:
     start, found = time.perf_counter(), cache.read()
     if found is None:
         return None
     path, payload = found
-    devices = list(entry.mesh.devices.flat)
+    devices = list(computation.mesh.devices.flat)
     try:
-        with tracing_settings(entry.target):
+        with tracing_settings(computation.target):
             (code, inputs, outputs), working_bytes = pickle.loads(payload)
             compiled = serialize_executable.deserialize_and_load(
                 code, inputs, outputs, backend=devices[0].client, execution_devices=devices
@@ -120,7 +136,7 @@ def _load(cache: CacheEntry, entry: Entry) -> Executable | None:
     return Executable(compiled, True, time.perf_counter() - start, *working_bytes)
 
 
-def _save(cache: CacheEntry, executable: Executable) -> None:
+def _save(cache: CacheFile, executable: Executable) -> None:
     try:
         serialized = serialize_executable.serialize(executable.compiled)
         payload = pickle.dumps((serialized, executable.working_bytes()))

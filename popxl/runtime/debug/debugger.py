@@ -13,7 +13,7 @@ from popxl._base.log import Logger
 from popxl.core.call_graph import callees_first
 from popxl.core.ir import Body, Program, Value
 from popxl.errors import PopartRuntimeError
-from popxl.lowering.entry import Entry
+from popxl.lowering.computation import Computation
 from popxl.lowering.pipeline import Lowered, lower, share_state
 from popxl.runtime.compile.compiler import compile_as
 from popxl.runtime.debug import timeline
@@ -25,6 +25,7 @@ from popxl.runtime.distributed import job
 from popxl.runtime.entry_points import EntryPoint, EntryPoints
 from popxl.runtime.runner import refuse_certain_failure
 from popxl.runtime.state.weights import Weights
+from popxl.runtime.stopwatch import shown_if_slow
 from popxl.runtime.storage import Storages, storages_for
 from popxl.runtime.storage.base import copies_of
 from popxl.ssa.prune import prune
@@ -56,7 +57,7 @@ class Debugger:
         readings, rehearsal = self._watching[point]
         try:
             rehearsal.run(*rehearsal.state_from(self._state), arguments)
-            replicas = _local_replicas(point.entry)
+            replicas = _local_replicas(point.computation)
             return {key: list(map(readings[v].of, replicas)) for key, v in values.items()}
         finally:
             for each in readings.values():
@@ -89,33 +90,40 @@ class Debugger:
         )
         instructions = instructions_of(rehearsal.point.executable.compiled)
         return Profile(
-            instructions, numbering, events, seconds, len(point.entry.mesh.local_devices)
+            instructions, numbering, events, seconds, len(point.computation.mesh.local_devices)
         )
 
     def _rehearsal(self, point: EntryPoint, lowered: Lowered) -> "_Rehearsal":
         lowered = replace(lowered, patched=point.lowered.patched)  # It runs on the same arrays.
-        return _Rehearsal(self._program, Entry(lowered, point.entry.mesh, point.entry.target))
+        return _Rehearsal(
+            self._program, Computation(lowered, point.computation.mesh, point.computation.target)
+        )
 
 
 class _Rehearsal:
     """One build. Its name is new, so that no cache answers with a build of other name scopes."""
 
-    def __init__(self, program: Program, entry: Entry) -> None:
+    def __init__(self, program: Program, computation: Computation) -> None:
         self._program, self.name = program, f"popxl_{uuid.uuid4().hex}"
-        self.point = EntryPoint(program, entry, compile_as(self.name, entry))
+        with shown_if_slow("Compiling"):
+            self.point = EntryPoint(program, computation, compile_as(self.name, computation))
 
     def state_from(self, state: Storages) -> tuple[list[Any], list[Any]]:
         """Return the arguments `written` and `read`. A run consumes the former."""
-        entry, lowered = self.point.entry, self.point.lowered
+        computation, lowered = self.point.computation, self.point.lowered
         # A variable that only a watcher reads has no array yet.
-        unused = [each for each in lowered.read if each.home not in state]
+        unused = [each for each in lowered.read if each.location not in state]
         own = storages_for(
-            [Entry(replace(lowered, written=[], read=unused), entry.mesh, entry.target)]
+            [
+                Computation(
+                    replace(lowered, written=[], read=unused), computation.mesh, computation.target
+                )
+            ]
         )
         Weights(self._program, own).upload()
         state = state | own
-        written = copies_of([state[each.home].array for each in lowered.written])
-        return written, [state[each.home].array for each in lowered.read]
+        written = copies_of([state[each.location].array for each in lowered.written])
+        return written, [state[each.location].array for each in lowered.read]
 
     def run(
         self, written: list[Any], read: list[Any], inputs: list[Any], is_quiet: bool = False
@@ -135,9 +143,9 @@ class _Rehearsal:
             _log.warn(str(fault))
 
 
-def _local_replicas(entry: Entry) -> list[int]:
-    own, fold = set(entry.mesh.local_devices), entry.lowered.placement.fold
-    devices = [i for i, device in enumerate(entry.mesh.devices.flat) if device in own]
+def _local_replicas(computation: Computation) -> list[int]:
+    own, fold = set(computation.mesh.local_devices), computation.lowered.placement.fold
+    devices = [i for i, device in enumerate(computation.mesh.devices.flat) if device in own]
     return [device * fold + i for device in devices for i in range(fold)]
 
 

@@ -82,8 +82,8 @@ def _require_computed(value: Value, bodies: Sequence[Body]) -> None:
             "`entry_point` that does."
         )
     weight = root.program.weights.get(value)
-    if weight is not None and weight.home is not value:
-        part = "the result of `remote_load`" if isinstance(weight.home, Slot) else "its shard"
+    if weight is not None and weight.location is not value:
+        part = "the result of `remote_load`" if isinstance(weight.location, Slot) else "its shard"
         raise ValueError(
             f"No replica holds the variable '{value.id}' as a tensor. Watch {part}, or use "
             "`get_tensor_data`."

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from popxl.lowering.entry import Entry
+from popxl.lowering.computation import Computation
 from popxl.lowering.target import HOST_MEMORY
 
 # For a smaller array, the extra step would cost more than it saves.
@@ -31,10 +31,12 @@ def pinned(array: Array) -> Array:
         return array  # If the run itself failed, reading the array reports that.
 
 
-def with_pinned_outputs(compiled: Callable[..., Any], entry: Entry) -> Callable[..., Any]:
+def with_pinned_outputs(
+    compiled: Callable[..., Any], computation: Computation
+) -> Callable[..., Any]:
     """Return `compiled`, as a function whose large outputs are already on the host."""
-    is_pinned = entry.target.pins_downloads and entry.lowered.placement.instances == 1
-    if not (is_pinned and _has_large_outputs(entry)):
+    is_pinned = computation.target.pins_downloads and computation.lowered.placement.instances == 1
+    if not (is_pinned and _has_large_outputs(computation)):
         return compiled
 
     def call(*arguments: Any) -> tuple[Any, list[Array]]:
@@ -44,16 +46,16 @@ def with_pinned_outputs(compiled: Callable[..., Any], entry: Entry) -> Callable[
     return call
 
 
-def output_reader(entry: Entry) -> Callable[[Any], np.ndarray]:
+def output_reader(computation: Computation) -> Callable[[Any], np.ndarray]:
     """Return what makes a writable array, which shares nothing, of each result of a run."""
-    is_on_one_cpu = entry.mesh.size == 1 and entry.mesh.devices.flat[0].platform == "cpu"
-    if is_on_one_cpu and _has_large_outputs(entry):
+    is_on_one_cpu = computation.mesh.size == 1 and computation.target.shares_host_memory
+    if is_on_one_cpu and _has_large_outputs(computation):
         return _taken_over
     return np.array
 
 
-def _has_large_outputs(entry: Entry) -> bool:
-    types = map(entry.stream_type, entry.lowered.outputs)
+def _has_large_outputs(computation: Computation) -> bool:
+    types = map(computation.stream_type, computation.lowered.outputs)
     return any(each.size * each.dtype.itemsize >= _LARGE_BYTES for each in types)
 
 

@@ -12,6 +12,7 @@ import mmap
 import time
 
 import numpy as np
+
 from popxl._base import heap, pages
 
 _SMALLEST_BYTES = 1 << 20

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from popxl.core.ir import Program
-from popxl.lowering.entry import Entry, leading_axes
+from popxl.lowering.computation import Computation, leading_axes
 from popxl.lowering.functionalise.scope import Register
 from popxl.lowering.replicas.collectives import groupings_of
 from popxl.lowering.replicas.placement import AXIS, Placement
@@ -25,26 +25,32 @@ _numbers = itertools.count(1)
 _programs = weakref.WeakKeyDictionary[Program, int]()
 
 
-def for_local_replicas(compiled: Callable[..., Any], entry: Entry) -> Callable[..., Any]:
+def for_local_replicas(
+    compiled: Callable[..., Any], computation: Computation
+) -> Callable[..., Any]:
     """Return `compiled` as a function whose streams cover this process's replicas alone.
 
     Reports cover the local replicas too, except the fault record, which every process sees whole.
     """
-    return compiled if entry.lowered.placement.instances == 1 else _LocalCall(compiled, entry)
+    return (
+        compiled
+        if computation.lowered.placement.instances == 1
+        else _LocalCall(compiled, computation)
+    )
 
 
 class _LocalCall:
-    def __init__(self, compiled: Callable[..., Any], entry: Entry) -> None:
-        self._compiled, self._lowered = compiled, entry.lowered
-        self._input_types = [entry.stream_type(stream) for stream in self._lowered.inputs]
-        self._devices = entry.mesh.local_devices
+    def __init__(self, compiled: Callable[..., Any], computation: Computation) -> None:
+        self._compiled, self._lowered = compiled, computation.lowered
+        self._input_types = [computation.stream_type(stream) for stream in self._lowered.inputs]
+        self._devices = computation.mesh.local_devices
         placement, transfers = self._lowered.placement, self._lowered.transfers
         self._replicas = placement.replicas // placement.instances
         self._leading = leading_axes(transfers, self._replicas)
         self._replica_axis = int(transfers > 1)
-        self._mesh, root = entry.mesh, self._lowered.root
-        is_cpu = self._devices[0].platform == "cpu"
-        self._unconnected = _device_groupings(root.program, placement) if is_cpu else []
+        self._mesh, root = computation.mesh, self._lowered.root
+        is_late = computation.target.connects_late
+        self._unconnected = _device_groupings(root.program, placement) if is_late else []
         if root.program not in _programs:
             _programs[root.program] = next(_numbers)
         self._purpose = f"run {root} of the job's Ir {_programs[root.program]} ({placement})"

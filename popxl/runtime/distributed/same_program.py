@@ -74,8 +74,8 @@ class _Describer:
             yield _stated(f"float16_overflow={'saturate' if lowered.floats.saturates else 'inf'}")
             yield _stated(f"{lowered.root}, with {lowered.transfers} host transfers")
         for weight in program.weights.values():
-            value, home = weight.value, weight.home
-            storage, offset = home if isinstance(home, Slot) else (home, None)
+            value, location = weight.value, weight.location
+            storage, offset = location if isinstance(location, Slot) else (location, None)
             groups = f", in the groups {weight.assignment}" * bool(weight.assignment)
             text = f"the variable {value}{groups}"
             layout = weight.all_replicas, weight.pieces, self._typed(storage), offset

@@ -73,7 +73,7 @@ def _parts(weight: Weight) -> Iterator[_Part]:
         shard = weight.pieces[replica] if weight.pieces else 0
         rank = replica // program.local_replicas
         holders.setdefault(group, {}).setdefault(shard, set()).add(rank)
-    storage = weight.home.buffer if isinstance(weight.home, Slot) else weight.home
+    storage = weight.location.buffer if isinstance(weight.location, Slot) else weight.location
     size = math.prod(storage.shape) if weight.pieces else weight.value.nelms
     rows = weight.host.reshape(max(groups) + 1, weight.value.nelms)
     for group, shards in holders.items():

@@ -48,13 +48,13 @@ class Copies:
         return not self._host.array.flags.writeable
 
     @property
-    def _is_overtaken(self) -> bool:
+    def _is_behind(self) -> bool:
         return self._version != self._host.version
 
     @property
     def _can_be_completed(self) -> bool:
         """Whether a download of unchanged parts would overwrite nothing that may be newer."""
-        return not (self.is_changed or self._is_suspect or self._is_overtaken or self._host.is_file)
+        return not (self.is_changed or self._is_suspect or self._is_behind or self._host.is_file)
 
     def note_write(self, is_suspect: bool) -> None:
         """Note that a run has written the device copy."""
@@ -68,7 +68,7 @@ class Copies:
     def accept(self) -> None:
         """Take a suspect value as good, so that the next download writes it."""
         if self._is_suspect:
-            self.is_changed |= not self._is_overtaken
+            self.is_changed |= not self._is_behind
             self._is_suspect = False
 
     def download(self, is_leaving: bool = False, is_alone: bool = False) -> None:
@@ -81,7 +81,7 @@ class Copies:
         if self.is_changed and self.is_on_device and (is_leaving or not self._is_suspect):
             if not self.is_read_only:
                 self._transfer(is_alone)
-            elif isinstance(self.weight.home, Slot) and not is_alone:
+            elif isinstance(self.weight.location, Slot) and not is_alone:
                 # A store at an offset that a run computes counts as a write of every entry.
                 self.is_changed = self.current().tobytes() != self._host.array.tobytes()
                 self._is_suspect &= self.is_changed
@@ -115,11 +115,11 @@ class Copies:
         A file must have every instance's parts, but one instance may read alone before a run.
         """
         data, content_of = self._host.latest, None
-        is_stale = self.is_changed or self._is_overtaken or (self._is_partial and is_for_a_file)
+        is_stale = self.is_changed or self._is_behind or (self._is_partial and is_for_a_file)
         if self.storage and self.is_on_device and is_stale:
             content_of = self.storage.contents(self.weight)
             data = self._gathered(content_of, first_holders(self.weight, self._replicas))
-        elif by_replica and self._rows is not None and not self._is_overtaken:
+        elif by_replica and self._rows is not None and not self._is_behind:
             return self._rows.copy()
         return (
             for_all_replicas(self.weight, data, self._replicas, content_of) if by_replica else data

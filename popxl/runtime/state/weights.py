@@ -7,7 +7,7 @@ import jax
 
 from popxl._base.log import Logger
 from popxl.core.ir import Program, Slot, Weight
-from popxl.lowering.pipeline import Home, Lowered
+from popxl.lowering.pipeline import Location, Lowered
 from popxl.runtime.state.copies import Copies
 from popxl.runtime.state.writes import Fill
 from popxl.runtime.storage import Storages
@@ -20,7 +20,7 @@ class Weights:
 
     def __init__(self, program: Program, storages: Storages) -> None:
         self._storages = storages
-        self.all = {w: Copies(w, storages.get(home_of(w))) for w in program.weights.values()}
+        self.all = {w: Copies(w, storages.get(location_of(w))) for w in program.weights.values()}
 
     def __getitem__(self, weight: Weight) -> Copies:
         # A variable that was made after the Session has no device copy.
@@ -28,13 +28,13 @@ class Weights:
 
     def written_by(self, lowered: Lowered) -> list[Copies]:
         """Return the variables that a run of `lowered` may write."""
-        homes = {state.home for state in lowered.written}
+        locations = {state.location for state in lowered.written}
 
         def is_written(weight: Weight) -> bool:
-            if not isinstance(weight.home, Slot):
-                return weight.home in homes
-            offsets = lowered.stored.get(weight.home.buffer, ())
-            return None in offsets or weight.home.offset in offsets
+            if not isinstance(weight.location, Slot):
+                return weight.location in locations
+            offsets = lowered.stored.get(weight.location.buffer, ())
+            return None in offsets or weight.location.offset in offsets
 
         return [copies for weight, copies in self.all.items() if is_written(weight)]
 
@@ -47,14 +47,14 @@ class Weights:
         """Overwrite the device copies of some variables or of all, and any that are missing."""
         _log.debug("Writing weights from host, and waiting for the devices.")
         chosen = set(self.all if only is None else only)
-        residents: dict[Home, list[Weight]] = defaultdict(list)
+        residents: dict[Location, list[Weight]] = defaultdict(list)
         for weight, copies in self.all.items():
             if copies.storage and (weight in chosen or not copies.is_on_device):
-                residents[home_of(weight)].append(weight)
+                residents[location_of(weight)].append(weight)
         with jax.enable_x64(True):
-            for home, storage in self._storages.items():
-                storage.upload(residents[home])
-                for weight in residents[home]:
+            for location, storage in self._storages.items():
+                storage.upload(residents[location])
+                for weight in residents[location]:
                     self.all[weight].note_upload()
 
     def download(self, is_leaving: bool = False, is_alone: bool = False) -> None:
@@ -91,6 +91,6 @@ class Weights:
             weight.host_copy.flush()
 
 
-def home_of(weight: Weight) -> Home:
+def location_of(weight: Weight) -> Location:
     """Return the piece of state that holds `weight`."""
-    return weight.home.buffer if isinstance(weight.home, Slot) else weight.home
+    return weight.location.buffer if isinstance(weight.location, Slot) else weight.location

@@ -11,9 +11,9 @@
 from collections.abc import Sequence
 
 from popxl.core.ir import Buffer
-from popxl.lowering.entry import Entry
+from popxl.lowering.computation import Computation
 from popxl.lowering.functionalise.scope import Register
-from popxl.lowering.pipeline import Home, State
+from popxl.lowering.pipeline import Location, State
 from popxl.lowering.target import HOST_MEMORY
 from popxl.runtime.storage.base import Storage
 from popxl.runtime.storage.borrowed import Borrowed
@@ -21,25 +21,27 @@ from popxl.runtime.storage.device import DeviceCounter, DeviceVariable
 from popxl.runtime.storage.pinned import Pinned
 from popxl.runtime.storage.table import Table
 
-Storages = dict[Home, Storage]
+Storages = dict[Location, Storage]
 
 
-def storages_for(entries: Sequence[Entry]) -> Storages:
-    """Return an empty storage for each piece of state that any of `entries` uses.
+def storages_for(computations: Sequence[Computation]) -> Storages:
+    """Return an empty storage for each piece of state that any of `computations` uses.
 
     They agree on the layout of what they share, so any that uses a piece describes it.
     """
-    written = {state.home for entry in entries for state in entry.lowered.written}
+    written = {
+        state.location for computation in computations for state in computation.lowered.written
+    }
     return {
-        state.home: _kind_for(state, entry, state.home in written)(state, entry)
-        for entry in entries
-        for state in (*entry.lowered.written, *entry.lowered.read)
+        state.location: _kind_for(state, computation, state.location in written)(state, computation)
+        for computation in computations
+        for state in (*computation.lowered.written, *computation.lowered.read)
     }
 
 
-def _kind_for(state: State, entry: Entry, is_written: bool) -> type[Storage]:
-    if isinstance(state.home, Register):
+def _kind_for(state: State, computation: Computation, is_written: bool) -> type[Storage]:
+    if isinstance(state.location, Register):
         return DeviceCounter
-    if isinstance(state.home, Buffer):
-        return Pinned if entry.target.buffer_memory == HOST_MEMORY else Table
-    return Borrowed if entry.target.shares_host_memory and not is_written else DeviceVariable
+    if isinstance(state.location, Buffer):
+        return Pinned if computation.target.buffer_memory == HOST_MEMORY else Table
+    return Borrowed if computation.target.shares_host_memory and not is_written else DeviceVariable

@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import make_single_device_sharding
 
 from popxl.core.ir import Slot, Weight
-from popxl.lowering.entry import Entry
+from popxl.lowering.computation import Computation
 from popxl.lowering.pipeline import State
 from popxl.lowering.replicas.axes import holders, row_of
 from popxl.runtime.devices.downloads import pinned
@@ -26,9 +26,12 @@ class Storage(abc.ABC):
         array: What executables take. It is None while detached, and once a failure has lost it.
     """
 
-    def __init__(self, state: State, entry: Entry) -> None:
-        self._temp, self._entry = state.temp, entry
-        self._placement, self._type = entry.lowered.placement, entry.state_type(state.temp)
+    def __init__(self, state: State, computation: Computation) -> None:
+        self._temp, self._computation = state.temp, computation
+        self._placement, self._type = (
+            computation.lowered.placement,
+            computation.state_type(state.temp),
+        )
         self.array: Any = None
 
     @abc.abstractmethod
@@ -52,7 +55,7 @@ class Storage(abc.ABC):
         if self._placement.instances == 1:
             return own
         job.exchange(f"download '{weight.value.name}'")
-        shape = self._temp.shape[1:] if isinstance(weight.home, Slot) else self._temp.shape
+        shape = self._temp.shape[1:] if isinstance(weight.location, Slot) else self._temp.shape
 
         def content(replica: int) -> np.ndarray:
             data = own(replica) if replica in self.own_replicas else None
@@ -63,7 +66,7 @@ class Storage(abc.ABC):
     def own_contents(self, weight: Weight) -> ContentOf:
         """Like `contents`, but for `own_replicas` only, and so without the other instances."""
         blocks = {shard.device: shard.data for shard in self.array.addressable_shards}
-        slot = (weight.home.offset,) if isinstance(weight.home, Slot) else ()
+        slot = (weight.location.offset,) if isinstance(weight.location, Slot) else ()
         reader = functools.cache(lambda device: self._reader(blocks[device]))
 
         def content(replica: int) -> np.ndarray:
@@ -82,7 +85,7 @@ class Storage(abc.ABC):
 
     @functools.cached_property
     def _own_devices(self) -> dict[int, Any]:
-        mesh = self._entry.mesh
+        mesh = self._computation.mesh
         own = set(mesh.local_devices)
         return {i: device for i, device in enumerate(mesh.devices.flat) if device in own}
 
@@ -92,7 +95,7 @@ class Storage(abc.ABC):
         return lambda *index: whole[(*index, ...)]  # Without `...`, NumPy copies a scalar.
 
     def _downloaded(self, array: Array) -> np.ndarray:
-        return np.asarray(pinned(array) if self._entry.target.pins_downloads else array)
+        return np.asarray(pinned(array) if self._computation.target.pins_downloads else array)
 
     def _put(self, content: ContentOf, memory: str = "device") -> Array:
         """Return an array laid out like this one, in which each replica has its `content`."""
@@ -103,18 +106,23 @@ class Storage(abc.ABC):
                 block = stacked([content(first + i) for i in holders(varying)])
             else:
                 block = (
-                    content(first)[None] if self._entry.block_axes(self._temp) else content(first)
+                    content(first)[None]
+                    if self._computation.block_axes(self._temp)
+                    else content(first)
                 )
             target = make_single_device_sharding(device, memory_kind=memory)
             blocks.append(self._block(block.view(self._type.dtype), target))
         sharding = self._type.sharding.with_memory_kind(memory)
-        shape = self._entry.joined(blocks[0].shape)
+        shape = self._computation.joined(blocks[0].shape)
         return jax.make_array_from_single_device_arrays(shape, sharding, blocks)
 
     def _block(self, data: np.ndarray, target: Any) -> Array:
         """Return a copy of `data` on one device."""
         array = jax.device_put(data, target)
-        if array.device.platform == "cpu" and array.unsafe_buffer_pointer() == data.ctypes.data:
+        if (
+            self._computation.target.shares_host_memory
+            and array.unsafe_buffer_pointer() == data.ctypes.data
+        ):
             # JAX adopts aligned host memory, and honours `may_alias` only for its own arrays.
             array = jax.device_put(array, target, may_alias=False)
         return array.block_until_ready()

@@ -24,7 +24,7 @@ class DeviceVariable(Storage):
 
     def _block(self, data: np.ndarray, target: Any) -> Array:
         array = super()._block(data, target)
-        if self._entry.target.shares_host_memory and pages.is_large_and_zero(data):
+        if self._computation.target.shares_host_memory and pages.is_large_and_zero(data):
             # A key/value cache, say, then takes memory only as it fills.
             heap.release_pages(array.unsafe_buffer_pointer(), data.nbytes)
         return array

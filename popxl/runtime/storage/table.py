@@ -23,7 +23,11 @@ class Table(Storage):
 
     def upload(self, weights: Sequence[Weight]) -> None:
         """See `Storage.upload`."""
-        slots = {weight.home.offset: weight for weight in weights if isinstance(weight.home, Slot)}
+        slots = {
+            weight.location.offset: weight
+            for weight in weights
+            if isinstance(weight.location, Slot)
+        }
         if self.array is not None:
             for offset, weight in slots.items():
                 table, self.array = self.array, None  # It is consumed, even by a write that fails.

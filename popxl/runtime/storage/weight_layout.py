@@ -11,8 +11,10 @@ from popxl.core.op import Shape
 ContentOf = Callable[[int], np.ndarray]  # From a replica to what it holds.
 
 
-def _home_shape(weight: Weight) -> Shape:
-    return weight.home.buffer.shape if isinstance(weight.home, Slot) else weight.home.shape
+def _location_shape(weight: Weight) -> Shape:
+    return (
+        weight.location.buffer.shape if isinstance(weight.location, Slot) else weight.location.shape
+    )
 
 
 def _groups(weight: Weight, replicas: int) -> Sequence[int]:
@@ -26,14 +28,14 @@ def _by_group(weight: Weight, data: np.ndarray) -> np.ndarray:
 
 def _part(weight: Weight, row: np.ndarray, replica: int) -> np.ndarray:
     """Return the view of one group's flat `row` that `replica` holds. It may be short."""
-    room = math.prod(_home_shape(weight))
+    room = math.prod(_location_shape(weight))
     start = room * weight.pieces[replica] if weight.pieces else 0
     return row[start : start + room]
 
 
 def content_for(weight: Weight, replica: int) -> np.ndarray:
     """Return what an upload gives `replica`. It is a view of the host copy where it can be."""
-    shape = _home_shape(weight)
+    shape = _location_shape(weight)
     group = weight.assignment[replica] if weight.assignment else 0
     part = _part(weight, _by_group(weight, weight.host_copy.latest)[group], replica)
     if padding := math.prod(shape) - len(part):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from popxl.core.op import Op
-from popxl.lowering.entry import tracing_settings
+from popxl.lowering.computation import tracing_settings
 from popxl.lowering.target import Target
 from popxl.ops import activations, arithmetic, comparison, shape, unary
 from popxl.ops.cast import _cast

@@ -15,7 +15,7 @@ A *stage* is an elementwise function of the scores. It refers to a side by its p
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,6 +23,7 @@ from jax import Array, lax
 
 from popxl import dtypes
 from popxl.core.op import Op, Shape, Spec
+from popxl.lowering.kernel import Kernel
 from popxl.ops._shared.random_bits import random_bits_at
 from popxl.ops.random import dropped
 
@@ -147,22 +148,26 @@ class Form:
         return 0.0 if self.is_one_op else math.nan
 
 
-class Kernel(NamedTuple):
-    """A target's fused attention.
+# What an `AttentionKernel` implements: a group of ops that `fusion.py` finds.
+ATTENTION = Op("attention", NotImplemented, NotImplemented)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionKernel(Kernel):
+    """A kernel for an attention in this form, however the program wrote it, and for its gradient.
 
     Attributes:
-        forward: `(*operands, form, has_gradient)` to `(result, *residuals)`.
-        backward: `(grad, *residuals, *operands, form)` to the gradients of query, key and value.
-        prepare: Takes a form, its operands' types and whether it has a gradient. It returns the
-            types of the residuals, or raises `NoMatch` to leave the attention as it was written.
+        compute: `(*operands, form, has_gradient)` to `(result, *residuals)`.
+        applies: Raises `NoMatch` to say why an attention stays as it was written.
+        gradient: `(grad, *residuals, *operands, form)` to the gradients of query, key and value.
+        residuals: `(*types, form)` to the types of the residuals.
         fewest_tokens, fewest_scores: An attention with fewer queries or keys, or with fewer scores
             on one replica, is left as it was written.
         replaces_scores: Whether it puts the fill of a mask in a score's place, or only adds it.
     """
 
-    forward: Op
-    backward: Op
-    prepare: Callable[[Form, Sequence[Spec], bool], Sequence[Spec]]
+    gradient: Callable[..., Any]
+    residuals: Callable[..., Sequence[Spec]] = lambda *types, form: ()
     fewest_tokens: int
     fewest_scores: int
     replaces_scores: bool

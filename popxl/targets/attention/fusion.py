@@ -12,14 +12,19 @@ followed, and their attention stays as it is.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from popxl.core.op import Shape, Spec
+import jax
+
+from popxl.core.op import Op, Shape, Spec
+from popxl.lowering.kernel import Kernel
+from popxl.lowering.saturation import Overflow, overflows
 from popxl.ops.activations import _softmax
 from popxl.ops.attention import _attention
 from popxl.ops.copies import _detach, _identity, _io_tile_copy, _ipu_copy
 from popxl.ssa.inline import inline
-from popxl.ssa.ir import Function, Pass, Step, Temp, all_steps
+from popxl.ssa.ir import Function, Step, Temp, all_steps, internal_op
 from popxl.ssa.prune import prune
 from popxl.ssa.rewrite import NoMatch, Rewriter, pattern, rewrite
 from popxl.targets.attention import canonical, redo
@@ -27,27 +32,35 @@ from popxl.targets.attention.axes import Placed
 from popxl.targets.attention.canonical import Attention
 from popxl.targets.attention.chain import PRODUCTS, Link, follow, forward_op
 from popxl.targets.attention.constants import Constants
-from popxl.targets.attention.form import Kernel
+from popxl.targets.attention.form import AttentionKernel
 from popxl.transforms.autodiff._gradient_ops import copy, gradient
 
 _COPIES = (copy, _identity, _ipu_copy, _io_tile_copy, _detach)
 
 
-def attention_pass(kernel: Kernel) -> Pass:
-    """Return the pass for a target that has this kernel."""
+def fuse_attention(main: Function, kernels: Sequence[Kernel]) -> Function:
+    """Give each attention to the first of `kernels` that takes it."""
+    for kernel in kernels:
+        if isinstance(kernel, AttentionKernel):
+            main = _fused_by(kernel, main)
+    return main
 
-    def fuse_attention(main: Function) -> Function:
-        steps = [step for step in all_steps(main) if _scores_of(step)]
-        if not steps:
-            return main
-        large = [step for step in steps if _is_large(kernel, _scores_of(step))]
-        exposed = rewrite(_inline_around(main, large), _drop_copy) if large else main
-        fuser = _Fuser(kernel, exposed)
-        roots = (_softmax, _attention, gradient, *PRODUCTS)
-        fused = rewrite(exposed, pattern(*roots, is_for_speed=True)(fuser.attention))
-        return main if fused is exposed else prune(fused)
 
-    return fuse_attention
+def _fused_by(kernel: AttentionKernel, main: Function) -> Function:
+    steps = [step for step in all_steps(main) if _scores_of(step)]
+    if not steps:
+        return main
+    large = [step for step in steps if _is_large(kernel, _scores_of(step))]
+    exposed = rewrite(_inline_around(main, large), _drop_copy) if large else main
+    fuser = _Fuser(kernel, exposed)
+    roots = (_softmax, _attention, gradient, *PRODUCTS)
+    fused = rewrite(exposed, pattern(*roots, is_for_speed=True)(fuser.attention))
+    return main if fused is exposed else prune(fused)
+
+
+@functools.cache
+def _as_op(compute: Callable[..., Any]) -> Op:
+    return overflows(Overflow.IN_A_PRODUCT)(internal_op(compute))
 
 
 def _scores_of(step: Step) -> Shape:
@@ -65,7 +78,7 @@ def _operands_of(step: Step) -> tuple[Temp, ...]:
     return step.inputs if step.op is _attention else step.inputs[1:]
 
 
-def _is_large(kernel: Kernel, scores: Shape) -> bool:
+def _is_large(kernel: AttentionKernel, scores: Shape) -> bool:
     return scores[-1] >= kernel.fewest_tokens and math.prod(scores) >= kernel.fewest_scores
 
 
@@ -94,7 +107,7 @@ def _drop_copy(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
 class _Fused:
     """One attention. Each of its kernels is emitted when its first result is asked for."""
 
-    def __init__(self, kernel: Kernel, attention: Attention, rewriter: Rewriter) -> None:
+    def __init__(self, kernel: AttentionKernel, attention: Attention, rewriter: Rewriter) -> None:
         self._kernel, self._attention, self._rewriter = kernel, attention, rewriter
         types = [
             attention.frame.spec(x) if isinstance(x, Placed) else Spec(x.shape, x.dtype)
@@ -102,8 +115,10 @@ class _Fused:
         ]
         if attention.form.shape[-2] < kernel.fewest_tokens:
             raise NoMatch("it has too few queries")
-        self._residuals = kernel.prepare(attention.form, types, bool(attention.grads))
         self._attrs = {"form": attention.form, "has_gradient": bool(attention.grads)}
+        avals = [jax.ShapeDtypeStruct(spec.shape, spec.dtype._native) for spec in types]
+        kernel.applies(*avals, **self._attrs)
+        self._residuals = kernel.residuals(*avals, form=attention.form)
         self._is_redone = redo.may_keep_nan(attention.form, kernel.replaces_scores)
 
     def replacement(self, temp: Temp) -> Temp:
@@ -127,7 +142,9 @@ class _Fused:
     @functools.cached_property
     def _forward(self) -> Sequence[Temp]:
         types = self._attention.frame.spec(self._attention.result), *self._residuals
-        return self._rewriter.emit_all(self._kernel.forward, self._operands, types, self._attrs)
+        return self._rewriter.emit_all(
+            _as_op(self._kernel.compute), self._operands, types, self._attrs
+        )
 
     def _result(self) -> Temp:
         result, form = self._forward[0], self._attention.form
@@ -142,7 +159,7 @@ class _Fused:
         inputs = grad, *self._forward[1:], *self._operands
         attrs = {"form": self._attention.form}
         emit = functools.partial(self._rewriter.emit_all, types=self._operands[:3], attrs=attrs)
-        grads = emit(self._kernel.backward, inputs)
+        grads = emit(_as_op(self._kernel.gradient), inputs)
         return (
             emit(redo.redone_grads, [*grads, grad, *self._operands]) if self._is_redone else grads
         )
@@ -151,7 +168,7 @@ class _Fused:
 class _Fuser:
     """Matches an attention at its first step, and replaces its results as the sweep meets them."""
 
-    def __init__(self, kernel: Kernel, main: Function) -> None:
+    def __init__(self, kernel: AttentionKernel, main: Function) -> None:
         self._kernel, self._main = kernel, main
         self._fused: dict[tuple[Function, Temp], _Fused] = {}
 

@@ -17,7 +17,7 @@ from popxl.core.op import Shape
 from popxl.lowering.saturation import Overflow, overflows
 from popxl.ops._shared.masked_products import redone_if_nan
 from popxl.ops.attention import _attention
-from popxl.ssa.ir import primitive
+from popxl.ssa.ir import internal_op
 from popxl.targets.attention.form import Causal, Dropout, Form, Round, Scale, Select, Stage
 
 # The queries of one strip. Its scores then take about as much memory as the keys.
@@ -93,14 +93,14 @@ def _as_written(form: Form, factors: Sequence[Array], sides: Sequence[Array]) ->
 
 
 @overflows(Overflow.IN_ROUNDING)
-@primitive
+@internal_op
 def redone(result: Array, *operands: Array, form: Form) -> Array:
     """Return the result of the attention, given a kernel's."""
     return redone_if_nan(result, lambda: _as_written(form, operands[:3], operands[3:]))
 
 
 @overflows(Overflow.IN_ROUNDING)
-@primitive
+@internal_op
 def redone_grads(*arrays: Array, form: Form) -> tuple[Array, ...]:
     """Return the three gradients, given a kernel's, then that of the result and the operands."""
     grads, grad, factors, sides = arrays[:3], arrays[3], arrays[4:7], arrays[7:]

@@ -1,7 +1,7 @@
 """Compiling for a CPU."""
 
 from popxl.lowering.target import Target
-from popxl.targets.attention.fusion import attention_pass
+from popxl.targets.attention.fusion import fuse_attention
 from popxl.targets.cpu import (
     attention,
     bits,
@@ -21,10 +21,12 @@ from popxl.targets.sparse_gradients import add_sparse_gradients
 
 CPU = Target(
     name="cpu",
-    early=(attention_pass(attention.KERNEL), add_sparse_gradients),
+    early=(add_sparse_gradients,),
+    fuse=fuse_attention,
     late=(offsets.hide_offsets, in_place.order_partial_updates),
     layouts=(bits.hold_as_bits, views.sink_views, layouts.simplify_layouts),
     kernels=(
+        attention.KERNEL,
         cached_attention.KERNEL,
         convolutions.KERNEL,
         in_place.KERNEL,
@@ -41,5 +43,7 @@ CPU = Target(
     is_fenced=True,
     patches_bits=True,
     shares_host_memory=True,
+    connects_late=True,
+    drops_labels=True,
     xla_options=options.xla_options,
 )

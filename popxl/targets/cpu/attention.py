@@ -21,10 +21,8 @@ from jax import Array, lax
 
 from popxl import dtypes
 from popxl.core.op import Shape, Spec
-from popxl.lowering.saturation import Overflow, overflows
-from popxl.ssa.ir import primitive
 from popxl.ssa.rewrite import NoMatch
-from popxl.targets.attention.form import Causal, Form, Kernel, Stage
+from popxl.targets.attention.form import ATTENTION, AttentionKernel, Causal, Form, Stage
 from popxl.targets.cpu.attention_tiles import KEYS, QUERIES, VECTOR, Tile, Tiling, flat
 from popxl.targets.cpu.tuning import TUNING
 
@@ -145,8 +143,6 @@ def _one_replica_at_a_time(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return compute
 
 
-@overflows(Overflow.IN_A_PRODUCT)
-@primitive
 @_one_replica_at_a_time
 def _blockwise_attention(form: Form, *operands: Array) -> tuple[Array, ...]:
     """Return the result, and then the residuals.
@@ -201,8 +197,6 @@ def _blockwise_attention(form: Form, *operands: Array) -> tuple[Array, ...]:
     return output, result, maxima, reciprocals, hidden
 
 
-@overflows(Overflow.IN_A_PRODUCT)
-@primitive
 @_one_replica_at_a_time
 def _blockwise_attention_grad(form: Form, grad: Array, *saved: Array) -> tuple[Array, ...]:
     """A strip keeps its keys here. So only one gradient, the query's, is added to in memory."""
@@ -269,21 +263,26 @@ def _pays(form: Form, depth: int) -> bool:
     return form.shape[KEYS] >= max(TUNING.tile_side, depth * (4 if _causal(form) else 8))
 
 
-def _prepare(form: Form, operands: Sequence[Spec], has_gradient: bool) -> list[Spec]:
-    keys = form.shape[KEYS]
-    depth = max(spec.shape[-1] for spec in operands[:3])
-    if not all(math.prod(spec.shape) for spec in operands[:3]):
+def _applies(*operands: Array, form: Form, has_gradient: bool) -> bool:
+    keys, depth = form.shape[KEYS], max(x.shape[-1] for x in operands[:3])
+    if not all(x.size for x in operands[:3]):
         raise NoMatch("its heads are empty")
     if not _pays(form, depth):
         raise NoMatch(f"with {keys} keys of depth {depth}, storing the scores is as fast")
+    return True
+
+
+def _residuals(*operands: Array, form: Form) -> list[Spec]:
     shapes = _flat_shapes(form, operands[2].shape[-1])
     return [Spec(shape, dtypes.float32) for shape in (*shapes, ())]
 
 
-KERNEL = Kernel(
+KERNEL = AttentionKernel(
+    ATTENTION,
     _blockwise_attention,
-    _blockwise_attention_grad,
-    _prepare,
+    _applies,
+    gradient=_blockwise_attention_grad,
+    residuals=_residuals,
     fewest_tokens=TUNING.fewest_tokens,
     fewest_scores=TUNING.fewest_scores,
     replaces_scores=True,

@@ -15,7 +15,7 @@ from jax import Array, lax
 from popxl.core.ir import Mode
 from popxl.lowering.barrier import BARRIER
 from popxl.lowering.functionalise import tables
-from popxl.lowering.functionalise.storage import PATCHES, write_back
+from popxl.lowering.functionalise.contents import PATCHES, write_back
 from popxl.lowering.kernel import Kernel
 from popxl.ssa.ir import Function, Step, Temp, callees_first
 from popxl.ssa.rewrite import Rewriter, pattern, rewrite

@@ -12,11 +12,11 @@ from jax import Array, lax
 from popxl import dtypes
 from popxl.core.op import Shape
 from popxl.lowering.functionalise import tables
-from popxl.ssa.ir import CALL, CONSTANT, Function, Step, Temp, primitive
+from popxl.ssa.ir import CALL, CONSTANT, Function, Step, Temp, internal_op
 from popxl.ssa.rewrite import Rewriter, pattern, rewrite
 
 
-@primitive
+@internal_op
 def _hidden_constant(*, number: int, shape: Shape, dtype: dtypes.dtype) -> Array:
     return lax.optimization_barrier(np.full(shape, number, dtype._native))
 

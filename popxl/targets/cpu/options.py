@@ -16,7 +16,7 @@ _LIBRARY_CALLS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVID
 def xla_options(jaxpr: Any) -> dict[str, Any]:
     """Return the options for a traced program."""
     passes = [_BARRIER_REMOVAL]
-    if any(each.is_in_a_loop and each.equation.primitive.name == BARRIER for each in nested(jaxpr)):
+    if any(each.is_in_a_loop and each.name == BARRIER for each in nested(jaxpr)):
         passes.append(_SMALL_LOOPS)
     return {
         "xla_disable_hlo_passes": ",".join(passes),

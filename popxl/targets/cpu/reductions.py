@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from popxl.lowering.kernel import Kernel
-from popxl.lowering.replicas import primitives, sum_hoisting
+from popxl.lowering.replicas import exchanges, sum_hoisting
 from popxl.targets.cpu.tuning import TUNING
 from popxl.xla.primitives import REDUCE_MAX, REDUCE_MIN, REDUCE_SUM, names
 
@@ -119,6 +119,6 @@ KERNELS = [
     Kernel(names("cumsum")[0], _running_sums, lambda x, axis, reverse: x.size and not reverse),
     *(
         Kernel(op, functools.partial(op.compute, reduce=_by_halves))
-        for op in (primitives.REDUCE_STACK, primitives.REDUCE_IN_FOLD, sum_hoisting.SUM_OF_RESULTS)
+        for op in (exchanges.REDUCE_STACK, exchanges.REDUCE_IN_FOLD, sum_hoisting.SUM_OF_RESULTS)
     ),
 ]

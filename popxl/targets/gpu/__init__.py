@@ -8,10 +8,10 @@ from jax import Array
 
 from popxl.lowering.functionalise.tables import reinterpreted
 from popxl.lowering.kernel import Kernel
-from popxl.lowering.replicas.primitives import GATHER_ACROSS
+from popxl.lowering.replicas.exchanges import GATHER_ACROSS
 from popxl.lowering.target import HOST_MEMORY, Target
 from popxl.ssa.ir import FoldOp, Varying
-from popxl.targets.attention.fusion import attention_pass
+from popxl.targets.attention.fusion import fuse_attention
 from popxl.targets.gpu import arithmetic, attention, host_memory, options, prefetch
 from popxl.targets.sparse_gradients import add_sparse_gradients
 
@@ -26,8 +26,9 @@ def _gather_across(varying: Varying, x: Array, **attrs: Any) -> Array:
 GPU = Target(
     name="gpu",
     early=(add_sparse_gradients, prefetch.prefetch_entries),
-    vendor=(attention_pass(attention.KERNEL),),
+    fuse=fuse_attention,
     kernels=(
+        attention.KERNEL,
         *arithmetic.KERNELS,
         *host_memory.KERNELS,
         Kernel(GATHER_ACROSS, _gather_across, is_required=True),

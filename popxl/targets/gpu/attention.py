@@ -17,12 +17,19 @@ from jax import Array
 from popxl import dtypes
 from popxl._base.log import Logger
 from popxl.core.op import Shape, Spec
-from popxl.lowering.entry import tracing_settings
-from popxl.lowering.saturation import Overflow, overflows
+from popxl.lowering.computation import tracing_settings
 from popxl.lowering.target import Target
-from popxl.ssa.ir import primitive
 from popxl.ssa.rewrite import NoMatch
-from popxl.targets.attention.form import Causal, Combine, Form, Kernel, Scale, Select, Stage
+from popxl.targets.attention.form import (
+    ATTENTION,
+    AttentionKernel,
+    Causal,
+    Combine,
+    Form,
+    Scale,
+    Select,
+    Stage,
+)
 
 _log = Logger("session")
 
@@ -137,8 +144,6 @@ def _attend(form: Form, sides: Sequence[Array], query: Array, key: Array, value:
     return result if row_factors is None else result * row_factors
 
 
-@overflows(Overflow.IN_A_PRODUCT)
-@primitive
 def _cudnn_attention(*operands: Array, form: Form, has_gradient: bool) -> Array:
     attend = functools.partial(_attend, form, operands[3:])
     # JAX does not hand out cuDNN's residuals, so the gradient traces this same call again. Asking
@@ -146,8 +151,6 @@ def _cudnn_attention(*operands: Array, form: Form, has_gradient: bool) -> Array:
     return jax.vjp(attend, *operands[:3])[0] if has_gradient else attend(*operands[:3])
 
 
-@overflows(Overflow.IN_A_PRODUCT)
-@primitive
 def _cudnn_attention_grad(grad: Array, *operands: Array, form: Form) -> Any:
     return jax.vjp(functools.partial(_attend, form, operands[3:]), *operands[:3])[1](grad)
 
@@ -171,8 +174,8 @@ def _check_stages(form: Form, dtype: dtypes.dtype, sides: Sequence[Spec]) -> Non
             raise NoMatch(f"cuDNN takes a scale and a bias of {dtype}, and {stage} is neither")
 
 
-def _prepare(form: Form, operands: Sequence[Spec], has_gradient: bool) -> list[Spec]:
-    query, key, value, *sides = operands
+def _applies(*types: Array, form: Form, has_gradient: bool) -> bool:
+    query, key, value, *sides = (Spec(x.shape, dtypes.dtype.as_dtype(x.dtype)) for x in types)
     if {query.dtype, key.dtype, value.dtype, form.dtype} not in (
         {dtypes.float16},
         {dtypes.bfloat16},
@@ -183,25 +186,26 @@ def _prepare(form: Form, operands: Sequence[Spec], has_gradient: bool) -> list[S
     _check_stages(form, query.dtype, sides)
 
     # What else cuDNN accepts depends on its version and on the device, so it is asked.
-    types = [jax.ShapeDtypeStruct(spec.shape, spec.dtype._native) for spec in operands]
-    forward = functools.partial(_cudnn_attention.compute, form=form, has_gradient=has_gradient)
+    forward = functools.partial(_cudnn_attention, form=form, has_gradient=has_gradient)
     try:
         with tracing_settings(Target("cudnn")):
             result = jax.eval_shape(forward, *types)
             if has_gradient:
-                backward = functools.partial(_cudnn_attention_grad.compute, form=form)
+                backward = functools.partial(_cudnn_attention_grad, form=form)
                 jax.eval_shape(backward, result, *types)
     except Exception as error:
         reason = f"cuDNN does not take it ({type(error).__name__}: {error})"
         _log.info(f"Attention with scores of shape {form.shape} is compiled as written: {reason}")
         raise NoMatch(reason) from None
-    return []
+    return True
 
 
-KERNEL = Kernel(
+KERNEL = AttentionKernel(
+    ATTENTION,
     _cudnn_attention,
-    _cudnn_attention_grad,
-    _prepare,
+    _applies,
+    gradient=_cudnn_attention_grad,
+    is_vendor=True,
     fewest_tokens=64,
     fewest_scores=2**16,
     replaces_scores=False,

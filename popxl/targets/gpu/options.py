@@ -35,17 +35,14 @@ _DEEPEST_RECORDED_BRANCH = 8
 def xla_options(jaxpr: Any) -> dict[str, Any]:
     """Return the options for a traced program."""
     options = dict(_ALWAYS)
-    for equation, _, depth in nested(jaxpr):
-        if _is_a_large_load(equation):
+    for equation in nested(jaxpr):
+        if equation.name == DYNAMIC_SLICE and _is_a_large_load(equation.result):
             options |= _FOR_LARGE_LOADS
-        if depth > _DEEPEST_RECORDED_BRANCH:
+        if equation.branches > _DEEPEST_RECORDED_BRANCH:
             options |= _NO_COMMAND_BUFFERS
     return options
 
 
-def _is_a_large_load(equation: Any) -> bool:
-    if equation.primitive.name != DYNAMIC_SLICE:
-        return False
-    entry: Any = equation.outvars[0].aval
+def _is_a_large_load(entry: Any) -> bool:
     is_large = entry.size * entry.dtype.itemsize >= prefetch.LARGE_ENTRY_BYTES
     return is_large and entry.memory_space is jax.memory.Space.Host

@@ -35,7 +35,7 @@ from popxl.ssa.ir import (
     Step,
     Temp,
     all_steps,
-    primitive,
+    internal_op,
 )
 from popxl.ssa.rewrite import NoMatch, Rewriter, pattern, rewrite
 from popxl.targets.gpu.in_place import functions_with, order_accesses
@@ -73,12 +73,12 @@ def _load(builder: Builder, table: Temp, offset: Temp) -> Temp:
     return builder.emit(tables.load_entry, table, offset, out=Temp(table.shape[1:], table.dtype))
 
 
-@primitive
+@internal_op
 def _overwrite_if(condition: Array, old: Array, new: Array) -> Array:
     return jnp.where(condition, tables.reinterpreted(new, old.dtype), old)
 
 
-@primitive
+@internal_op
 def _same_entry(first: Array, second: Array, *, entries: int) -> Array:
     return tables.clamped(first, entries) == tables.clamped(second, entries)
 

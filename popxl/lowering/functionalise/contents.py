@@ -21,9 +21,9 @@ from popxl.core.aliasing import Aliases, Elements
 from popxl.core.ir import Kind, Node, Value
 from popxl.core.op import Op, OpTable
 from popxl.lowering.functionalise.scope import Scope
-from popxl.ssa.ir import CONSTANT, Temp, primitive
+from popxl.ssa.ir import CONSTANT, Temp, internal_op
 
-PATCHES = OpTable[int]("patches")
+PATCHES = OpTable[int]()
 
 
 def patches_with(operand: int) -> Callable[[Op], Op]:
@@ -31,14 +31,14 @@ def patches_with(operand: int) -> Callable[[Op], Op]:
     return PATCHES.declare(operand)
 
 
-@primitive
+@internal_op
 def write_back(new: Array, *operands: Array, view: Op, attrs: dict[str, Any]) -> tuple[Array, ...]:
     """Return the operands of a view, changed so that the view holds `new`."""
     assert view.write_back is not None
     return view.write_back(new, *operands, **attrs)
 
 
-@primitive
+@internal_op
 def _put(root: Array, new: Array, *, source: tuple[int, ...], target: tuple[int, ...]) -> Array:
     return root.ravel().at[np.array(target)].set(new.ravel()[np.array(source)]).reshape(root.shape)
 
@@ -53,7 +53,7 @@ class _PendingWrite:
     path: list[tuple[Value, Temp]]
 
 
-class Storage:
+class Contents:
     """The content of one body's values, as its nodes run in `scope`."""
 
     def __init__(self, scope: Scope, aliases: Aliases) -> None:

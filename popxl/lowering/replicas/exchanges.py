@@ -1,4 +1,4 @@
-"""The primitives through which replicas meet: within a device's fold, and across devices.
+"""The ops through which replicas meet: within a device's fold, and across devices.
 
 Within a fold, a group is all the replicas along some `axes`. Across devices, `groups` says which
 group each device is in.
@@ -14,7 +14,7 @@ from jax import Array, lax
 from popxl.lowering.replicas.axes import by_stride, holders, regrouped, repeated, rows
 from popxl.lowering.replicas.placement import AXIS, Placement
 from popxl.replica_grouping import Assignment, members_of
-from popxl.ssa.ir import SHARED, Axes, FoldOp, Varying, primitive
+from popxl.ssa.ir import SHARED, Axes, FoldOp, Varying, internal_op
 
 Reduce = Callable[..., Array]
 
@@ -35,14 +35,14 @@ def _reduce_stack(x: Array, *, kind: str, reduce: Reduce = reduce_first_axis) ->
     return reduce(x, kind=kind)
 
 
-REDUCE_STACK = primitive(_reduce_stack)
+REDUCE_STACK = internal_op(_reduce_stack)
 
 
 def _rows(x: Array, table: Any) -> Array:
     return x.at[np.asarray(table, np.int32)].get(mode="promise_in_bounds")
 
 
-TAKE_ROWS = primitive(_rows)
+TAKE_ROWS = internal_op(_rows)
 
 
 def _without_axes(varying: Varying, *, axes: Axes, **attrs: Any) -> Varying:
@@ -121,5 +121,5 @@ def _own_row(*, table: tuple[Any, ...], placement: Placement) -> Array:
 
 
 # Each replica's row of a table. Folding swaps in the second if a device's replicas' rows differ.
-OWN_ROW = primitive(_own_row)
+OWN_ROW = internal_op(_own_row)
 OWN_ROWS = FoldOp("own_rows", _own_rows, lambda varying, *, axes, **attrs: (axes,))

@@ -41,7 +41,7 @@ def leading_axes(transfers: int, replicas: int) -> Shape:
     return tuple(size for size in (transfers, replicas) if size > 1)
 
 
-class Entry:
+class Computation:
     """A lowered program on a mesh, as `(written, read, inputs) -> (written, results)`."""
 
     def __init__(self, lowered: Lowered, mesh: Mesh, target: Target) -> None:
@@ -49,11 +49,11 @@ class Entry:
         self._placement = lowered.placement
         self._stream_axes = PartitionSpec(*[None] * (lowered.transfers > 1), AXIS)
         states = (*lowered.written, *lowered.read)
-        self._buffers = {state.temp for state in states if isinstance(state.home, Buffer)}
+        self._buffers = {state.temp for state in states if isinstance(state.location, Buffer)}
         self._on_host = self._buffers if target.buffer_memory == HOST_MEMORY else set()
         self._whole_reports = {Register.FAULT} if self._placement.instances > 1 else set()
         self._as_bits = {
-            s.temp for s in states if target.patches_bits and s.home in lowered.patched
+            s.temp for s in states if target.patches_bits and s.location in lowered.patched
         }
 
     def block_axes(self, temp: Temp) -> Shape:
