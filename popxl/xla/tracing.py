@@ -19,10 +19,16 @@ from popxl.xla.jaxprs import consts_of, opened
 from popxl.xla.primitives import LITERAL, Bindable, names
 from popxl.xla.types import aval_of, temp_for
 
-# Primitives that only wrap a jaxpr, and the parameter that holds it. Nothing differentiates the
-# steps, so custom derivatives can go.
-_JIT, _CUSTOM_JVP, _CUSTOM_VJP, _CHECKPOINT = names("jit custom_jvp_call custom_vjp_call remat2")
-_WRAPPERS = {_JIT: "jaxpr", _CUSTOM_JVP: "call_jaxpr", _CUSTOM_VJP: "call_jaxpr"}
+# Primitives that only wrap a jaxpr, and the parameter that holds it. Nothing differentiates or maps
+# the steps, so custom rules for that can go.
+_WRAPPERS = dict(
+    zip(
+        names("jit custom_jvp_call custom_vjp_call custom_vmap_call"),
+        ("jaxpr", "call_jaxpr", "call_jaxpr", "call"),
+        strict=True,
+    )
+)
+(_CHECKPOINT,) = names("remat2")
 
 
 def traced(compute: Callable[..., Any], types: Sequence[Temp]) -> Function:

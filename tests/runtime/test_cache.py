@@ -122,7 +122,7 @@ def test_every_kind_of_change_misses(folder):
     [
         mock.patch.object(jax, "__version__", "0.0.1"),
         mock.patch.object(machine, "_processor", lambda: "flags: another"),
-        mock.patch.object(cache_key, "_own_source", lambda: b"another popxl"),
+        mock.patch.object(cache_key, "source_digest", lambda folder: b"another popxl"),
         mock.patch.dict(os.environ, XLA_FLAGS="--xla_cpu_enable_fast_min_max=false"),
         jax._src.config.optimization_level("O1"),
     ],

@@ -8,7 +8,7 @@ import pytest
 
 import popxl
 from popxl import ops, targets
-from popxl.lowering import entry
+from popxl.lowering import computation
 from popxl.lowering.pipeline import optimise
 from popxl.ssa.ir import all_steps
 from popxl.targets import CPU
@@ -65,7 +65,7 @@ def fused(monkeypatch):
     monkeypatch.setattr(TUNING, "tile_side", 16)
     monkeypatch.setattr(TUNING, "tile_scores", 2 * 16 * 16)
     monkeypatch.setattr(targets, "CPU", EAGER)
-    monkeypatch.setattr(entry, "optimise", recording)
+    monkeypatch.setattr(computation, "optimise", recording)
     return kernels
 
 

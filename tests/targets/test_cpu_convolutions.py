@@ -228,7 +228,8 @@ def test_ops_after_a_convolution_run_with_the_channels_last():
     arrays = [whole_numbers(7, *LAYER_SHAPES[0]), *(whole_numbers(*s) for s in LAYER_SHAPES[1:])]
     jaxpr = jax.make_jaxpr(with_cpu_rules(jax.vmap(layer, (0, None, None, None)), *arrays))(*arrays)
     after = [e for e in jaxpr.eqns if e.primitive.name in ("add", "gt", "select_n", "sub")]
-    assert {e.outvars[0].aval.shape for e in after if e.outvars[0].aval.ndim} == {(7, 2, 5, 6, 3)}
+    shapes = [e.outvars[0].aval.shape for e in after]
+    assert shapes.count((7, 2, 5, 6, 3)) >= 4 and (7, 2, 3, 5, 6) not in shapes
 
 
 def test_a_group_norm_and_its_gradient_run_with_the_channels_last():

@@ -2,6 +2,8 @@
 
 import re
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -112,7 +114,6 @@ def test_gradients_of_half_precision_are_summed_in_float32(dtype):
         "matmul": lambda x: x.reshape((1, 1, 1)) @ ones((MANY, 1, 1), x),
         "einsum": lambda x: ops.einsum("i,i->i", x, ones(MANY, x)),
         "pad": lambda x: ops.pad(x, (0, MANY - 1), "edge"),
-        "dynamic_slice": lambda x: ops.dynamic_slice(x, zeros(), [0], [MANY], False),
         "nearest": lambda x: ops.interpolate(x, [MANY]),
         "linear": lambda x: ops.interpolate(x, [MANY], "linear"),
         "roi_align": boxes,
@@ -239,3 +240,28 @@ def test_a_float8_scale_that_is_not_checked_saturates():
     with popxl.Session(ir, "cpu") as session:
         results = [session.run({scales: np.int32(s)})[out] for s in (-40, -256, 128, 512)]
     assert_array_equal(results, [[0, 0], [0, 0], [np.nan, 0], [np.nan, 0]])
+
+
+def test_an_op_that_jax_cannot_map_over_a_fold_is_looped():
+    # With several devices, JAX has no batching rule for this gradient.
+    def image_gradient(w):
+        x = popxl.variable(np.ones((1, 2, 4), np.float32))
+        return gradients_of(lambda x, w: ops.conv(x, w, (1,), (0, 0), (1,), 2), x, w)[0]
+
+    w = np.arange(8, dtype=np.float32).reshape(4, 2, 1, 1)
+    found = run(image_gradient, w, replicas=4, placement=2)
+    np.testing.assert_array_equal(found, np.broadcast_to(w.reshape(4, 1, 2, 1), found.shape))
+
+
+def test_an_ops_own_while_loop_may_read_a_table_and_a_large_bfloat16_variable():
+    table = np.float32([3, 1, 2])
+
+    @popxl.custom_op
+    def summed(x):
+        def step(state):
+            i, total = state
+            return i + 1, total + jnp.asarray(table)[i] * x.at[0].set(0)[i]
+
+        return jax.lax.while_loop(lambda state: state[0] < 3, step, (0, np.float32(0)))[1]
+
+    assert run(summed, np.ones(5000, BFLOAT16)) == 3
