@@ -46,6 +46,18 @@ class Tuning:
     smallest_tile: int = 1 << 17
     largest_tile: int = 1 << 20
 
+    # Native kernels.
+    # A smaller task would cost more to hand to another thread: in bytes read, and in multiply-adds.
+    task_bytes: int = 1 << 16
+    task_products: int = 1 << 20
+    # Up to this many rows, streaming a matrix's columns beats transposing them into panels.
+    streamed_rows: int = 16
+    # A stream of a matrix's rows adds this many to one partial sum, whose width stays in the cache.
+    streamed_depth: int = 256
+    streamed_width: int = 4096
+    # With fewer rows in a task, decoding the matrix for each would take too much of the time.
+    fewest_task_rows: int = 96
+
     # Reductions.
     # Up to this length, adding the halves of a first axis beats XLA's loop.
     short_axis: int = 64

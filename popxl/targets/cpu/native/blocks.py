@@ -1,0 +1,216 @@
+"""Products of many rows, whose cost is in the arithmetic.
+
+A block of the matrix is decoded into *panels* on the stack, each as wide as a tile of registers. It
+stays in the second-level cache while the rows pass by it, a tile's height at a time. Meanwhile the
+next block is fetched from memory.
+"""
+
+import numpy as np
+
+from popxl.targets.cpu.native.builder import (
+    FLOAT,
+    INDEX,
+    Pointer,
+    Value,
+    Variable,
+    array,
+    constant,
+    greatest,
+    least,
+    loop,
+    routine,
+    select,
+    when,
+)
+from popxl.targets.cpu.native.stack import Kind, Operands, Sizes
+from popxl.targets.cpu.native.vectors import for_each_vector, lanes, tile_products, transposed, zeros
+from popxl.targets.cpu.native.weights import CACHE_LINE, Floats
+
+TILE_ROWS, BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_DEPTH = 6, 384, 128, 256
+# A convolution's block has all of its taps, for as many channels as fit into this depth.
+MOST_DEPTH = 288
+# Rows that are a power of two apart would compete for a few places in the cache.
+_SUMS_STRIDE = BLOCK_COLUMNS + 16
+
+
+@routine
+def _multiply_tile(
+    rows: Pointer, taps: Value, depth: Value, panel: Pointer, sums: Pointer, is_first: Value, *, vectors: int
+) -> None:
+    """`rows` has the addresses of a tile's rows for each tap, and `panel` `depth` steps for each."""
+    places = [[sums + (i * _SUMS_STRIDE + v * lanes()) for v in range(vectors)] for i in range(TILE_ROWS)]
+    held = [[Variable(zeros()) for _ in row] for row in places]
+    width = vectors * lanes()
+    for tap in loop(0, taps):
+        starts = [(rows + (tap * TILE_ROWS + i)).pointer(FLOAT) for i in range(TILE_ROWS)]
+        tile = [[each.value for each in row] for row in held]
+        tile = tile_products(tile, starts, 1, panel + tap * depth * width, width, depth)
+        for variables, row in zip(held, tile, strict=True):
+            for variable, x in zip(variables, row, strict=True):
+                variable.value = x
+    pairs = [pair for row in zip(places, held, strict=True) for pair in zip(*row, strict=True)]
+    with when(~is_first):
+        for place, each in pairs:
+            each.value += place.load(lanes())
+    for place, each in pairs:
+        place.store(each.value)
+
+
+class _Block:
+    """The channels from `top` on and the columns from `left` on, decoded into `panels`."""
+
+    def __init__(self, kind: Kind, sizes: Sizes, operands: Operands, panel_width: int) -> None:
+        self._kind, self._sizes, self._operands, self._width = kind, sizes, operands, panel_width
+        self._matrix, self._taps = operands.matrix, sizes.taps if kind.is_convolution else constant(1)
+        self.panel_size = (MOST_DEPTH + kind.encoding.vectors * lanes()) * panel_width
+        self.panels = array(FLOAT, self.panel_size * -(-BLOCK_COLUMNS // panel_width))
+        self.most_channels = MOST_DEPTH // sizes.taps if kind.is_convolution else constant(BLOCK_DEPTH)
+
+    def _at(self, step: Value, column: Value) -> Pointer:
+        panel, within = column // self._width, column % self._width
+        return self.panels + (panel * self.panel_size + step * self._width + within)
+
+    def decode(self, top: Value, channels: Value, left: Value, columns: Value) -> None:
+        """Columns beyond the matrix get any finite numbers, or repeat its last."""
+        padded = (columns + self._width - 1) // self._width * self._width
+        if self._kind.order == "depth":
+            self._decode_columns(top, channels, left, columns, padded)
+            return
+        sizes = self._sizes
+        for k in loop(0, channels):
+            for tap in loop(0, self._taps):
+                start = (top + k) * sizes.depth_stride + self._operands.tap_starts[tap]
+                self._decode_row(start, tap * channels + k, left, columns, padded)
+
+    def _decode_row(self, start: Value, step: Value, left: Value, columns: Value, padded: Value) -> None:
+        encoding = self._kind.encoding
+        for column in loop(columns - columns % lanes(), padded, lanes()):
+            self._at(step, column).store(zeros())
+        if self._kind.order == "width":
+            line = self._matrix.line(start, constant(1))
+            for_each_vector(columns, lambda j, count: self._at(step, j).store(line.vectors(left + j, count)[0]))
+            return
+        assert isinstance(encoding, Floats)
+        for first in loop(0, columns, self._width):
+            at = self._at(step, first)
+            for j in loop(0, least(self._width, columns - first)):
+                at[j] = encoding.element(self._matrix, start + (left + first + j) * self._sizes.width_stride)
+
+    def _decode_columns(self, top: Value, channels: Value, left: Value, columns: Value, padded: Value) -> None:
+        taps, length = self._taps, channels * self._taps
+        block = self._kind.encoding.vectors * lanes()
+        steps = array(INDEX, MOST_DEPTH + block)
+        if self._kind.is_convolution:  # It is stored with the taps innermost.
+            for channel in loop(0, channels):
+                for tap in loop(0, taps):
+                    steps[channel * taps + tap] = tap * channels + channel
+            for k in loop(length, length + block):
+                steps[k] = k
+        for first in loop(0, padded, lanes()):
+            numbers = [left + least(first + j, columns - 1) for j in range(lanes())]
+            lines = [self._matrix.line(number, self._sizes.width_stride) for number in numbers]
+            panel = self._at(constant(0), first)
+
+            def square(k: Value, count: Value | None = None) -> None:
+                vectors = [line.vectors(top * taps + k, count) for line in lines]
+                for i, each in enumerate(zip(*vectors, strict=True)):
+                    for j, row in enumerate(transposed(each), i * lanes()):
+                        step = steps[k + j] if self._kind.is_convolution else k + j
+                        (panel + step * self._width).store(row)
+
+            if block == lanes():
+                for_each_vector(length, square)
+            else:
+                for k in loop(0, length, block):
+                    square(k)
+
+    def cache_lines(self) -> int:
+        """Return how many a block spans, at most."""
+        return self._lines() * self._cache_lines_in_a_line()
+
+    def _lines(self) -> int:
+        return BLOCK_COLUMNS if self._kind.order == "depth" else BLOCK_DEPTH
+
+    def _cache_lines_in_a_line(self) -> int:
+        depth = MOST_DEPTH if self._kind.is_convolution else BLOCK_DEPTH
+        length = depth if self._kind.order == "depth" else BLOCK_COLUMNS
+        return -(-length * self._kind.encoding.bits // (8 * CACHE_LINE))
+
+    def prefetch(self, top: Value, left: Value, number: Value) -> None:
+        """Ask for one of the cache lines of another block."""
+        line, part = number // self._cache_lines_in_a_line(), number % self._cache_lines_in_a_line()
+        if self._kind.order == "depth":
+            place = self._matrix.line(left + line, self._sizes.width_stride).place(top * self._taps)
+        else:
+            place = self._matrix.line(top + line, self._sizes.depth_stride).place(left)
+        (place + part * CACHE_LINE).prefetch(is_for_later=True)
+
+
+class _Rows:
+    """The addresses of a tile's rows, for each tap."""
+
+    def __init__(self, kind: Kind, sizes: Sizes, operands: Operands) -> None:
+        self._sizes, self._operands = sizes, operands
+        self.addresses = array(INDEX, TILE_ROWS * (MOST_DEPTH if kind.is_convolution else 1))
+        self._padding = array(FLOAT, MOST_DEPTH)
+        if kind.is_convolution:
+            self._padding.clear(MOST_DEPTH)
+
+    def find(self, first: Value, last: Value, channel: Value) -> None:
+        """Beyond the `last` row, that one is computed again."""
+        sizes, rows, pixels = self._sizes, self._operands.rows + channel, self._operands.pixels
+        for i in loop(0, TILE_ROWS):
+            row = least(first + i, last)
+            if pixels is None:
+                self.addresses[i] = (rows + row * sizes.depth).address
+                continue
+            image = rows + row // sizes.places * sizes.pixels * sizes.depth
+            met = pixels + row % sizes.places * sizes.taps
+            for tap in loop(0, sizes.taps):
+                pixel = met[tap].to(np.int64)
+                address = (image + pixel * sizes.depth).address
+                self.addresses[tap * TILE_ROWS + i] = select(pixel < 0, self._padding.address, address)
+
+
+def by_blocks(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, vectors: int) -> None:
+    """Write a rectangle of the result, which has at most `BLOCK_ROWS` rows."""
+    strips, bands = ((n + part - 1) // part for n, part in ((sizes.width, sizes.columns), (sizes.height, sizes.rows)))
+    operands = Operands(kind, sizes, task // (strips * bands), arrays)
+    first_column, first_row = task % strips * sizes.columns, task // strips % bands * sizes.rows
+    end_column = least(first_column + sizes.columns, sizes.width)
+    end_row, panel_width = least(first_row + sizes.rows, sizes.height), vectors * lanes()
+    block, rows = _Block(kind, sizes, operands, panel_width), _Rows(kind, sizes, operands)
+    sums = array(FLOAT, (BLOCK_ROWS + TILE_ROWS) * _SUMS_STRIDE)
+    most_columns = BLOCK_COLUMNS - BLOCK_COLUMNS % panel_width
+    for left in loop(first_column, end_column, most_columns):
+        columns = least(most_columns, end_column - left)
+        panels = (columns + panel_width - 1) // panel_width
+        tiles = panels * ((end_row - first_row + TILE_ROWS - 1) // TILE_ROWS)
+        share = (block.cache_lines() + tiles - 1) // tiles
+        for top in loop(0, sizes.depth, block.most_channels):
+            channels = least(block.most_channels, sizes.depth - top)
+            is_last, fetched = top + channels == sizes.depth, Variable(constant(0))
+            following = select(is_last, 0, top + channels), select(is_last, left + columns, left)
+            wanted = select(following[1] < end_column, block.cache_lines(), 0)
+            block.decode(top, channels, left, columns)
+            for row in loop(first_row, end_row, TILE_ROWS):
+                rows.find(row, end_row - 1, top)
+                own = sums + select(is_last & (top == 0), 0, row - first_row) * _SUMS_STRIDE
+                for panel in loop(0, panels):
+                    for number in loop(fetched.value, least(fetched.value + share, wanted)):
+                        block.prefetch(*following, number)
+                    fetched.value += share
+                    at = block.panels + panel * block.panel_size
+                    _multiply_tile(rows.addresses, sizes.taps, channels, at, own + panel * panel_width, top == 0, vectors=vectors)
+                with when(is_last):
+                    _finish(operands, own, row, least(row + TILE_ROWS, end_row), left, columns)
+
+
+def _finish(operands: Operands, sums: Pointer, first: Value, end: Value, left: Value, columns: Value) -> None:
+    for row in loop(first, end):
+
+        def finish(column: Value, count: Value | None) -> None:
+            at = sums + ((row - first) * _SUMS_STRIDE + column)
+            operands.finish(at.load(lanes()), row, left + column, count)
+
+        for_each_vector(columns, finish)

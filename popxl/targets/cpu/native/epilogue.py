@@ -1,0 +1,82 @@
+"""Elementwise steps that a product applies to its results while they are still in the cache."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from popxl.targets.cpu.native.builder import BOOL, FLOAT, Pointer, Value, select
+from popxl.targets.cpu.native.vectors import lanes, narrowed, read, widened
+from popxl.xla.primitives import names
+
+
+def _extremum(is_beyond: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
+    return select(is_beyond(a, b) | (a != a), a, b)
+
+
+# Each gives the same bits as XLA's own, so the steps need no fences here.
+FORMULAS: dict[str, Callable[..., Value]] = dict(
+    zip(
+        names("add sub mul div neg eq ne lt le gt ge max min select_n convert_element_type"),
+        [
+            *(getattr(operator, name) for name in "add sub mul truediv neg eq ne lt le gt ge".split()),  # noqa: SIM905
+            functools.partial(_extremum, operator.gt),
+            functools.partial(_extremum, operator.lt),
+            lambda is_second, first, second: select(is_second, second, first),
+            lambda x: x,
+        ],
+        strict=True,
+    )
+)
+
+
+class Side(NamedTuple):
+    """A further operand, which is broadcast along the rows or the columns unless it varies there."""
+
+    dtype: np.dtype
+    varies_by_row: bool
+    varies_by_column: bool
+
+
+class Instruction(NamedTuple):
+    """One primitive. Its operands number the product as 0, then the sides, then earlier results."""
+
+    name: str
+    operands: tuple[int, ...]
+    dtype: np.dtype
+
+
+class Epilogue(NamedTuple):
+    """What becomes of a float32 product. Its last instruction gives the kernel's result."""
+
+    sides: tuple[Side, ...] = ()
+    instructions: tuple[Instruction, ...] = ()
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the result."""
+        return self.instructions[-1].dtype if self.instructions else FLOAT
+
+    def store(
+        self,
+        product: Value,
+        arrays: Sequence[Pointer],
+        row: Value,
+        column: Value,
+        width: Value,
+        count: Value | None,
+    ) -> None:
+        """Finish a vector of a row, given the arrays of the sides and then that of the result."""
+        values = [product]
+        for side, data in zip(self.sides, arrays, strict=False):
+            if side.varies_by_column:
+                values.append(read(data + (row * width if side.varies_by_row else 0) + column, side.dtype, count))
+            else:
+                values.append(widened(data[row if side.varies_by_row else 0].spread(lanes()), side.dtype))
+        for name, operands, dtype in self.instructions:
+            x = FORMULAS[name](*(values[i] for i in operands))
+            values.append(x if dtype in (BOOL, FLOAT) else widened(narrowed(x, dtype), dtype))
+        result = values[-1] if self.instructions else product
+        (arrays[-1] + (row * width + column)).store(narrowed(result, self.dtype), count)

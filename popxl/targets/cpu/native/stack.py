@@ -1,0 +1,66 @@
+"""What the three ways through a product share: its sizes, and its operands inside a kernel."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from popxl.targets.cpu.native.builder import INDEX, Pointer, Value
+from popxl.targets.cpu.native.epilogue import Epilogue
+from popxl.targets.cpu.native.weights import Encoding, Matrix
+
+
+class Kind(NamedTuple):
+    """All that a product's code depends on.
+
+    Attributes:
+        order: The axis along which the matrix is contiguous: `"depth"`, `"width"` or `"neither"`.
+        extras: How many further arrays its encoding takes.
+    """
+
+    encoding: Encoding
+    order: str
+    is_by_address: bool
+    extras: int
+    is_convolution: bool
+    epilogue: Epilogue
+
+
+class Sizes(NamedTuple):
+    """`count` products of `(height, taps * depth)` and `(taps * depth, width)`.
+
+    Attributes:
+        places, pixels: How many an image of a convolution's result has, and one of its operand.
+        columns, rows: How many a task takes. `rows` are the matrix's, if its sums have `parts`.
+    """
+
+    count: Any
+    height: Any
+    depth: Any
+    width: Any
+    depth_stride: Any
+    width_stride: Any
+    taps: Any
+    places: Any = 0
+    pixels: Any = 0
+    columns: Any = 0
+    rows: Any = 0
+    parts: Any = 1
+
+
+class Operands:
+    """Those of one product of the stack."""
+
+    def __init__(self, kind: Kind, sizes: Sizes, position: Value, arrays: Sequence[Pointer]) -> None:
+        table, rows, data, *others = arrays
+        row_start, start, number = (table.of(INDEX)[3 * position + i] for i in range(3))
+        data = (data.of(INDEX) + number).pointer() if kind.is_by_address else data.of("u1")
+        self.rows, self.tap_starts = rows + row_start, table.of(INDEX) + 3 * sizes.count
+        self.matrix = Matrix(kind.encoding, data + start, number, others[: kind.extras], sizes)
+        del others[: kind.extras]
+        self.pixels = others.pop(0) if kind.is_convolution else None
+        self._finishing = others[: len(kind.epilogue.sides) + 1]
+        self._epilogue, self._first_row, self._width = kind.epilogue, position * sizes.height, sizes.width
+
+    def finish(self, sums: Value, row: Value, column: Value, count: Value | None) -> None:
+        """Write a vector of the result."""
+        row = self._first_row + row
+        self._epilogue.store(sums, self._finishing, row, column, self._width, count)
