@@ -56,7 +56,10 @@ class EntryPoint:
         is_large = self.host_bytes >= _SMALLEST_CHECKED_BYTES
         self.may_fail_early = is_large or bool(lowered.certain_fault)
         # A workspace serves the calling thread, and several devices run in other threads.
-        self.workspace = workspace_for(self.host_bytes) if mesh.size == 1 else None
+        input_bytes = sum(
+            x.size * x.dtype.itemsize for x in map(computation.stream_type, lowered.inputs)
+        )
+        self.workspace = workspace_for(self.host_bytes, input_bytes) if mesh.size == 1 else None
         self.streams = HostStreams(program, computation)
 
         reports = {key: len(lowered.outputs) + i for i, key in enumerate(lowered.reports)}

@@ -3,6 +3,8 @@
 `op` is "add" or "mean". A `group` of None is all replicas.
 """
 
+from typing import Literal
+
 from popxl import ReplicaGrouping, Tensor, ops
 from popxl.ops.collectives.collectives import CollectiveOps
 from popxl_addons._mapped_graph import mapped_graph
@@ -78,6 +80,13 @@ def replicated_reduce_scatter_strided(
     )
 
 
-def replicated_all_gather_strided(t: Tensor, group: ReplicaGrouping | None = None) -> Tensor:
-    """Return the `t` of all members of each `group` in order: flat, or shaped as `t.meta_shape`."""
-    return ops.collectives.replicated_all_gather(t, group=group, output_shape="meta_shape")
+def replicated_all_gather_strided(
+    t: Tensor, group: ReplicaGrouping | None = None, *, grad: Literal["slice", "sum"] | None = None
+) -> Tensor:
+    """Return the `t` of all members of each `group` in order: flat, or shaped as `t.meta_shape`.
+
+    `grad` is that of `replicated_all_gather`.
+    """
+    return ops.collectives.replicated_all_gather(
+        t, group=group, output_shape="meta_shape", grad=grad
+    )

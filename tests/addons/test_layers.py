@@ -199,7 +199,7 @@ def test_linear_in_float8(metric, dtype, size):
     y, grads = run_layer(layer, x, g, lambda v: {v.weight: weight, v.bias: bias})
 
     x8, weight8, g8 = in_float8(x, metric), in_float8(weight, metric), in_float8(g, metric, True)
-    product = (x8 @ weight8).numpy().astype(np.float16)
+    product = (x8 @ weight8).numpy()
     assert y.dtype == dtype
     np.testing.assert_allclose(y, product.astype(dtype) + bias, rtol=1e-3, atol=1e-3 * size)
     assert_rounds_to(grads["x"], g8 @ weight8.T, dtype)

@@ -70,7 +70,7 @@ def collective_rows(groups):
         return strided.replicated_reduce_scatter_strided(t, "mean", grouping(groups), configured)
 
     def gathered(t):
-        return strided.replicated_all_gather_strided(t, grouping(groups))
+        return strided.replicated_all_gather_strided(t, grouping(groups), grad="slice")
 
     own_slice = on_each_member(groups, lambda rank, g: g[rank].reshape(-1, *x.shape[1:])[rank])
     return [

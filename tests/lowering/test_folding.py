@@ -6,12 +6,13 @@ from numpy.testing import assert_allclose
 
 import popxl
 from popxl import ops
+from popxl.lowering.pipeline import optimise
 from popxl.lowering.replicas.axes import rows
 from popxl.ops import var_updates
 from popxl.ops.collectives import replicated_all_reduce, replicated_all_reduce_
 from popxl.ssa.ir import all_steps
+from popxl.targets import CPU
 from tests.lowering.helpers import (
-    computation,
     graph_of,
     lowered,
     per_replica,
@@ -104,7 +105,7 @@ def training(reduced_gradient, dtype=np.float32):
 def test_no_weight_or_gradient_exists_once_for_each_replica(reduced_gradient):
     ir, w = training(reduced_gradient)
     for devices in (1, 2):
-        steps = all_steps(computation(ir, devices).function)
+        steps = all_steps(optimise(lowered(ir, devices), CPU))
         assert not any(var.varying and var.shape == w.shape for s in steps for var in s.outputs)
 
     weights = {}

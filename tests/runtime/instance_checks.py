@@ -199,7 +199,7 @@ def an_instance_that_has_ended_is_reported():
     if RANK == 1:
         for _ in range(2):
             with assert_raises_regex(RuntimeError, "instance 0 has ended"):
-                session.weights_to_host()
+                session.save_variables(FOLDER / "never")
         with assert_raises_regex(popart.popart_runtime_error, "instance 0 has ended"):
             session.run({offsets: np.int32([0, 0])})
 

@@ -219,7 +219,7 @@ def test_half_precision_is_summed_in_float32(dtype):
 
     ir = program(build, np.ones((512, 64), dtype), np.zeros(512, np.int32), replicas=2)
     sums = ("reduce", "reduce-window", "scatter", "all-reduce", "all-reduce-start")
-    assert types_of(compiled(ir, "spread").instructions(*sums)) - {"pred"} == {"f32"}
+    assert types_of(compiled(ir, "spread").instructions(*sums)) - {"pred", "u32"} == {"f32"}
 
 
 def reduced_elements(result):

@@ -25,9 +25,13 @@ _SLACK_BYTES = 8 << 20
 _REST_SECONDS = 0.1
 
 
-def workspace_for(size: int) -> "Workspace | None":
-    """Return a workspace for runs that allocate `size` bytes, if one could help."""
-    return Workspace(size) if size >= _SMALLEST_BYTES and heap.is_glibc() else None
+def workspace_for(size: int, input_bytes: int) -> "Workspace | None":
+    """Return a workspace for runs that allocate `size` bytes, if one could help.
+
+    An input may be copied twice: to convert it, and to align it.
+    """
+    is_worth_it = size >= _SMALLEST_BYTES and heap.is_glibc()
+    return Workspace(size + 2 * input_bytes) if is_worth_it else None
 
 
 class Workspace:
@@ -52,16 +56,15 @@ class Workspace:
         JAX would copy an unaligned input in another thread and then start the run there, out
         of the gap's reach. So that copy is made here.
         """
-        inputs = list(map(pages.aligned, inputs))
         is_resting = time.monotonic() < self._rests_until
         self._faults_before = None if is_resting else self._usage().ru_minflt
-        return inputs
+        return list(map(pages.aligned, inputs))
 
     def after_run(self) -> None:
         """Make a gap if it is time to."""
         if self._faults_before is None:
             return
-        if (self._usage().ru_minflt - self._faults_before) * mmap.PAGESIZE <= self._size // 4:
+        if (self._usage().ru_minflt - self._faults_before) * mmap.PAGESIZE <= self._size // 8:
             self._rests_until = time.monotonic() + _REST_SECONDS
             return
         self._faulting_runs += 1
