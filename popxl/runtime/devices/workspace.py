@@ -8,6 +8,7 @@ A small block can settle in it and split it, and runs then fault until it is mad
 """
 
 import functools
+import gc
 import mmap
 import time
 
@@ -75,6 +76,8 @@ class Workspace:
 
     def release(self) -> None:
         """Give the gap back to the system."""
+        if self._block_above:
+            gc.collect(0)  # JAX lets go of the last run's inputs at a collection.
         self._free_gap()
         self._faulting_runs, self._patience = 0, 1
 
