@@ -69,8 +69,8 @@ class Context:
     def _enter(self, graph: Graph) -> None:
         if self._graphs and self._graphs[-1].ir is not graph.ir:
             raise RuntimeError(
-                f"Cannot enter a graph of {graph.ir} while a graph of {self._graphs[-1].ir} is "
-                "current. Leave that one first."
+                f"Cannot enter a graph of {graph.ir._program} while a graph of "
+                f"{self._graphs[-1].ir._program} is current. Leave that one first."
             )
         self._graphs.append(graph)
         self._has_entered_a_graph = True

@@ -138,6 +138,11 @@ class Graph:
         return value.name in self._body.values
 
     def __enter__(self) -> Graph:
+        if self._body.is_replaced:
+            raise ValueError(
+                f"This is an earlier definition of {self._body}, which has been replaced. Enter "
+                "the graph that `ir.entry_point(..., replace=True)` returned."
+            )
         _thread.context._enter(self)
         return self
 

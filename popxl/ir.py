@@ -7,10 +7,12 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
+from popxl._base.amounts import counted, with_prefix
 from popxl._base.instance import Instance, this_instance
 from popxl._build.graph_function import GraphFunction
 from popxl._build.stand_ins import PbIr
 from popxl.context import get_current_context
+from popxl.core import edit
 from popxl.core.builtins import HOST_LOAD, HOST_STORE
 from popxl.core.call_graph import callees_first
 from popxl.core.display import dot
@@ -59,16 +61,29 @@ class Ir:
         """The graph that `Session.run` executes, once for each call."""
         return Graph._of(self._program.main)
 
-    def entry_point(self, name: str, num_host_transfers: int | None = None) -> Graph:
-        """Return the graph that `session.run(inputs, entry_point=name)` executes.
+    def entry_point(
+        self,
+        name: str,
+        num_host_transfers: int | None = None,
+        *,
+        replace: bool = False,
+        lazy: bool | None = None,
+    ) -> Graph:
+        """Return an empty graph that `session.run(inputs, entry_point=name)` executes.
 
-        The first call with a name makes it. Inside `with ir.entry_point(name):`, the Ir's
-        variables, remote buffers and graphs are used as in the main graph. A Session keeps one
-        device copy of that state for all its entry points, and compiles each on its own.
+        Inside `with ir.entry_point(name):`, the Ir's variables, remote buffers and graphs are used
+        as in the main graph. A Session keeps one device copy of that state for all its entry
+        points, and compiles each on its own. To add ops later, enter the returned graph again.
 
         Args:
             name: What `Session.run` knows it by.
             num_host_transfers: How many times one of its runs may use each stream. At first, 1.
+            replace: Whether to discard an earlier entry point of this name. The variables that
+                were made in it stay, and existing Sessions still run it.
+            lazy: Whether a Session compiles it at its first use, and not when it is made.
+
+        Raises:
+            ValueError: If the entry point has ops already, and `replace` is false.
         """
         if not isinstance(name, str):
             raise TypeError(f"The name of an entry point must be a string, not {name!r}.")
@@ -77,11 +92,21 @@ class Ir:
                 "An entry point needs a name. The graph without one is `ir.main_graph`."
             )
         roots = self._program.roots
-        if name not in roots:
+        if name in roots and replace:
+            edit.erase_body(roots[name])
+        elif name in roots and roots[name].nodes:
+            raise ValueError(
+                f"The entry point {name!r} has ops already, the first from "
+                f"{roots[name].nodes[0].origin}. Pass `replace=True` to define it anew. To add to "
+                "it, enter the graph that the first call returned."
+            )
+        if name not in roots or replace:
             roots[name] = self._program.add_body(name)
             roots[name].is_root = True
         if num_host_transfers is not None:
             roots[name].transfers = num_host_transfers
+        if lazy is not None:
+            roots[name].is_lazy = bool(lazy)
         return Graph._of(roots[name])
 
     @property
@@ -187,4 +212,15 @@ class Ir:
         return hash(self._id)
 
     def __repr__(self) -> str:
-        return f"Ir[id={self._id}]"
+        program = self._program
+        nodes = sum(len(body.nodes) for body in program.bodies.values())
+        size = with_prefix(sum(weight.host.nbytes for weight in program.weights.values()), "B")
+        names = [name for name in program.roots if name is not None]
+        facts = [
+            counted(program.replicas, "replica") * (program.replicas > 1),
+            f"{counted(len(program.weights), 'variable')} of {size}" * bool(program.weights),
+            counted(nodes, "op") * bool(nodes),
+            f"entry points {names}" * bool(names),
+        ]
+        contents = ", ".join(filter(None, facts))
+        return f"{program} with {contents}" if contents else str(program)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-import numbers
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -16,6 +14,7 @@ from popxl._base.host_data import is_torch_tensor
 from popxl._base.refusals import Refused
 from popxl._build import surprises
 from popxl._build.conversion import to_numpy_exactly
+from popxl._build.operators import binary, identity, ordering, rebinding, updating
 from popxl._build.tensor_spec import TensorSpec, as_spec
 from popxl.context import get_current_context
 from popxl.core.ipu_tags import ipu_tag_of
@@ -28,6 +27,7 @@ from popxl.utils import to_numpy
 
 if TYPE_CHECKING:
     from popxl.ir import Ir
+    from popxl.ops._shared.reduced_axes import Axes
 
 __all__ = [
     "Constant",
@@ -71,58 +71,16 @@ class _ByRefMarker:
         return "popxl.TensorByRef"
 
 
-def _operator(op: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
-    def method(self: Tensor, other: Any) -> Tensor:
-        other = self._ensure_tensor(other)
-        function = getattr(popxl.ops, op)
-        return function(other, self) if reflected else function(self, other)
-
-    return method
-
-
-def _rebinding(op: str, symbol: str) -> Callable[[Tensor, Any], Tensor]:
-    def method(self: Tensor, other: Any) -> Tensor:
-        result = _operator(op)(self, other)
-        surprises.warn_if_not_updated(self._value, symbol)
-        return result
-
-    return method
-
-
-def _updating(op: str) -> Callable[[Tensor, Any], Tensor]:
-    def method(self: Tensor, other: Any) -> Tensor:
-        if not self._value.is_updatable:
-            return _operator(op)(self, other)
-        popxl.ops.arithmetic._assign(op, self, self._ensure_tensor(other))
-        return self
-
-    return method
-
-
-def _ordering(op: str) -> Callable[[Tensor, Any], Tensor]:
-    def method(self: Tensor, other: Any) -> Tensor:
-        # The op compares a number exactly, even one that the tensor's dtype cannot hold.
-        is_number = isinstance(other, numbers.Number)
-        return getattr(popxl.ops, op)(self, other if is_number else self._ensure_tensor(other))
-
-    return method
-
-
-def _comparison(wants_same: bool) -> Callable[[Tensor, object], bool]:
-    def method(self: Tensor, other: object) -> bool:
-        result = (isinstance(other, Tensor) and self._value is other._value) == wants_same
-        surprises.note_comparison(self._value, other, result, sys._getframe().f_back)
-        return result
-
-    return method
-
-
 class Tensor:
     """A piece of storage in a graph. It shows every in-place write that ran before it is read.
 
-    The operators `+ - * / % ** @ & | ~ < <= > >=` build ops. An operand that is not a Tensor
-    becomes a constant of this tensor's dtype. `+=` works in place, and so do `-=`, `*=` and `/=` on
-    a variable or an input by reference. `==` and `!=` compare identity.
+    The operators `+ - * / // % ** @ & | ~ < <= > >=` and `abs` build ops. An operand that is not a
+    Tensor becomes a constant of this tensor's dtype. `+=` works in place, and so do `-=`, `*=` and
+    `/=` on a variable or an input by reference. `==` and `!=` compare identity.
+
+    `t[key]` is a copy, and takes NumPy's keys: ints, slices, integer lists, arrays and Tensors, and
+    tuples of those with None and `...`. A run raises for an index out of range, which in a Tensor
+    includes a negative one. A boolean key gives `where(key, t, 0)`.
     """
 
     _value: Value
@@ -192,6 +150,8 @@ class Tensor:
         """The number of axes."""
         return self._value.rank
 
+    ndim = rank
+
     @property
     def nelms(self) -> int:
         """The number of elements."""
@@ -250,6 +210,13 @@ class Tensor:
         """A view with the axes reversed."""
         return self.transpose_()
 
+    @property
+    def mT(self) -> Tensor:
+        """A copy with the last two axes swapped."""
+        if self.rank < 2:
+            raise ValueError(f"`mT` needs at least two axes, but got {self._value}.")
+        return self.transpose((*range(self.rank - 2), -1, -2))
+
     def transpose(self, permutation: Iterable[int] | None = None) -> Tensor:
         """See `ops.transpose`."""
         return popxl.ops.transpose(self, permutation)
@@ -258,13 +225,13 @@ class Tensor:
         """See `ops.transpose_`."""
         return popxl.ops.transpose_(self, permutation)
 
-    def reshape(self, shape: Iterable[int]) -> Tensor:
-        """See `ops.reshape`."""
-        return popxl.ops.reshape(self, shape)
+    def reshape(self, shape: Any, *sizes: int) -> Tensor:
+        """See `ops.reshape`. `reshape(2, 3)` is `reshape((2, 3))`."""
+        return popxl.ops.reshape(self, (shape, *sizes) if sizes else shape)
 
-    def reshape_(self, shape: Iterable[int]) -> Tensor:
-        """See `ops.reshape_`."""
-        return popxl.ops.reshape_(self, shape)
+    def reshape_(self, shape: Any, *sizes: int) -> Tensor:
+        """See `ops.reshape_`. `reshape_(2, 3)` is `reshape_((2, 3))`."""
+        return popxl.ops.reshape_(self, (shape, *sizes) if sizes else shape)
 
     def flatten(self) -> Tensor:
         """See `ops.flatten`."""
@@ -281,6 +248,26 @@ class Tensor:
     def detach_(self) -> Tensor:
         """See `ops.detach_`."""
         return popxl.ops.detach_(self)
+
+    def astype(self, dtype: dtypes.dtype) -> Tensor:
+        """See `ops.cast`."""
+        return popxl.ops.cast(self, dtype)
+
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """See `ops.sum`."""
+        return popxl.ops.sum(self, axis, keepdims)
+
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """See `ops.mean`."""
+        return popxl.ops.mean(self, axis, keepdims)
+
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """See `ops.max`."""
+        return popxl.ops.max(self, axis, keepdims)
+
+    def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """See `ops.min`."""
+        return popxl.ops.min(self, axis, keepdims)
 
     def diag(self) -> Tensor:
         """Return the diagonal of a matrix."""
@@ -299,22 +286,23 @@ class Tensor:
             return value
         return Tensor._of(add_operand_constant(value, dtype or self.dtype))
 
-    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
-    __mod__, __rmod__ = _operator("fmod"), _operator("fmod", reflected=True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", reflected=True)
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
-    __and__, __rand__ = _operator("logical_and"), _operator("logical_and", reflected=True)
-    __or__, __ror__ = _operator("logical_or"), _operator("logical_or", reflected=True)
-    __lt__, __le__ = _ordering("less"), _ordering("less_equal")
-    __gt__, __ge__ = _ordering("greater"), _ordering("greater_equal")
+    __add__, __radd__ = binary("add"), binary("add", reflected=True)
+    __sub__, __rsub__ = binary("sub"), binary("sub", reflected=True)
+    __mul__, __rmul__ = binary("mul"), binary("mul", reflected=True)
+    __truediv__, __rtruediv__ = binary("div"), binary("div", reflected=True)
+    __floordiv__, __rfloordiv__ = binary("floor_divide"), binary("floor_divide", reflected=True)
+    __mod__, __rmod__ = binary("fmod"), binary("fmod", reflected=True)
+    __pow__, __rpow__ = binary("pow"), binary("pow", reflected=True)
+    __matmul__, __rmatmul__ = binary("matmul"), binary("matmul", reflected=True)
+    __and__, __rand__ = binary("logical_and"), binary("logical_and", reflected=True)
+    __or__, __ror__ = binary("logical_or"), binary("logical_or", reflected=True)
+    __lt__, __le__ = ordering("less"), ordering("less_equal")
+    __gt__, __ge__ = ordering("greater"), ordering("greater_equal")
 
-    __isub__, __imul__, __itruediv__ = _updating("sub"), _updating("mul"), _updating("div")
-    __imod__ = _rebinding("fmod", "%")
-    __ipow__, __imatmul__ = _rebinding("pow", "**"), _rebinding("matmul", "@")
-    __iand__, __ior__ = _rebinding("logical_and", "&"), _rebinding("logical_or", "|")
+    __isub__, __imul__, __itruediv__ = updating("sub"), updating("mul"), updating("div")
+    __ifloordiv__, __imod__ = rebinding("floor_divide", "//"), rebinding("fmod", "%")
+    __ipow__, __imatmul__ = rebinding("pow", "**"), rebinding("matmul", "@")
+    __iand__, __ior__ = rebinding("logical_and", "&"), rebinding("logical_or", "|")
 
     def __iadd__(self, other: Any) -> Tensor:
         popxl.ops.add_(self, self._ensure_tensor(other))
@@ -323,11 +311,13 @@ class Tensor:
     def __neg__(self) -> Tensor:
         return popxl.ops.negate(self)
 
+    def __abs__(self) -> Tensor:
+        return popxl.ops.abs(self)
+
     def __invert__(self) -> Tensor:
         return popxl.ops.logical_not(self)
 
     def __getitem__(self, key: Any) -> Tensor:
-        """Return a copy: a NumPy slice, a gather by integers, or `where(key, self, 0)` by bools."""
         return popxl.ops._subscript.subscript(self, key)
 
     def __len__(self) -> int:
@@ -347,7 +337,7 @@ class Tensor:
     # Without these two methods, Python would iterate over a Tensor by calling `__getitem__`.
     __iter__ = __contains__ = None
 
-    __eq__, __ne__ = _comparison(wants_same=True), _comparison(wants_same=False)
+    __eq__, __ne__ = identity(wants_same=True), identity(wants_same=False)
 
     def __hash__(self) -> int:
         return hash(self._value)

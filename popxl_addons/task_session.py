@@ -175,7 +175,7 @@ class TaskSession(popxl.Session):
             if not isinstance(t, Variable):
                 raise TypeError(f"`state` can hold only variables, but its '{key}' is {t!r}.")
             if t.ir is not self.ir:
-                raise ValueError(f"'{key}' of `state` belongs to {t.ir}, not to {self.ir}.")
+                raise ValueError(f"'{key}' of `state` belongs to another Ir, {t.ir}.")
         return variables
 
     def __rotate(self, newest: Path, written: layout.Written) -> None:

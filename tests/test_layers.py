@@ -32,7 +32,11 @@ MAY_IMPORT = {layer: list(LAYERS)[: row + 1] for row, layer in enumerate(LAYERS)
 MAY_IMPORT["handles"] = ["leaves", "core", "handles"]
 
 # Used only at call time: operators reach `popxl.ops`, and programs import `_to_device_info`.
-EXCEPTIONS = {("tensor.py", "popxl"), ("utils.py", "popxl.runtime.devices.info.device_for")}
+EXCEPTIONS = {
+    ("tensor.py", "popxl"),
+    ("_build/operators.py", "popxl"),
+    ("utils.py", "popxl.runtime.devices.info.device_for"),
+}
 OFF_LIMITS_FOR_ADDONS = tuple(
     "popxl.ssa popxl.lowering popxl.targets popxl.runtime popart popdist jax._src jaxlib".split()  # noqa: SIM905
 )

@@ -101,7 +101,7 @@ def test_a_copy_leaves_its_source_where_it_was(main):
 def test_operators_take_host_data_on_either_side():
     b = np.float32([2, 3, -4])
     pairs = [(op, op) for op in (operator.add, operator.sub, operator.mul, operator.truediv)]
-    pairs.append((operator.mod, np.fmod))
+    pairs += [(operator.floordiv, np.floor_divide), (operator.mod, np.fmod)]
 
     def build(t):
         results = [r for op, _ in pairs for r in (op(t, b), op(b, t), op(2, t))]
@@ -140,10 +140,8 @@ def test_only_plus_equals_works_in_place():
     "misuse",
     [
         iter,
-        abs,
         operator.pos,
         lambda t: 1 in t,
-        lambda t: t // 1,
         lambda t: t ^ t,
         lambda t: t << 1,
         lambda t: operator.setitem(t, 0, 1),
@@ -177,6 +175,40 @@ def test_methods_forward_to_ops():
     expected = [r for a in (A, A + 1) for r in (a.T, a.T, a.reshape(3, 2), a.ravel(), a)]
     for found, wanted in zip(run(build, A), expected, strict=True):
         np.testing.assert_array_equal(found, wanted, strict=True)
+
+
+def test_methods_mean_what_they_do_in_numpy():
+    def methods(x):
+        reductions = x.sum(), x.mean(1), x.max((0, 2), keepdims=True), x.min(axis=-1)
+        return *reductions, x.astype(np.int8), x.mT, x.reshape(4, -1), x.reshape(12), abs(x)
+
+    x = np.stack([A, 2 * A])
+    for found, wanted in zip(run(methods, x), methods(x), strict=True):
+        np.testing.assert_array_equal(found, wanted, strict=True)
+    with popxl.Ir().main_graph:
+        t = popxl.constant(x)
+        assert (t.ndim, t.reshape_(3, 4).shape, t.reshape(shape=[12]).shape) == (3, (3, 4), (12,))
+        with pytest.raises(ValueError, match="two axes"):
+            _ = t.flatten().mT
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "build"),
+    [
+        (ValueError, "step that is not 0", lambda: ops.arange(0, 5, 0)),
+        (ValueError, "finite", lambda: ops.arange(np.inf)),
+        (ValueError, "299, which uint8 cannot", lambda: ops.arange(300, dtype=popxl.uint8)),
+        (ValueError, "0.5, which int32 cannot", lambda: ops.arange(0, 1.2, 0.5, popxl.int32)),
+        (TypeError, "`stop` must be a real", lambda: ops.arange(popxl.constant(3))),
+        (TypeError, "cannot count in", lambda: ops.arange(2, dtype=popxl.bool)),
+        (ValueError, "negative", lambda: ops.zeros(-1)),
+        (TypeError, "sequence of ints", lambda: ops.ones(2.0)),
+        (popart.popart_exception, "two axes", lambda: ops.tril(ops.ones(3))),
+    ],
+)
+def test_bad_ranges_fills_and_triangles(main, error, message, build):
+    with pytest.raises(error, match=message):
+        build()
 
 
 def test_diag():

@@ -194,6 +194,7 @@ class Body:
     name: str
     is_root: bool = False
     transfers: int = 1  # How many times a run of this root may use each stream.
+    is_lazy: bool = False  # Whether this root is compiled at its first use.
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
@@ -205,6 +206,11 @@ class Body:
     differentiable_as_callee: bool = True
     saved_outputs: frozenset[Value] = frozenset()  # The outputs that autodiff appended.
     handle: Any = None
+
+    @property
+    def is_replaced(self) -> bool:
+        """Whether this was an entry point, and its name has been given to a new one."""
+        return self.is_root and self.program.bodies.get(self.name) is not self
 
     def can_use(self, value: Value) -> bool:
         """Whether `value` may be an operand here."""
@@ -338,3 +344,6 @@ class Program:
         unique = next(candidate for candidate in candidates if candidate not in self.bodies)
         body = self.bodies[unique] = Body(self, unique)
         return body
+
+    def __repr__(self) -> str:
+        return f"Ir[id={self.handle.id}]"

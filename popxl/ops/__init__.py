@@ -17,6 +17,7 @@ from popxl.ops.comparison import *
 from popxl.ops.conditional import *
 from popxl.ops.conv import *
 from popxl.ops.copies import *
+from popxl.ops.creation import *
 from popxl.ops.dynamic import *
 from popxl.ops.einsum import *
 from popxl.ops.gather import *

@@ -32,7 +32,9 @@ __all__ = [
     "relu",
     "relu_",
     "sigmoid",
+    "silu",
     "softmax",
+    "softplus",
     "swish",
     "swish_",
     "tanh",
@@ -113,6 +115,9 @@ def swish(t: Tensor) -> Tensor:
     return emit(_swish, t)
 
 
+silu = swish
+
+
 def swish_(t: Tensor) -> Tensor:
     """Overwrite `t` with `swish(t)` and return an alias of it."""
     return emit_inplace(_swish, t)
@@ -144,6 +149,21 @@ def _tanh(t: Array) -> Array:
 def tanh(t: Tensor) -> Tensor:
     """Return the hyperbolic tangent of each element."""
     return emit(_tanh, t)
+
+
+@define_op(
+    infer=same_as_input,
+    check=require_floats,
+    grad=by_hand(lambda grad, t: grad * lax.logistic(widened(t)), 0),
+)
+def _softplus(t: Array) -> Array:
+    x = widened(t)
+    return (_relu.compute(x) + jnp.log1p(jnp.exp(-jnp.abs(x)))).astype(t.dtype)
+
+
+def softplus(t: Tensor) -> Tensor:
+    """Return `log(1 + exp(t))`, without overflow."""
+    return emit(_softplus, t)
 
 
 def _check_softmax(t: Value, *, axis: int, flatten: bool) -> None:

@@ -42,6 +42,7 @@ __all__ = [
     "add",
     "add_",
     "div",
+    "floor_divide",
     "fmod",
     "maximum",
     "minimum",
@@ -147,6 +148,32 @@ def _fmod(lhs: Array, rhs: Array) -> Array:
 def fmod(lhs: Tensor, rhs: Tensor) -> Tensor:
     """Return the remainder of `lhs / rhs`, with the sign of `lhs`. `rhs` gets no gradient."""
     return emit(_fmod, lhs, rhs)
+
+
+@define_op(
+    infer=elementwise,
+    check=require_reals,
+    grad=by_hand(lambda grad, lhs, rhs: jnp.zeros_like(grad)),
+)
+def _floor_divide(lhs: Array, rhs: Array) -> Array:
+    x, y = widened(lhs), widened(rhs)
+    if x.dtype.kind in "iu":
+        truncated = quotient(x, y)
+        rest = x - truncated * y
+    else:
+        # `floor(x / y)` would be one too large where the quotient rounds up to a whole number.
+        rest = jnp.fmod(x, y)
+        truncated = jnp.where(y == 0, x / y, jnp.rint((x - rest) / y))
+    is_above = (rest != 0) & (y != 0) & ((rest < 0) != (y < 0))
+    return jnp.where(is_above, truncated - 1, truncated).astype(lhs.dtype)
+
+
+def floor_divide(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Return `lhs // rhs`, rounded down as in Python: -9 // 4 is -3. The gradient is 0.
+
+    `div` and `fmod` truncate instead, so `%` is the remainder of `//` only for equal signs.
+    """
+    return emit(_floor_divide, lhs, rhs)
 
 
 def _base_grad(grad: Array, t: Array, e: Array) -> Array:

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from popxl._build.emit import check_operands, emit
-from popxl.core.gradient import STOP, by_hand, by_vjp
+from popxl.core.gradient import STOP, Chosen, by_hand, by_vjp
 from popxl.core.ir import Value
-from popxl.core.op import Spec, define_op
+from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
 from popxl.lowering.functionalise.index_ranges import IndexRange, along, takes_indices
 from popxl.lowering.replicas.linearity import linear_in
@@ -140,6 +140,28 @@ def take_along_axis(t: Tensor, indices: Tensor, axis: int = -1) -> Tensor:
     negative or too large index.
     """
     return emit(_take_along_axis, t, indices, axis=as_int("axis", axis))
+
+
+def _indexed(t: Value, *indices: Value, axes: Shape) -> Spec:
+    block = broadcast_shapes(*(each.shape for each in indices))
+    if block is None:
+        raise IndexError(f"The indices {listed(*indices)} into {t} do not broadcast.")
+    return Spec((*block, *(n for axis, n in enumerate(t.shape) if axis not in axes)), t.dtype)
+
+
+@takes_indices(lambda t, *indices, axes: map(along, indices, [t] * len(axes), axes))
+@linear_in((0,))
+@repeats_elements
+@define_op(
+    infer=_indexed, grad=(Chosen(lambda node, operand: by_vjp(*range(1, len(node.inputs)))), STOP)
+)
+def _index(t: Array, *indices: Array, axes: Shape) -> Array:
+    """`t[key]`, for several arrays that index `axes` together. Their axes come first."""
+    t = jnp.moveaxis(t, axes, range(len(axes)))
+    if not t.size:
+        block = jnp.broadcast_shapes(*(each.shape for each in indices))
+        return jnp.zeros(block + t.shape[len(axes) :], t.dtype)
+    return t.at[tuple(map(bounded, indices, t.shape))].get(mode="fill", fill_value=0)
 
 
 def _encoded(t: Value, num_classes: Value, values: Value, *, classes: int, axis: int) -> Spec:

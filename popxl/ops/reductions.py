@@ -1,4 +1,4 @@
-"""Reductions. All keep the dtype, and accumulate half precision in float32.
+"""Reductions. All but `any` and `all` keep the dtype, and accumulate half precision in float32.
 
 `axis` is an int or a list, and None means every axis. An empty list reduces nothing.
 """
@@ -16,7 +16,7 @@ from popxl._build.emit import check_operands, emit
 from popxl.core.gradient import STOP, Computed, Refuse, by_hand, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
-from popxl.ops._shared.numbers import as_inexact, as_int, quotient
+from popxl.ops._shared.numbers import as_inexact, as_int, as_number, quotient
 from popxl.ops._shared.precision import widened
 from popxl.ops._shared.reduced_axes import (
     Axes,
@@ -26,7 +26,9 @@ from popxl.ops._shared.reduced_axes import (
     require_candidates,
 )
 from popxl.ops._shared.rules import (
+    require_floats,
     require_inexact,
+    require_no_float8,
     require_numbers,
     require_reals,
     resolve_axis,
@@ -35,6 +37,8 @@ from popxl.ops._shared.rules import (
 from popxl.tensor import Tensor, constant
 
 __all__ = [
+    "all",
+    "any",
     "cumsum",
     "l1",
     "l2",
@@ -47,6 +51,7 @@ __all__ = [
     "prod",
     "sum",
     "sumsquare",
+    "var",
 ]
 
 
@@ -90,6 +95,22 @@ def mean(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return emit_reduction(_mean, t, axis, keepdims)
 
 
+@define_op(infer=reduced, check=require_floats, grad=by_vjp(0))
+def _var(t: Array, *, axes: Shape, keepdims: bool, ddof: float) -> Array:
+    x, count = widened(t), math.prod(t.shape[axis] for axis in axes)
+    deviations = x - _total(x, axes, keepdims=True) / count
+    freedom = count - ddof if count > ddof else 0
+    return (_total(deviations * deviations, axes, keepdims) / freedom).astype(t.dtype)
+
+
+def var(t: Tensor, axis: Axes = None, keepdims: bool = False, *, ddof: float = 0) -> Tensor:
+    """Return the variance over `axis`: the sum of the squared deviations, over `count - ddof`.
+
+    The default is NumPy's. PyTorch's is `ddof=1`.
+    """
+    return emit_reduction(_var, t, axis, keepdims, ddof=as_number("ddof", ddof))
+
+
 @define_op(infer=reduced, check=require_numbers, grad=by_vjp(0))
 def _prod(t: Array, *, axes: Shape, keepdims: bool) -> Array:
     x = widened(t)
@@ -122,6 +143,30 @@ def _min(t: Array, *, axes: Shape, keepdims: bool) -> Array:
 def min(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Return the smallest value over `axis`. Every element equal to it gets the whole gradient."""
     return emit_reduction(_min, t, axis, keepdims)
+
+
+def _verdict(t: Value, **attrs: Any) -> Spec:
+    return Spec(reduced(t, **attrs).shape, dtypes.bool)
+
+
+@define_op(infer=_verdict, check=require_no_float8, grad=STOP)
+def _any(t: Array, *, axes: Shape, keepdims: bool) -> Array:
+    return (t != 0).any(axes, keepdims=keepdims)
+
+
+def any(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return whether any element over `axis` is non-zero, as a bool. Of none, that is false."""
+    return emit_reduction(_any, t, axis, keepdims)
+
+
+@define_op(infer=_verdict, check=require_no_float8, grad=STOP)
+def _all(t: Array, *, axes: Shape, keepdims: bool) -> Array:
+    return (t != 0).all(axes, keepdims=keepdims)
+
+
+def all(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return whether every element over `axis` is non-zero, as a bool. Of none, that is true."""
+    return emit_reduction(_all, t, axis, keepdims)
 
 
 @define_op(

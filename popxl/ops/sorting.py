@@ -26,10 +26,11 @@ from popxl.ops._shared.reduced_axes import (
     reduced_shape,
     require_candidates,
 )
-from popxl.ops._shared.rules import require_reals, resized, resolve_axis
+from popxl.ops._shared.rules import require_ordered, require_reals, resized, resolve_axis
+from popxl.ops.shape import flatten
 from popxl.tensor import Tensor
 
-__all__ = ["argmax", "argmin", "histogram", "median", "sort", "topk"]
+__all__ = ["argmax", "argmin", "argsort", "histogram", "median", "sort", "topk"]
 
 
 def _position(t: Value, *, axes: Shape, keepdims: bool) -> Spec:
@@ -171,6 +172,31 @@ def sort(t: Tensor, axis: int = -1, descending: bool = False) -> tuple[Tensor, T
     length = t.shape[axis] if -t.rank <= axis < t.rank else 0
     values, indices = emit_all(_sort, t, k=length, axis=axis, largest=bool(descending))
     return values, indices
+
+
+def _order_type(t: Value, *, axis: int, descending: bool) -> Spec:
+    resolve_axis(axis, t.rank, t)
+    return Spec(t.shape, dtypes.int32)
+
+
+def _check_argsort(t: Value, *, axis: int, descending: bool) -> None:
+    require_ordered(t)
+    _require_int32_positions(t, (axis,))
+
+
+@define_op(infer=_order_type, check=_check_argsort, grad=STOP)
+def _argsort(t: Array, *, axis: int, descending: bool) -> Array:
+    return _topk.compute(t, k=t.shape[axis], axis=axis, largest=descending)[1]
+
+
+def argsort(t: Tensor, axis: int | None = -1, descending: bool = False) -> Tensor:
+    """Return the int32 positions that would sort `t` along `axis`. With None, `t` is flattened.
+
+    Equal values keep their order, and NaN counts as largest.
+    """
+    if axis is None:
+        t, axis = flatten(t), 0
+    return emit(_argsort, t, axis=as_int("axis", axis), descending=bool(descending))
 
 
 def _counts(t: Value, *, levels: tuple[float, ...], absolute: bool) -> Spec:

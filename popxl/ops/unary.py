@@ -15,8 +15,15 @@ from popxl.core.ir import Value
 from popxl.core.op import define_op
 from popxl.errors import PopartError
 from popxl.lowering.replicas.linearity import NEGATES, linear_in
-from popxl.ops._shared.numbers import as_inexact, as_number, scalar
-from popxl.ops._shared.rules import require_inexact, require_numbers, require_reals, same_as_input
+from popxl.ops._shared.numbers import as_inexact, as_int, as_number, scalar
+from popxl.ops._shared.precision import widened
+from popxl.ops._shared.rules import (
+    require_floats,
+    require_inexact,
+    require_numbers,
+    require_reals,
+    same_as_input,
+)
 from popxl.ops.arithmetic import div
 from popxl.tensor import Tensor, constant
 
@@ -26,21 +33,24 @@ __all__ = [
     "clamp",
     "clip",
     "cos",
+    "erf",
     "exp",
     "exp_",
     "floor",
     "increment_mod",
     "increment_mod_",
     "log",
+    "log1p",
     "log2",
     "negate",
+    "round",
     "rsqrt",
     "sign",
     "sin",
     "sqrt",
 ]
 
-_ZEROS = by_hand(lambda grad, t: jnp.zeros_like(grad))
+_ZEROS = by_hand(lambda grad, t, **attrs: jnp.zeros_like(grad))
 
 
 @NEGATES.declare(lambda attrs: True)
@@ -99,6 +109,32 @@ def ceil(t: Tensor) -> Tensor:
     return emit(_ceil, t)
 
 
+def _check_round(t: Value, *, decimals: int) -> None:
+    (require_floats if decimals < 0 else require_reals)(t)
+
+
+@define_op(infer=same_as_input, check=_check_round, grad=_ZEROS)
+def _round(t: Array, *, decimals: int) -> Array:
+    if t.dtype.kind in "iu":
+        return t
+    if not decimals:
+        return jnp.rint(t)
+    x = widened(t)
+    power = min(max(decimals, -decimals), int(math.log10(jnp.finfo(x.dtype).max)))
+    scale = scalar(10.0**power, x.dtype)
+    rounded = jnp.rint(x * scale) / scale if decimals > 0 else jnp.rint(x / scale) * scale
+    # A number that overflows when it is scaled up has no such digits.
+    return jnp.where(jnp.isinf(rounded), x, rounded).astype(t.dtype)
+
+
+def round(t: Tensor, decimals: int = 0) -> Tensor:
+    """Round each element to `decimals` places, with halves going to even. The gradient is 0.
+
+    A negative `decimals` rounds to tens or hundreds, and needs floats.
+    """
+    return emit(_round, t, decimals=as_int("decimals", decimals))
+
+
 @define_op(
     infer=same_as_input, check=require_inexact, grad=from_output(lambda grad, out: grad * out)
 )
@@ -124,6 +160,16 @@ def _log(t: Array) -> Array:
 def log(t: Tensor) -> Tensor:
     """Return the natural logarithm of each element."""
     return emit(_log, t)
+
+
+@define_op(infer=same_as_input, check=require_inexact, grad=by_vjp(0))
+def _log1p(t: Array) -> Array:
+    return jnp.log1p(widened(t)).astype(t.dtype)
+
+
+def log1p(t: Tensor) -> Tensor:
+    """Return `log(1 + t)`, accurately near 0."""
+    return emit(_log1p, t)
 
 
 def log2(t: Tensor) -> Tensor:
@@ -177,6 +223,16 @@ def _cos(t: Array) -> Array:
 def cos(t: Tensor) -> Tensor:
     """Return the cosine of each element, an angle in radians."""
     return emit(_cos, t)
+
+
+@define_op(infer=same_as_input, check=require_floats, grad=by_vjp(0))
+def _erf(t: Array) -> Array:
+    return lax.erf(widened(t)).astype(t.dtype)
+
+
+def erf(t: Tensor) -> Tensor:
+    """Return the error function of each element."""
+    return emit(_erf, t)
 
 
 def _limited(number: float, dtype: np.dtype) -> float:

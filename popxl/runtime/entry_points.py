@@ -1,5 +1,6 @@
 """What a Session can run: the main graph and the entry points, each compiled on its own."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,14 +9,15 @@ import numpy as np
 from jax.sharding import Mesh
 
 from popxl._base.heap import return_free_memory
+from popxl._base.jax_internals import refuse_forked_child
 from popxl.core.ir import Program
 from popxl.lowering.computation import Computation
 from popxl.lowering.functionalise.faults import first_fault
 from popxl.lowering.functionalise.scope import Cursor, Register
 from popxl.lowering.pipeline import Lowered
-from popxl.runtime.compile.compiler import Executable, obtain_executables
+from popxl.runtime.compile.compiler import Executable, obtain_executables, order_for
 from popxl.runtime.devices.downloads import output_reader, with_pinned_outputs
-from popxl.runtime.devices.workspace import workspace_for
+from popxl.runtime.devices.workspace import Workspace, workspace_for
 from popxl.runtime.distributed.processes import for_local_replicas
 from popxl.runtime.streams import HostStreams
 from popxl.targets import target_for
@@ -29,7 +31,7 @@ _LONG_SECONDS, _LARGE_VARIABLE_BYTES = 1, 1 << 26
 
 
 class EntryPoint:
-    """One root, compiled or loaded from the cache, with all that a `Runner` needs to run it.
+    """One root, with all that a `Runner` needs to run it once it has adopted its executable.
 
     Attributes:
         call: `(written, read, inputs) -> (written, results)`, for this process's replicas.
@@ -39,17 +41,27 @@ class EntryPoint:
         fault_record: The position of the fault record among the results, if there is one.
     """
 
-    def __init__(self, program: Program, computation: Computation, executable: Executable) -> None:
+    def __init__(self, program: Program, computation: Computation) -> None:
         self.computation, self.lowered = computation, computation.lowered
+        lowered = self.lowered
+        self.streams = HostStreams(program, computation)
+        self.read_output = output_reader(computation)
+        self.workspace: Workspace | None = None
+
+        reports = {key: len(lowered.outputs) + i for i, key in enumerate(lowered.reports)}
+        self.fault_record = reports.get(Register.FAULT)
+        self._rows_and_cursors = [(n, reports.get(Cursor(s))) for s, n in lowered.rows.items()]
+
+    def adopt(self, executable: Executable) -> None:
+        """Become ready to run, with the executable of `computation`."""
         self.executable = executable
-        lowered, mesh = computation.lowered, computation.mesh
+        computation, lowered, mesh = self.computation, self.lowered, self.computation.mesh
 
         call = with_pinned_outputs(self.executable.compiled, computation)
         call = for_local_replicas(call, computation)
         # JAX takes 64-bit host arrays only in 64-bit mode, which is slow to enter.
         is_wide = any(stream.dtype._native.itemsize >= 8 for stream in lowered.inputs)
         self.call = _in_64_bit_mode(call) if is_wide else call
-        self.read_output = output_reader(computation)
 
         cpus = len(mesh.local_devices) if computation.target.shares_host_memory else 0
         self.host_bytes = cpus * sum(self.executable.working_bytes())
@@ -57,11 +69,6 @@ class EntryPoint:
         self.may_fail_early = is_large or bool(lowered.certain_fault)
         # A workspace serves the calling thread, and several devices run in other threads.
         self.workspace = workspace_for(self.host_bytes) if mesh.size == 1 else None
-        self.streams = HostStreams(program, computation)
-
-        reports = {key: len(lowered.outputs) + i for i, key in enumerate(lowered.reports)}
-        self.fault_record = reports.get(Register.FAULT)
-        self._rows_and_cursors = [(n, reports.get(Cursor(s))) for s, n in lowered.rows.items()]
 
     def release(self) -> None:
         """Give back the memory that is kept from one run to the next."""
@@ -89,18 +96,42 @@ class EntryPoints:
         self, program: Program, roots: Mapping[str | None, Lowered], mesh: Mesh, allow_tf32: bool
     ) -> None:
         target = target_for(mesh.devices.flat[0].platform, allow_tf32)
-        computations = [Computation(lowered, mesh, target) for lowered in roots.values()]
-        executables = obtain_executables(program, computations)
         self._by_name = {
-            name: EntryPoint(program, computation, executable)
-            for name, computation, executable in zip(roots, computations, executables, strict=True)
+            name: EntryPoint(program, Computation(lowered, mesh, target))
+            for name, lowered in roots.items()
         }
-        seconds = sum(point.executable.seconds for point in self)
-        variable_bytes = sum(weight.host.nbytes for weight in program.weights.values())
-        if seconds > _LONG_SECONDS or variable_bytes >= _LARGE_VARIABLE_BYTES:
-            return_free_memory()
+        self._orders = {point: order_for(program, point.computation) for point in self}
+        self._compiling = threading.RLock()  # A signal handler may run an entry point too.
+        self._variable_bytes = sum(weight.host.nbytes for weight in program.weights.values())
+        self._compile([point for point in self if not point.lowered.root.is_lazy])
         for point in self:
             point.streams.others = [other.streams for other in self if other is not point]
+
+    def compiled(self, name: str | None) -> EntryPoint:
+        """Return an entry point that is ready to run. A lazy one is compiled the first time."""
+        point = self[name]
+        if point in self._orders:
+            refuse_forked_child()
+            with self._compiling:
+                self._compile([point] if point in self._orders else [])
+        return point
+
+    def _compile(self, points: Sequence[EntryPoint]) -> None:
+        executables = obtain_executables([self._orders[point] for point in points])
+        for point, executable in zip(points, executables, strict=True):
+            point.adopt(executable)
+            self._orders.pop(point, None)
+        seconds = sum(executable.seconds for executable in executables)
+        if seconds > _LONG_SECONDS or self._variable_bytes >= _LARGE_VARIABLE_BYTES:
+            return_free_memory()
+
+    def describe(self) -> list[str]:
+        """Return the names of the entry points, and which of them are not compiled yet."""
+        return [
+            repr(name) + " (not compiled yet)" * (point in self._orders)
+            for name, point in self._by_name.items()
+            if name is not None
+        ]
 
     def __iter__(self) -> Iterator[EntryPoint]:
         return iter(self._by_name.values())

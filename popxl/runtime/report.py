@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from popxl._base.amounts import with_prefix
 from popxl.core.ir import Buffer
 from popxl.lowering.computation import Computation
 from popxl.lowering.target import Target
@@ -69,12 +70,3 @@ def report_on(computation: Computation, executable: Executable) -> Report:
         remote_buffer_bytes=sizes[True],
         temporary_bytes=devices * executable.temporary_bytes,
     )
-
-
-def with_prefix(amount: float, unit: str) -> str:
-    """Return `amount` to three digits, as in "1.5 MB"."""
-    prefixes = ["", "k", "M", "G", "T", "P", "E"]
-    while amount >= 999.5 and len(prefixes) > 1:
-        amount /= 1000
-        del prefixes[0]
-    return f"{amount:.3g} {prefixes[0]}{unit}"

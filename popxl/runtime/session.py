@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from popxl._base.amounts import counted, with_prefix
 from popxl._base.jax_internals import lower_unpinned
 from popxl._base.log import Logger
 from popxl._base.refusals import StandIn
@@ -31,13 +32,14 @@ from popxl.runtime.entry_points import EntryPoints
 from popxl.runtime.report import Report, report_on
 from popxl.runtime.state import checkpoint
 from popxl.runtime.state.save_rules import vet_save
-from popxl.runtime.state.writes import fills_for, require_own
+from popxl.runtime.state.writes import fills_for, require_own, tensor_for
 from popxl.runtime.turns import DeferredSignals
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
 from popxl.tensor import Constant, Tensor, Variable
 
-h2dStreamBufferMaps = Mapping[HostToDeviceStream, Any]
-d2hStreamBufferMaps = Mapping[DeviceToHostStream, np.ndarray]
+# A key is a stream or its name.
+h2dStreamBufferMaps = Mapping[Any, Any]
+d2hStreamBufferMaps = Mapping[Any, np.ndarray]
 
 _log = Logger("session")
 
@@ -46,8 +48,9 @@ class Session:
     """A compiled Ir. `with session:` attaches to the device, where variables then stay.
 
     The constructor checks and compiles the main graph and each entry point, or loads them from the
-    cache. Later changes to the Ir have no effect on the Session. Calls from several threads take
-    turns. A method that takes `entry_point` is about the main graph if that is left out.
+    cache. A lazy entry point is only checked. Later changes to the Ir have no effect on the
+    Session. Calls from several threads take turns. A method that takes `entry_point` is about the
+    main graph if that is left out. A stream or a variable can be given by its name.
 
     Args:
         ir: The program.
@@ -123,6 +126,20 @@ class Session:
         """Whether the Session holds its device, and so can run."""
         return self._device.isAttached
 
+    def __repr__(self) -> str:
+        if "_Session__attachment" not in vars(self):
+            return super().__repr__()
+        computation = next(iter(self.__entry_points)).computation
+        size = with_prefix(sum(weight.host.nbytes for weight in self.__weights.all), "B")
+        facts = [
+            "attached" if self.is_attached else "detached",
+            f"{computation.lowered.placement} ({computation.mesh.devices.flat[0].device_kind})",
+            f"{counted(len(self.__weights.all), 'variable')} of {size}",
+        ]
+        if names := self.__entry_points.describe():
+            facts.append(f"entry points {', '.join(names)}")
+        return f"<{type(self).__name__} of {self.__program}: {'; '.join(facts)}>"
+
     def __enter__(self) -> Self:
         with self.__lock:
             was_attached = self.__attachment.attach(is_nested=bool(self._was_attached_stack))
@@ -157,11 +174,12 @@ class Session:
         downcast_inputs: bool = True,
         *,
         entry_point: str | None = None,
-    ) -> dict[DeviceToHostStream, np.ndarray]:
+    ) -> dict[Any, np.ndarray]:
         """Execute the main graph or an entry point once, and return a new array for each output.
 
         An array's shape is `(num_host_transfers, replicas, *stream.shape)`, without either of the
         first two axes if it is 1. A signal, such as Ctrl-C, takes effect once the run has ended.
+        The result is keyed by stream, and can be looked up by name too.
 
         Args:
             inputs: The data for each input stream that the program loads.
@@ -178,7 +196,7 @@ class Session:
         on_success: Callable[[], None] | None = None,
     ) -> dict[DeviceToHostStream, np.ndarray]:
         """Like `run`. Nobody sees the new state before `on_success` has been called."""
-        point, attachment = self.__entry_points[entry_point], self.__attachment
+        point, attachment = self.__entry_points.compiled(entry_point), self.__attachment
         with DeferredSignals(), self.__lock:
             attachment.require_state("run")
             arguments = point.streams.arguments(inputs, downcast_inputs)
@@ -194,7 +212,7 @@ class Session:
         entry_point: str | None = None,
     ) -> None:
         """Like `run`, but fill the arrays in `outputs`. Rows not stored keep their data."""
-        point = self.__entry_points[entry_point]
+        point = self.__entry_points.compiled(entry_point)
         with self._turn():
             self.__attachment.require_state("run_with_outputs")
             arguments = point.streams.arguments(inputs, downcast_inputs)
@@ -228,17 +246,18 @@ class Session:
         with self._turn():
             self.__attachment.accept()
 
-    def get_tensor_data(self, tensor: Tensor) -> np.ndarray:
+    def get_tensor_data(self, tensor: Tensor | str) -> np.ndarray:
         """Return the content of a Variable or Constant, downloading the variables if need be.
 
         For a variable this is usually a view of its host copy, which later downloads change.
         """
         return self.get_tensors_data([tensor])[tensor]
 
-    def get_tensors_data(self, tensors: Iterable[Tensor]) -> dict[Tensor, np.ndarray]:
+    def get_tensors_data(self, tensors: Iterable[Tensor | str]) -> dict[Any, np.ndarray]:
         """Like `get_tensor_data`, for several tensors and with at most one download."""
-        tensors = list(tensors)
-        for t in tensors:
+        keys = [tensors] if isinstance(tensors, str) else list(tensors)
+        found = [tensor_for(self.__program, key) for key in keys]
+        for t in found:
             if not isinstance(t, Variable | Constant):
                 raise TypeError(
                     f"{t!r} is not of type Constant or Variable. Send other tensors to the host "
@@ -246,23 +265,24 @@ class Session:
                 )
             require_own(self.__program, t)
         with self._turn():
-            if wanted := [t._weight for t in tensors if isinstance(t, Variable)]:
+            if wanted := [t._weight for t in found if isinstance(t, Variable)]:
                 self.__attachment.refresh(wanted)
             return {
-                t: self.__weights[t._weight].for_user(may_be_view=t.replica_grouping.is_const)
+                key: self.__weights[t._weight].for_user(may_be_view=t.replica_grouping.is_const)
                 if isinstance(t, Variable)
                 else np.array(t._value.data)
-                for t in tensors
+                for key, t in zip(keys, found, strict=True)
             }
 
-    def write_variable_data(self, tensor: Variable, data: Any) -> None:
+    def write_variable_data(self, tensor: Variable | str, data: Any) -> None:
         """Overwrite a variable, on the device too if attached. Other variables are untouched.
 
-        `data` is a number, or a NumPy array with exactly the variable's dtype and `shape_on_host`.
+        `data` has the variable's `shape_on_host`, and is converted to its dtype as by
+        `popxl.variable`. Only float8 data must be encoded already, since its scale is not kept.
         """
         self.write_variables_data({tensor: data})
 
-    def write_variables_data(self, tensors: Mapping[Variable, Any]) -> None:
+    def write_variables_data(self, tensors: Mapping[Any, Any]) -> None:
         """Like `write_variable_data`, for several variables. If one is refused, none changes."""
         with self._turn():
             self.__attachment.write(fills_for(self.__program, tensors))
@@ -270,7 +290,7 @@ class Session:
     def _load(self, tensors: Mapping[Variable, Any]) -> None:
         """Write what a checkpoint of another format holds. That recovers from lost state."""
         with self._turn():
-            self.__attachment.load(fills_for(self.__program, tensors))
+            self.__attachment.load(fills_for(self.__program, tensors, converts=False))
 
     def save_variables(
         self, path: str | os.PathLike[str], variables: Iterable[Variable | str] | None = None
@@ -349,7 +369,7 @@ class Session:
 
     def report(self, entry_point: str | None = None) -> Report:
         """Return the placement, the compile time, and the arithmetic and memory of a run."""
-        point = self.__entry_points[entry_point]
+        point = self.__entry_points.compiled(entry_point)
         return report_on(point.computation, point.executable)
 
     def watch(

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +28,38 @@ class Port(NamedTuple):
     shape: Shape
     host_dtype: np.dtype
     wire_dtype: np.dtype
+
+
+class Outputs(dict[Any, np.ndarray]):
+    """The arrays of a run, keyed by stream. A stream's name finds its array too."""
+
+    __slots__ = ()
+
+    def __missing__(self, key: Any) -> np.ndarray:
+        if stream := _stream_named(key, self):
+            return self[stream]
+        raise KeyError(f"{key!r} is not an output of this run, which has {_names(self)}.")
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(_stream_named(key, self) or key)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        """Like `dict.get`."""
+        return super().get(_stream_named(key, self) or key, default)
+
+
+def _stream_named(name: object, streams: Iterable[Any]) -> Stream | None:
+    """Return the stream whose `tensor_id` is `name`, or else the only one that was so named."""
+    if not isinstance(name, str):
+        return None
+    streams = [stream for stream in streams if isinstance(stream, Stream)]
+    found = [stream for stream in streams if stream.tensor_id == name]
+    found = found or [stream for stream in streams if stream._value.name == name]
+    return found[0] if len(found) == 1 else None
+
+
+def _names(streams: Iterable[Any]) -> list[str]:
+    return [getattr(stream, "tensor_id", stream) for stream in streams]
 
 
 class HostStreams:
@@ -62,9 +94,9 @@ class HostStreams:
             for x, port in self._paired(inputs, self.inputs, "inputs")
         ]
 
-    def results(self, arrays: Sequence[np.ndarray]) -> dict[Any, np.ndarray]:
+    def results(self, arrays: Sequence[np.ndarray]) -> Outputs:
         """Return the executable's outputs by stream."""
-        results = {}
+        results = Outputs()
         for i, stream, host_dtype in self._results:
             results[stream] = arrays[i] if host_dtype is None else arrays[i].view(host_dtype)
         return results
@@ -88,6 +120,14 @@ class HostStreams:
         if len(pairs) == len(ports) == len(given):
             return pairs
         expected = {port.stream: None for port in ports}
+        by_stream = {_stream_named(key, expected) or key: x for key, x in given.items()}
+        if len(by_stream) < len(given):
+            raise ValueError(
+                f"The {what} name a stream twice: {list(given)}. Give each by its name or as the "
+                "stream, not both."
+            )
+        if by_stream.keys() != given.keys():
+            return self._paired(by_stream, ports, what)
         problems = [
             f"{label}: [{', '.join(self._describe_key(key, ports) for key in streams)}]."
             for label, streams in (
@@ -104,6 +144,8 @@ class HostStreams:
 
     def _describe_key(self, key: Any, ports: Sequence[Port]) -> str:
         """Name `key` so that it cannot be mistaken for the stream that was meant."""
+        if isinstance(key, str):
+            return f"{key!r} (not one of {_names(port.stream for port in ports)})"
         if not isinstance(key, Stream):
             return f"{key!r} (a {type(key).__name__}, not a stream)"
         if all(port.stream is not key for port in ports):
@@ -113,7 +155,9 @@ class HostStreams:
         is_namesake = any(
             p.stream is not key and p.stream.tensor_id == key.tensor_id for p in ports
         )
-        return repr(key.tensor_id) + " (of another Ir)" * is_namesake
+        is_ours = key._value.body.program is self._root.program
+        owner = "another definition of the entry point" if is_ours else "another Ir"
+        return repr(key.tensor_id) + f" (of {owner})" * is_namesake
 
     def _target(self, array: Any, port: Port) -> np.ndarray:
         what = f"The output array for '{port.stream.tensor_id}'"

@@ -9,6 +9,8 @@ from popxl import ops
 from popxl.errors import PopartError
 from popxl.ops import collectives
 from popxl.ops.collectives import (
+    all_to_all,
+    permute,
     replica_sharded_slice,
     replicated_all_gather,
     replicated_all_reduce,
@@ -16,7 +18,8 @@ from popxl.ops.collectives import (
     replicated_reduce_scatter,
     replicated_slice,
 )
-from tests.programs import PLACEMENTS, run
+from tests.mixture_of_experts import check_against_torch
+from tests.programs import PLACEMENTS, load, run, store
 
 REPLICAS = 8  # "mixed" puts them on 2 devices.
 GROUPINGS = {
@@ -91,6 +94,110 @@ def sharded_slice(data):
     return data, replica_sharded_slice, lambda xs, i: piece(xs[i], len(xs), i)
 
 
+def exchanged(xs, rank, split, concat):
+    return np.concatenate([np.split(x, len(xs), split)[rank] for x in xs], concat)
+
+
+def exchange(data, split, concat):
+    return (
+        data,
+        lambda t, g: all_to_all(t, split, concat, g),
+        lambda xs, i: exchanged(xs, i, split, concat),
+    )
+
+
+def ring(n):
+    return [(i, (i + 1) % n) for i in range(n)]
+
+
+def shuffle(n):
+    return list(enumerate(np.random.default_rng(n).permutation(n)))
+
+
+def arriving(xs, rank, pairs):
+    return next((xs[source] for source, to in pairs if to == rank), np.zeros_like(xs[0]))
+
+
+def permutation(data, pairs_for):
+    return (
+        data,
+        lambda t, g: permute(t, pairs_for(g.group_size), g),
+        lambda xs, i: arriving(xs, i, pairs_for(len(xs))),
+    )
+
+
+def counting(*shape):
+    return np.arange(REPLICAS * np.prod(shape), dtype=np.float32).reshape(REPLICAS, *shape)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("placement", [*PLACEMENTS, 4])
+@pytest.mark.parametrize("grouping", GROUPINGS)
+def test_exchanges_and_permutations_over_every_kind_of_grouping(placement, grouping):
+    def shared(case):
+        """Its operand is a mean, which the fold holds once for each pair of replicas."""
+        data, op, expected = case
+
+        def after_a_mean(t, group):
+            return op(replicated_all_reduce(t, "mean", t.ir.replica_grouping(1, 2)), group)
+
+        return np.repeat(data[::2], 2, 0), after_a_mean, expected
+
+    x = counting(8, 3, 16)
+    cases = [exchange(x, *axes) for axes in ((0, 0), (0, 1), (-1, 0))]
+    cases += [permutation(x, pairs) for pairs in (ring, shuffle, lambda n: ring(n)[:-1])]
+    cases += [shared(exchange(x, 0, 1)), shared(permutation(x, ring))]
+    check(placement, grouping, cases)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("placement", [1, 2, 3, 4])
+def test_exchanges_and_permutations_of_twelve_replicas(placement):
+    """Groups of 3 and of 4 neighbours straddle the devices, and do not nest."""
+    x = np.arange(12 * 12 * 400).reshape(12, 12, 400).astype(popxl.bfloat16.as_numpy())
+    layouts = [(1, 3), (1, 4), (2, 6), (1, 12)]
+
+    def build(t):
+        groups = [popxl.gir().replica_grouping(*layout) for layout in layouts]
+        return [
+            y
+            for g in groups
+            for y in (all_to_all(t, 0, 1, g), permute(t, shuffle(g.group_size), g))
+        ]
+
+    results = iter(run(build, x, replicas=12, placement=placement))
+    for stride, size in layouts:
+        exchanges, permutations = next(results), next(results)
+        for replica in range(12):
+            rank = replica // stride % size
+            members = x[replica - rank * stride :: stride][:size]
+            assert_array_equal(exchanges[replica], exchanged(members, rank, 0, 1))
+            assert_array_equal(permutations[replica], arriving(members, rank, shuffle(size)))
+
+
+@pytest.mark.parametrize(
+    "placement", ["mixed", *(pytest.param(p, marks=pytest.mark.long) for p in PLACEMENTS[:2])]
+)
+@pytest.mark.parametrize(
+    ("op", "expected"),
+    [
+        (lambda t, g: all_to_all(t, 0, 0, g), [[0, 4], [1, 5]]),
+        (lambda t, g: permute(t, ring(2), g), [[4, 5], [0, 1]]),
+    ],
+)
+def test_a_group_may_exchange_in_a_branch_that_another_skips(placement, op, expected):
+    ir, x = popxl.Ir(4), np.arange(8, dtype=np.int32).reshape(4, 2)
+    with ir.main_graph:
+        (flags, flag), (data, t) = load(np.True_), load(x[0])
+        sides = ir.create_graph(op, t, ir.replica_grouping(2)), ir.create_graph(ops.negate, t)
+        result = store(ops.conditional(flag, *sides, [t], [t])[0])
+    with popxl.Session(ir, placement=placement) as session:
+        y = session.run({flags: [True, False, True, False], data: x})[result]
+        assert (y[::2].tolist(), y[1::2].tolist()) == (expected, (-x[1::2]).tolist())
+        with pytest.raises(PopartError, match="`(all_to_all|permute)` at .*test_collectives"):
+            session.run({flags: [True, True, False, True], data: x})
+
+
 @pytest.mark.long
 @each_placement
 @pytest.mark.parametrize("grouping", GROUPINGS)
@@ -158,6 +265,17 @@ def test_gathers_and_slices_move_the_bits_of_every_dtype(placement, grouping):
     check(placement, grouping, cases + [sharded_slice(x) for x in arrays])
 
 
+@pytest.mark.long
+@each_placement
+def test_exchanges_and_permutations_move_the_bits_of_every_dtype(placement):
+    codes, x = np.arange(256, dtype=np.uint8).reshape(REPLICAS, 32), counting(4)
+    arrays = [codes.view(popxl.float8_143.as_numpy()), x % 3 > 0, x.astype(np.int64) << 40]
+    arrays += [x.astype(np.float16), x * np.complex64(1j), numbers(4, 0), numbers(0)]
+    cases = [case for x in arrays for case in (exchange(x, 0, 0), permutation(x, ring))]
+    cases += [permutation(numbers(), ring), permutation(x, lambda n: [])]
+    check(placement, "strided", [*cases, permutation(arrays[0], lambda n: [(0, 3)])])
+
+
 @each_placement
 def test_axes_and_shapes(placement):
     def sliced(shape, axis, expected):
@@ -190,10 +308,21 @@ def test_axes_and_shapes(placement):
 def test_with_one_replica_nothing_is_exchanged():
     def build(t):
         gathered = replicated_all_gather(t, output_shape="new_axis")
-        return replicated_all_reduce(t, "square_add"), replicated_reduce_scatter(t), gathered
+        moved = all_to_all(t, 0, 1), permute(t, [(0, 0)])
+        return (
+            replicated_all_reduce(t, "square_add"),
+            replicated_reduce_scatter(t),
+            gathered,
+            *moved,
+        )
 
     results = run(build, np.array([[1, 2]], np.int32))
-    assert [result.tolist() for result in results] == [[[1, 4]], [1, 2], [[[1, 2]]]]
+    assert [result.tolist() for result in results] == [
+        [[1, 4]],
+        [1, 2],
+        [[[1, 2]]],
+        *[[[1, 2]]] * 2,
+    ]
 
 
 @each_placement
@@ -237,6 +366,15 @@ def test_meta_shapes():
         (ValueError, "out of range", lambda t: replicated_all_gather(t, 2)),
         (ValueError, "out of range", lambda t: replicated_slice(t, -3)),
         (ValueError, "2 equal blocks", lambda t: replicated_slice(t, 1)),
+        (ValueError, "2 equal blocks", lambda t: all_to_all(t, 1, 0)),
+        (ValueError, "out of range", lambda t: all_to_all(t, 0, 2)),
+        (TypeError, "`split_axis`", lambda t: all_to_all(t, None, 0)),
+        (TypeError, "pairs of ints", lambda t: permute(t, [1, 0])),
+        (TypeError, "pairs of ints", lambda t: permute(t, [(0, 1, 2)])),
+        (ValueError, "destination 2, but the ranks", lambda t: permute(t, [(0, 2)])),
+        (ValueError, "source -1, but the ranks", lambda t: permute(t, [(-1, 0)])),
+        (ValueError, "source 0 twice", lambda t: permute(t, [(0, 0), (0, 1)])),
+        (ValueError, "destination 1 twice", lambda t: permute(t, [(0, 1), (1, 1)])),
         (ValueError, "'local'", lambda t: collectives.all_reduce([t], op="local")),
         (ValueError, "2 entries", lambda t: collectives.all_reduce([t], [0, 1])),
         (ValueError, "specify `ipus`", lambda t: collectives.all_reduce([popxl.variable(1.0)])),
@@ -268,6 +406,15 @@ def test_gradients(placement, grouping):
 
         return numbers(*result_shape), gradient, expected
 
+    def scattering(op):
+        return lambda t, g: replicated_reduce_scatter(t, op, g, op == "add")
+
+    def exchanged_back(gs, i):
+        return gs[:, 0, 3 * i : 3 * i + 3]
+
+    def permuted_back(gs, i):
+        return [gs[3], 0 * gs[0], 0 * gs[0], gs[1]][i]
+
     def gathering(axis, output_shape, grad="slice"):
         return lambda t, g: replicated_all_gather(t, axis, g, output_shape, grad=grad)
 
@@ -287,14 +434,31 @@ def test_gradients(placement, grouping):
         case(lambda t, g: replicated_slice(t, 1, g), (3, 4), (3,), lambda gs, i: gs.T),
         case(lambda t, g: replicated_slice(t, 1, g), (3, 8), (3, 2), lambda gs, i: np.hstack(gs)),
         case(replica_sharded_slice, (2, 3), (2,), lambda gs, i: gs[:3].reshape(2, 3)),
+        case(scattering("add"), (2, 3), (2,), lambda gs, i: gs[:3].reshape(2, 3)),
+        case(scattering("mean"), (5,), (2,), lambda gs, i: gs.ravel()[:5] / 4),
+        case(lambda t, g: all_to_all(t, 0, 1, g), (4, 3), (1, 12), exchanged_back),
+        case(lambda t, g: permute(t, [(0, 3), (3, 1)], g), (3,), (3,), permuted_back),
     ]
     check(placement, grouping, cases)
 
 
 @pytest.mark.parametrize(
+    ("placement", "grouping"),
+    [
+        pytest.param(p, g, marks=[] if (p, g) == ("mixed", "strided") else [pytest.mark.long])
+        for p in PLACEMENTS
+        for g in ("all", "strided", "arbitrary")
+    ],
+)
+def test_a_mixture_of_experts_has_the_gradients_of_pytorch(placement, grouping):
+    ir = popxl.Ir(REPLICAS)
+    check_against_torch(ir, ir.replica_grouping_from_assignments(GROUPINGS[grouping]), placement)
+
+
+@pytest.mark.parametrize(
     "op",
     [
-        lambda t: replicated_reduce_scatter(t),
+        lambda t: replicated_reduce_scatter(t, "mul"),
         lambda t: replicated_all_reduce(t, "max"),
         lambda t: collectives.all_reduce([t], [0], "mean"),
     ],

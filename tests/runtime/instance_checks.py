@@ -15,6 +15,7 @@ import popxl
 from popxl import ops
 from popxl.ops import collectives
 from popxl.runtime.distributed import job
+from tests.mixture_of_experts import check_against_torch
 from tests.programs import load, run, store
 
 RANK = popdist.getInstanceIndex()
@@ -58,6 +59,12 @@ def everything_is_global_but_the_streams(placement):
     assert_array_equal(session.get_tensor_data(everyone), [1, 2, 3, 4])
     assert_array_equal(session.get_tensor_data(sharded), [1, 2, 4, 5, 7, 8, 10])
     assert_array_equal(session.get_tensor_data(remote), [10, 40])
+
+
+def experts_may_be_in_other_instances():
+    for placement, assignment in (("folded", [0, 0, 0, 0]), ("spread", [0, 1, 0, 1])):
+        ir = popxl.Ir("popdist")
+        check_against_torch(ir, ir.replica_grouping_from_assignments(assignment), placement, OWN)
 
 
 def streams_may_be_empty():
@@ -145,7 +152,7 @@ def entry_points_share_their_state():
         stream, x = load(np.int32(0))
         total = popxl.variable(0, retrieval_mode="all_replicas")
         total += x
-    with ir.entry_point("sum", num_host_transfers=2), popxl.in_sequence():
+    with ir.entry_point("sum", num_host_transfers=2, lazy=True), popxl.in_sequence():
         sums = store(collectives.replicated_all_reduce(total))
         ops.host_store(sums, total)
     with popxl.Session(ir, placement="folded") as session:
@@ -211,6 +218,7 @@ if __name__ == "__main__":
     for check in (
         plain_programs_stay_local,
         streams_may_be_empty,
+        experts_may_be_in_other_instances,
         entry_points_share_their_state,
         instances_may_leave_a_loop_apart,
         a_fault_in_one_raises_in_all,

@@ -1,5 +1,7 @@
 """Several programs over one copy of the state."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import numpy as np
 import pytest
@@ -91,9 +93,9 @@ def test_there_is_one_device_copy():
     with ir.entry_point("double"):
         w = popxl.variable(np.ones((321, 123)))
         w += w
-    with ir.entry_point("sum"):
+    with ir.entry_point("sum") as graph:
         total = store(ops.sum(w))
-    assert ir.main_graph.variables == (w,) and w in ir.entry_point("sum")
+    assert ir.main_graph.variables == (w,) and w in graph
     with popxl.Session(ir) as session:
         for expected in (2, 4):
             session.run(entry_point="double")
@@ -237,13 +239,133 @@ def test_mistakes_in_building_name_the_way_out():
         popxl.transforms.autodiff(evaluate)
     with pytest.raises(ValueError, match="of entry point 'evaluate' is 0"):
         popxl.Session(ir)
-    with ir.entry_point("evaluate", 1):
+    with evaluate:
+        ir.num_host_transfers = 1
         w += 1
     with pytest.raises(popart.exception, match=r"ambiguity detected\. In entry point 'evaluate'"):
         popxl.Session(ir)
     for name, error in (("", ValueError), (None, TypeError)):
         with pytest.raises(error, match="name"):
             ir.entry_point(name)
+
+
+def test_a_second_definition_must_ask_to_replace_the_first():
+    ir = popxl.Ir()
+    with ir.main_graph:
+        w = popxl.variable(1)
+    bump = ir.create_graph(lambda w: ops.add_(w, popxl.constant(1)), w)
+
+    def cell(factor, **options):
+        with ir.entry_point("step", **options) as graph:
+            stream, x = load(np.int32(0), "x")
+            result = ops.call_with_info(bump, w)
+            result.set_parent_input_modified(w)
+            ops.host_store(popxl.d2h_stream((), popxl.int32, "y"), x * result.outputs[0] * factor)
+        return graph, stream
+
+    ir.entry_point("step", 2)
+    first, stale = cell(10, replace=True)
+    with pytest.raises(ValueError, match=r"'step' has ops.*programs\.py.*replace=True"):
+        cell(100, num_host_transfers=3)
+    earlier = popxl.Session(ir)
+    second, stream = cell(100, replace=True)
+    assert (second.name, ir.get_all_h2d_streams()) == ("step", {stream})
+    with pytest.raises(ValueError, match="has been replaced"), first:
+        pass
+    with earlier:
+        assert earlier.run({"x": 1}, entry_point="step")["y"] == 20
+        with pytest.raises(RuntimeError, match="Make a new Session"):
+            earlier.watch(w, {"x": 1}, entry_point="step")
+    with popxl.Session(ir) as session:
+        assert session.run({"x": 1}, entry_point="step")["y"] == 300
+        with pytest.raises(ValueError, match="another definition"):
+            session.run({stale: 1}, entry_point="step")
+
+
+def buckets(cache=None, replicas=1):
+    ir = popxl.Ir(replicas)
+    ir.options.enableEngineCaching, ir.options.cachePath = bool(cache), str(cache)
+    with ir.main_graph:
+        total = popxl.variable(0, name="total")
+    graphs = {}
+    for length in (2, 4, 8):
+        with ir.entry_point(f"add {length}", lazy=True) as graphs[length]:
+            total += load(np.zeros(length, np.int32), "x")[1].sum()
+    return ir, graphs
+
+
+def test_a_lazy_entry_point_is_compiled_once_at_its_first_use(monkeypatch, capfd):
+    monkeypatch.setenv("POPART_LOG_LEVEL", "INFO")
+    with popxl.Session(buckets()[0]) as session:
+        assert len(session.expected_inputs("add 8")) == 1
+        assert "Starting compilation" not in capfd.readouterr().err
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(lambda _: session.run({"x": [1] * 4}, entry_point="add 4"), range(3)))
+        assert capfd.readouterr().err.count("Starting compilation") == 1
+        session.run_with_outputs({"x": [10, 20]}, entry_point="add 2")
+        assert repr(session).endswith("'add 2', 'add 4', 'add 8' (not compiled yet)>")
+        assert not session.report("add 8").cache_hit and "not compiled" not in repr(session)
+    assert session.get_tensor_data("total") == 42
+
+
+def test_edits_reach_neither_a_lazy_entry_point_nor_its_cache_file(tmp_path):
+    ir, graphs = buckets(tmp_path)
+    session = popxl.Session(ir)
+    with graphs[2]:
+        ops.add_(ir.main_graph.variables[0], popxl.constant(100))
+    ir.options.enableEngineCaching = False
+    with session:
+        session.run({"x": [1, 2]}, entry_point="add 2")
+    assert session.get_tensor_data("total") == 3
+    assert popxl.Session(buckets(tmp_path)[0]).report("add 2").cache_hit
+
+
+def test_a_lazy_entry_point_is_checked_with_the_session():
+    ir = popxl.Ir()
+    with ir.entry_point("roots", lazy=True):
+        ops.exp(popxl.variable(1))
+    with pytest.raises(popart.exception, match="floating-point"):
+        popxl.Session(ir)
+
+
+def test_a_name_means_the_stream_of_the_entry_point_that_runs():
+    ir = popxl.Ir()
+    with ir.main_graph:
+        shared, x = load(np.int32(0), "x")
+        y = popxl.d2h_stream((), popxl.int32, "y")
+        ops.host_store(y, x + 1)
+    with ir.entry_point("both"):
+        own = load(np.int32(0), "x")[1]
+        ops.host_store(popxl.d2h_stream((), popxl.int32, "y"), ops.host_load(shared) - own)
+    with popxl.Session(ir) as session:
+        outputs = session.run({"x": 1})
+        assert outputs == {y: 2} and outputs["y"] is outputs.get("y") is outputs[y]
+        assert ("y" in outputs, "x" in outputs, outputs.get("x", 7)) == (True, False, 7)
+        with pytest.raises(KeyError, match=r"'x' is not an output.*\['y'\]"):
+            outputs["x"]
+        both = session.run({"x": 5, "both/x": 1}, entry_point="both")
+        assert both["y"] == both["both/y"] == 4
+        session.run_with_outputs({"x": 8}, {"y": (filled := np.zeros((), np.int32))})
+        assert filled == 9
+        for inputs, message in (
+            ({"x": 1, shared: 1}, "twice"),
+            ({"z": 1}, r"Missing: \['x'\].*'z' \(not one of \['x'\]\)"),
+        ):
+            with pytest.raises(ValueError, match=message):
+                session.run(inputs)
+
+
+def test_reprs_say_what_there_is():
+    ir = buckets(replicas=2)[0]
+    names = "['add 2', 'add 4', 'add 8']"
+    contents = f"2 replicas, 1 variable of 4 B, 12 ops, entry points {names}"
+    assert repr(ir) == f"Ir[id={ir.id}] with {contents}"
+    session = popxl.Session(ir, placement="folded")
+    assert repr(session).startswith(
+        f"<Session of Ir[id={ir.id}]: detached; folded, 2 replicas on 1 device ("
+    )
+    with session:
+        assert ": attached; " in repr(session) and "; 1 variable of 4 B; " in repr(session)
 
 
 def test_listings_and_drawings_show_the_variables_in_use(tmp_path):

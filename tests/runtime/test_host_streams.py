@@ -151,7 +151,7 @@ def test_bad_arguments_run_nothing():
         for inputs, outputs, error, message in [
             (None, {y: out}, ValueError, r"inputs.*Missing: \['x'\]"),
             ({x: good, y: good}, {y: out}, ValueError, r"Unexpected: \['d2h_stream'\]"),
-            ({"x": good}, {y: out}, ValueError, r"Missing: \['x'\]. Unexpected: \['x' \(a str"),
+            ({0: good}, {y: out}, ValueError, r"Missing: \['x'\]. Unexpected: \[0 \(a int"),
             ({summer().x: good}, {y: out}, ValueError, r"Unexpected: \['x' \(of another Ir"),
             (good, {y: out}, TypeError, "dict from stream to array, not a ndarray"),
             ({x: [[1.0], []]}, {y: out}, ValueError, "input for 'x' is no array"),

@@ -2,8 +2,10 @@
 
 import itertools
 
+import jax
 import numpy as np
 import pytest
+import torch
 
 import popxl
 from popxl import ops
@@ -128,17 +130,41 @@ def test_refused_writes_and_reads_change_nothing():
         (constant, 1.0, TypeError, "^Tensor c is not of type"),
         (summer().count, 1, ValueError, "'count' belongs to"),
         (small, 1.0, TypeError, "'small' takes a NumPy array of dtype float8_143"),
-        (model.total, [1.0, 2.0], TypeError, "not a list"),
-        (model.total, np.ones(2), TypeError, "float32, not a ndarray of float64"),
+        (model.total, None, TypeError, "not numeric"),
+        (model.count, np.array(0.5), TypeError, "'count' holds 0.5"),
+        ("count", 1, ValueError, "twice"),
+        ("totl", 1, ValueError, r"no tensor named 'totl'.*\['total'"),
+        ("c", 1.0, TypeError, "^Tensor c is not of type"),
         (model.total, np.ones((1, 2), "f"), ValueError, r"shape \(2,\).*shape \(1, 2\)"),
         (unused, 1.0, NotImplementedError, "all_replicas"),
     ]:
         with pytest.raises(error, match=message):
             session.write_variables_data({model.count: 5, t: data})
         assert session.get_tensor_data(model.count) == 0
-    with pytest.raises(TypeError, match="is not of type Constant or Variable"):
-        session.get_tensor_data(model.x)
+    for stream in (model.x, model.x.tensor_id):
+        with pytest.raises(TypeError, match="is not of type Constant or Variable"):
+            session.get_tensor_data(stream)
     assert session.get_tensor_data(unused).tolist() == [1, 1]
+
+
+def test_writes_take_what_variable_takes_and_names_stand_for_tensors(tmp_path):
+    ir, values = popxl.Ir(), [[1, 2], [3, 100]]
+    with ir.main_graph, popxl.name_scope("layer"):
+        types = popxl.float32, popxl.bfloat16, popxl.uint8
+        variables = [popxl.variable(np.zeros((2, 2)), dtype, dtype.name) for dtype in types]
+        store(popxl.constant(7, name="seven"))
+    forms = [values, np.float64(values), np.int64(values).T.copy().T, jax.numpy.array(values)]
+    forms += [torch.tensor(values, dtype=torch.bfloat16, requires_grad=True)]
+    forms += [mapped(tmp_path / "doubles", np.float64(values), "r")]
+    names = [t.name for t in variables]
+    with popxl.Session(ir) as session:
+        for data in forms:
+            session.write_variables_data(dict.fromkeys(variables, np.zeros((2, 2))))
+            session.write_variables_data(dict.fromkeys(names, data))
+            found = session.get_tensors_data(names)
+            for t in variables:
+                assert_same_bits(found[t.name], np.array(values, t.dtype.as_numpy()))
+        assert session.get_tensor_data("layer/seven") == 7
 
 
 def test_variables_can_be_swapped_through_their_own_views():

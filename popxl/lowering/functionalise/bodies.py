@@ -117,7 +117,7 @@ class _BodyPass:
             group = self._group(node, communicates=receives is not Receives.RANK)
             if node in self._whole.compared:
                 self._check(disagreement(group, operands[0]), faults.agreement_bound(node))
-            operands = group.exchange(receives, operands[0], node.attrs.get("reduction"))
+            operands = group.exchange(receives, operands[0], node.attrs)
         if stochastic := rounding.stochastic_form(node, self._whole.program.options):
             op, operands = stochastic, (*operands, rounding.take_count(self._scope))
         attrs = _with_options(node.attrs, self._whole.program.options)

@@ -46,8 +46,13 @@ def holders(axes: Axes) -> list[int]:
 
 def row_of(axes: Axes, replica: int) -> int:
     """Return the row that a replica holds."""
+    return row_among(sorted(axes), replica)
+
+
+def row_among(order: Sequence[FoldAxis], replica: int) -> int:
+    """Like `row_of`, for rows that follow another order of the axes."""
     row = 0
-    for axis in sorted(axes):
+    for axis in order:
         row = row * axis.size + replica // axis.stride % axis.size
     return row
 

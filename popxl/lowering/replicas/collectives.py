@@ -1,4 +1,4 @@
-"""Collectives, for any grouping and placement, in terms of `primitives.py`.
+"""Collectives, for any grouping and placement, in terms of `exchanges.py`.
 
 A grouping is usually the product of some axes of the fold and a grouping of the devices, and a
 collective is then one stage of each. Any other grouping gathers everything and picks its members.
@@ -6,8 +6,9 @@ collective is then one stage of each. Any other grouping gathers everything and 
 
 import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -19,6 +20,7 @@ from popxl.core.reductions import combination, working_dtype
 from popxl.lowering.replicas import exchanges
 from popxl.lowering.replicas.axes import rows
 from popxl.lowering.replicas.placement import Placement
+from popxl.lowering.replicas.routes import routes_for
 from popxl.lowering.replicas.widening import convert
 from popxl.replica_grouping import Assignment, members_of, ranks_of
 from popxl.ssa.ir import Builder, Temp, internal_op
@@ -30,6 +32,8 @@ class Receives(enum.Enum):
     REDUCED = "the reduction over the group"
     SCATTERED = "this member's piece of the flattened, padded reduction"
     GATHERED = "the members' operands, stacked"
+    TRANSPOSED = "its own block of each member's operand, cut along `split_axis`, stacked"
+    PERMUTED = "the operand of the member that `pairs` makes its source, or else zeros"
     RANK = "the operand itself, then this member's position in the group"
 
 
@@ -79,6 +83,17 @@ def _cut(x: Array, *, shape: Shape) -> Array:
     return jnp.pad(x.ravel(), (0, math.prod(shape) - x.size)).reshape(shape)
 
 
+@internal_op
+def _blocks(x: Array, *, axis: int, count: int) -> Array:
+    cut = x.reshape(*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
+    return jnp.moveaxis(cut, axis, 0)
+
+
+@internal_op
+def _joined_with_zeros(*stacks: Array) -> Array:
+    return jnp.concatenate([*stacks, jnp.zeros_like(stacks[0][:1])])
+
+
 @dataclass
 class Group:
     """Emits collectives over one grouping."""
@@ -96,14 +111,17 @@ class Group:
         """Return the emitter for `assignment`, where None is all replicas."""
         return cls(builder, placement, assignment or (0,) * placement.replicas)
 
-    def exchange(self, receives: Receives, x: Temp, op: str | None) -> tuple[Temp, ...]:
+    def exchange(self, receives: Receives, x: Temp, attrs: Mapping[str, Any]) -> tuple[Temp, ...]:
         """Return the operands that a collective's own function is applied to."""
         if receives is Receives.GATHERED:
             return (self.gather(x),)
         if receives is Receives.RANK:
             return x, self.rank()
-        assert op is not None
-        return (self.reduce(x, op, scatter=receives is Receives.SCATTERED),)
+        if receives is Receives.TRANSPOSED:
+            return (self.transpose(x, attrs["split_axis"]),)
+        if receives is Receives.PERMUTED:
+            return (self.permute(x, attrs["pairs"]),)
+        return (self.reduce(x, attrs["reduction"], scatter=receives is Receives.SCATTERED),)
 
     def rank(self) -> Temp:
         """Return each replica's position in its group."""
@@ -111,7 +129,7 @@ class Group:
 
     def gather(self, x: Temp) -> Temp:
         """Return the stack of the members' `x`."""
-        emit, stack = self.builder.emit, Spec((self.size, *x.shape), x.dtype)
+        emit, stack = self.builder.emit, _stack(x, self.size)
         if self._factors is None:
             members = members_of(self.assignment)
             own = self._own_row(tuple(members[group] for group in self.assignment), (self.size,))
@@ -121,7 +139,48 @@ class Group:
             x = emit(exchanges.GATHER_IN_FOLD, x, axes=within, out=_stack(x, rows(within)))
         if across.count(0) > 1:
             x = emit(exchanges.GATHER_ACROSS, x, groups=across, out=_stack(x, across.count(0)))
-        return emit(_reshape, x, shape=stack.shape, out=stack)
+        return self._reshape(x, stack.shape)
+
+    def transpose(self, x: Temp, axis: int) -> Temp:
+        """Cut `x` into a block for each member, and return the stack of the blocks for this one."""
+        emit = self.builder.emit
+        block = (*x.shape[:axis], x.shape[axis] // self.size, *x.shape[axis + 1 :])
+        stack = Spec((self.size, *block), x.dtype)
+        x = emit(_blocks, x, axis=axis, count=self.size, out=stack)
+        if self._factors is None:
+            members = members_of(self.assignment)
+            table = tuple(
+                tuple(member * self.size + rank for member in members[group])
+                for group, rank in zip(self.assignment, ranks_of(self.assignment), strict=True)
+            )
+            every = self._reshape(self._gather_all(x), (len(table) * self.size, *block))
+            return emit(_pick, every, self._own_row(table, (self.size,)), out=stack)
+        across, within = self._factors
+        x = self._reshape(x, (across.count(0), rows(within), *block))
+        if within:
+            x = emit(exchanges.TRANSPOSE_IN_FOLD, x, self.rank(), out=x)
+        if across.count(0) > 1:
+            x = emit(exchanges.TRANSPOSE_ACROSS, x, groups=across, out=x)
+        return self._reshape(x, stack.shape)
+
+    def permute(self, x: Temp, pairs: exchanges.Pairs) -> Temp:
+        """Return the `x` of the member whose rank `pairs` pairs with this one's, or else zeros."""
+        emit, groups = self.builder.emit, members_of(self.assignment)
+        within = self._factors[1] if self._factors else self.placement.axes
+        sources = {members[to]: members[source] for members in groups for source, to in pairs}
+        rounds, picks = routes_for(sources, self.placement, within)
+        if within:
+            local = emit(exchanges.GATHER_IN_FOLD, x, axes=within, out=_stack(x, rows(within)))
+        else:
+            local = self._reshape(x, (1, *x.shape))
+        stacks = [local]
+        for devices, table in rounds:
+            count = len(table[0])
+            sent = emit(_pick, local, self._own_row(table, (count,)), out=_stack(x, count))
+            stacks.append(emit(exchanges.SEND_ACROSS, sent, pairs=devices, out=sent))
+        total = sum(stack.shape[0] for stack in stacks) + 1
+        pool = emit(_joined_with_zeros, *stacks, out=_stack(x, total))
+        return emit(_pick, pool, self._own_row(picks, ()), out=x)
 
     def reduce(self, x: Temp, op: str, scatter: bool = False) -> Temp:
         """Return one of PopXL's reductions of the members' `x`, or only this member's piece."""
@@ -175,6 +234,9 @@ class Group:
             return emit(exchanges.SCATTER_SUM_ACROSS, x, groups=self.assignment, out=piece)
         x = emit(_cut, self._combine(x, kind), shape=pieces.shape, out=pieces)
         return emit(_pick, x, self.rank(), out=piece)
+
+    def _reshape(self, x: Temp, shape: Shape) -> Temp:
+        return self.builder.emit(_reshape, x, shape=shape, out=Spec(shape, x.dtype))
 
     def _convert(self, x: Temp, dtype: dtypes.dtype) -> Temp:
         if x.dtype is dtype:

@@ -11,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from popxl.lowering.functionalise.tables import reinterpreted
 from popxl.lowering.replicas.axes import by_stride, holders, regrouped, repeated, rows
 from popxl.lowering.replicas.placement import AXIS, Placement
 from popxl.replica_grouping import Assignment, members_of
-from popxl.ssa.ir import SHARED, Axes, FoldOp, Varying, internal_op
+from popxl.ssa.ir import SHARED, Axes, FoldOp, Varying, internal_op, union
 
 Reduce = Callable[..., Array]
+Pairs = tuple[tuple[int, int], ...]  # Each is a source and a destination.
 
 _REDUCE = {
     "add": lax.reduce_sum,
@@ -65,8 +67,24 @@ def _gather_in_fold(varying: Varying, x: Array, *, axes: Axes) -> Array:
     return regrouped(x, sorted(own), sorted(own - axes), by_stride(axes))
 
 
+def _transpose_in_fold(varying: Varying, blocks: Array, rank: Array) -> Array:
+    """Swap each replica's position in its group with the second axis of its `blocks`.
+
+    The axes of the group are those that `rank` varies along, and so the result does too.
+    """
+    own, axes = varying
+    members, others = by_stride(axes), sorted(own - axes)
+    senders = 1 if others else 0
+    x = regrouped(blocks, sorted(own), others, members).swapaxes(senders, senders + 2)
+    x = x.reshape(rows(own | axes), *blocks.shape[bool(own) :])
+    return regrouped(x, [*others, *members], sorted(own | axes))
+
+
 REDUCE_IN_FOLD = FoldOp("reduce_in_fold", _reduce_in_fold, _without_axes)
 GATHER_IN_FOLD = FoldOp("gather_in_fold", _gather_in_fold, _without_axes)
+TRANSPOSE_IN_FOLD = FoldOp(
+    "transpose_in_fold", _transpose_in_fold, lambda varying: (union(varying),)
+)
 REPEAT_OVER_FOLD = FoldOp(
     "repeat_over_fold",
     lambda varying, x, *, axes: repeated(x, varying[0], axes),
@@ -97,6 +115,22 @@ def _scatter_sum_across(varying: Varying, pieces: Array, *, groups: Assignment) 
     )
 
 
+def _transpose_across(varying: Varying, blocks: Array, *, groups: Assignment) -> Array:
+    axis, members = 1 if varying[0] else 0, _axis_index_groups(groups)
+    return _moved(blocks, lambda x: lax.all_to_all(x, AXIS, axis, axis, axis_index_groups=members))
+
+
+def _send_across(varying: Varying, x: Array, *, pairs: Pairs) -> Array:
+    return _moved(x, lambda x: lax.ppermute(x, AXIS, pairs))
+
+
+def _moved(x: Array, move: Callable[[Array], Array]) -> Array:
+    """Narrow floats travel as bits: a CPU would widen them, and NCCL has no type for float8."""
+    is_narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+    sent = reinterpreted(x, f"u{x.dtype.itemsize}") if is_narrow else x
+    return reinterpreted(move(sent), x.dtype) if x.size else x
+
+
 def _like_inputs(varying: Varying, **attrs: Any) -> Varying:
     return varying
 
@@ -104,7 +138,11 @@ def _like_inputs(varying: Varying, **attrs: Any) -> Varying:
 SUM_ACROSS = FoldOp("sum_across", _sum_across, _like_inputs)
 GATHER_ACROSS = FoldOp("gather_across", _gather_across, _like_inputs)
 SCATTER_SUM_ACROSS = FoldOp("scatter_sum_across", _scatter_sum_across, _like_inputs)
-ACROSS_DEVICES = frozenset({SUM_ACROSS, GATHER_ACROSS, SCATTER_SUM_ACROSS})
+TRANSPOSE_ACROSS = FoldOp("transpose_across", _transpose_across, _like_inputs)
+SEND_ACROSS = FoldOp("send_across", _send_across, _like_inputs)
+ACROSS_DEVICES = frozenset(
+    {SUM_ACROSS, GATHER_ACROSS, SCATTER_SUM_ACROSS, TRANSPOSE_ACROSS, SEND_ACROSS}
+)
 
 
 def _own_rows(

@@ -14,14 +14,14 @@ from popxl.tensor import Tensor
 Axes = int | Iterable[int] | None
 
 
-def emit_reduction(op: Op, t: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+def emit_reduction(op: Op, t: Tensor, axis: Axes, keepdims: bool, **attrs: Any) -> Tensor:
     """Emit `op` with the attributes `keepdims` and `axes`, sorted and counted from the front."""
     check_operands(t=t)
     rank = t.rank
     given = range(rank) if axis is None else as_ints("axis", axis)
     # An axis that is out of range stays as it is, for `reduced` to report.
     axes = sorted({a + rank if -rank <= a < 0 else a for a in given})
-    return emit(op, t, axes=tuple(axes), keepdims=bool(keepdims))
+    return emit(op, t, axes=tuple(axes), keepdims=bool(keepdims), **attrs)
 
 
 def reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
@@ -31,7 +31,7 @@ def reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
     return tuple([size for axis, size in enumerate(shape) if axis not in axes])
 
 
-def reduced(t: Value, *, axes: Shape, keepdims: bool) -> Spec:
+def reduced(t: Value, *, axes: Shape, keepdims: bool, **attrs: Any) -> Spec:
     """The shape rule of a reduction."""
     for axis in axes:
         resolve_axis(axis, t.rank, t)

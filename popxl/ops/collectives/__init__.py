@@ -6,6 +6,8 @@ from popxl.ops.collectives.across_ipus import (
     all_reduce_identical_inputs,
 )
 from popxl.ops.collectives.across_replicas import (
+    all_to_all,
+    permute,
     replica_sharded_slice,
     replicated_all_gather,
     replicated_all_reduce,
@@ -21,6 +23,8 @@ __all__ = [
     "all_reduce",
     "all_reduce_identical_grad_inputs",
     "all_reduce_identical_inputs",
+    "all_to_all",
+    "permute",
     "replica_sharded_slice",
     "replicated_all_gather",
     "replicated_all_reduce",

@@ -9,7 +9,7 @@ A result is named after its operand, because programs pair tensors by sorting th
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -19,13 +19,15 @@ from jax import Array, lax
 from popxl._build.emit import check_operands, emit, emit_inplace
 from popxl.context import get_ir
 from popxl.core.checks.validation import made_for
-from popxl.core.gradient import Built, Chosen, GradRule, Refuse
+from popxl.core.gradient import Built, Chosen, GradRule, Refuse, by_vjp
 from popxl.core.ir import Node, Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
 from popxl.lowering.replicas.agreement import NEEDS_AGREEMENT
 from popxl.lowering.replicas.collectives import Receives, collective
+from popxl.lowering.replicas.exchanges import Pairs
 from popxl.ops._shared.choices import require_one_of
+from popxl.ops._shared.numbers import as_inexact, as_int
 from popxl.ops._shared.rules import resized, same_as_input
 from popxl.ops.collectives.collectives import CollectiveOps, _check_reduction
 from popxl.replica_grouping import Assignment, ReplicaGrouping
@@ -45,20 +47,39 @@ def _check_group(t: Value, *, group: Assignment | None, **attrs: Any) -> None:
         raise PopartError(f"it was {made_for(len(group), t.body.program.replicas)}")
 
 
-def _all_reduce_grad(node: Node, operand: int) -> GradRule:
-    if node.attrs["reduction"] not in ("add", "mean"):
+def _if_linear(build: Callable[..., Value]) -> Chosen:
+    def choose(node: Node, operand: int) -> GradRule:
+        if node.attrs["reduction"] in ("add", "mean"):
+            return Built(build)
         return Refuse(f'only "add" and "mean" have a gradient, not "{node.attrs["reduction"]}"')
-    return Built(lambda add, node, operand, grads: add(node.op, *grads, **node.attrs)[0])
+
+    return Chosen(choose)
+
+
+def _all_reduce_grad(add: _Add, node: Node, operand: int, grads: Sequence[Value]) -> Value:
+    return add(node.op, *grads, **node.attrs)[0]
 
 
 @collective(Receives.REDUCED)
-@define_op(infer=same_as_input, check=_check_group, grad=Chosen(_all_reduce_grad))
+@define_op(infer=same_as_input, check=_check_group, grad=_if_linear(_all_reduce_grad))
 def _replicated_all_reduce(t: Array, *, group: Assignment | None, reduction: str) -> Array:
     return t
 
 
+@define_op(infer=same_as_input, grad=by_vjp())
+def _share_of_mean(t: Array, *, members: int) -> Array:
+    return (as_inexact(t) / members).astype(t.dtype)
+
+
+def _reduce_scatter_grad(add: _Add, node: Node, operand: int, grads: Sequence[Value]) -> Value:
+    group, whole = node.attrs["group"], node.inputs[0].spec
+    if node.attrs["reduction"] == "mean":
+        grads = add(_share_of_mean, *grads, members=group.count(0))
+    return add(_replicated_all_gather, *grads, group=group, axis=None, out=whole, grad="sum")[0]
+
+
 @collective(Receives.SCATTERED)
-@define_op(infer=_declared, check=_check_group, grad=Refuse())
+@define_op(infer=_declared, check=_check_group, grad=_if_linear(_reduce_scatter_grad))
 def _replicated_reduce_scatter(t: Array, *, group: Assignment, reduction: str, out: Spec) -> Array:
     return t
 
@@ -120,6 +141,30 @@ NEEDS_AGREEMENT.declare(
 )(_slice_of_equal_gradients)
 
 
+def _all_to_all_grad(add: _Add, node: Node, operand: int, grads: Sequence[Value]) -> Value:
+    back = {"split_axis": node.attrs["concat_axis"], "concat_axis": node.attrs["split_axis"]}
+    return add(node.op, *grads, group=node.attrs["group"], out=node.inputs[0].spec, **back)[0]
+
+
+@collective(Receives.TRANSPOSED)
+@define_op(infer=_declared, check=_check_group, grad=Built(_all_to_all_grad))
+def _all_to_all(
+    t: Array, *, group: Assignment, split_axis: int, concat_axis: int, out: Spec
+) -> Array:
+    return jnp.moveaxis(t, 0, concat_axis).reshape(out.shape)
+
+
+def _permute_grad(add: _Add, node: Node, operand: int, grads: Sequence[Value]) -> Value:
+    back = tuple((to, source) for source, to in node.attrs["pairs"])
+    return add(node.op, *grads, group=node.attrs["group"], pairs=back)[0]
+
+
+@collective(Receives.PERMUTED)
+@define_op(infer=same_as_input, check=_check_group, grad=Built(_permute_grad))
+def _permute(t: Array, *, group: Assignment, pairs: Pairs) -> Array:
+    return t
+
+
 def replicated_all_reduce(
     t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
 ) -> Tensor:
@@ -157,6 +202,9 @@ def replicated_reduce_scatter(
 
     The result is flattened and padded with zeros to a multiple of the group size. If it is
     configured for sharding, the piece has `t`'s shape as its `meta_shape`.
+
+    For `"add"` the gradient is the all-gather of the members' gradients, and for `"mean"` that
+    divided by the group size.
     """
     check_operands(t=t)
     assignment = _assignment(group)
@@ -224,15 +272,79 @@ def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = N
     """
     check_operands(t=t)
     assignment, axis = _assignment(group), _resolve_axis(axis, t.rank, t)
-    block, rest = divmod(t.shape[axis], assignment.count(0))
+    block = _block_length(t, axis, assignment)
+    shape = t.shape[:axis] + (() if block == 1 else (block,)) + t.shape[axis + 1 :]
+    name, out = f"{t.name}_replicated_slice", Spec(shape, t.dtype)
+    return emit(_replicated_slice, t, name=name, group=assignment, axis=axis, out=out)
+
+
+def all_to_all(
+    t: Tensor, split_axis: int, concat_axis: int, group: ReplicaGrouping | None = None
+) -> Tensor:
+    """Send block `i` of `t` to the member of rank `i`, and join the blocks that arrive.
+
+    `t` is cut into equal blocks along `split_axis`, and they are joined along `concat_axis`, in the
+    order of their senders. No axis comes or goes, as in `jax.lax.all_to_all` with `tiled=True`. The
+    gradient is the same exchange with the two axes swapped.
+    """
+    check_operands(t=t)
+    assignment = _assignment(group)
+    split = _resolve_axis(as_int("split_axis", split_axis), t.rank, t)
+    concat = _resolve_axis(as_int("concat_axis", concat_axis), t.rank, t)
+    block = resized(t.shape, split, _block_length(t, split, assignment))
+    out = Spec(resized(block, concat, block[concat] * assignment.count(0)), t.dtype)
+    name = f"{t.name}_all_to_all"
+    return emit(
+        _all_to_all, t, name=name, group=assignment, split_axis=split, concat_axis=concat, out=out
+    )
+
+
+def permute(
+    t: Tensor, perm: Iterable[tuple[int, int]], group: ReplicaGrouping | None = None
+) -> Tensor:
+    """Send `t` from member to member of each group, and return what arrives, or else zeros.
+
+    As in `jax.lax.ppermute`, `perm` lists pairs `(source, destination)` of ranks in the group, and
+    no rank is twice a source or twice a destination. A ring of `n` is
+    `[(i, (i + 1) % n) for i in range(n)]`. The gradient travels the other way.
+    """
+    check_operands(t=t)
+    assignment = _assignment(group)
+    pairs = _pairs(perm, assignment.count(0))
+    return emit(_permute, t, name=f"{t.name}_permuted", group=assignment, pairs=pairs)
+
+
+def _pairs(perm: Iterable[tuple[int, int]], members: int) -> Pairs:
+    try:
+        pairs = sorted((operator.index(source), operator.index(to)) for source, to in perm)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"`perm` must list pairs of ints (source, destination), like [(0, 1), (1, 0)], but is "
+            f"{perm!r}."
+        ) from None
+    for role, ranks in zip(("source", "destination"), zip(*pairs, strict=True), strict=False):
+        if strays := [rank for rank in ranks if not 0 <= rank < members]:
+            raise ValueError(
+                f"`perm` has the {role} {strays[0]}, but the ranks in a group of {members} are 0 "
+                f"to {members - 1}."
+            )
+        if len(set(ranks)) < len(ranks):
+            raise ValueError(
+                f"`perm` has the {role} {max(ranks, key=ranks.count)} twice. To copy a tensor to "
+                "several members use `replicated_all_gather`, and to add several "
+                "`replicated_all_reduce`."
+            )
+    return tuple(pairs)
+
+
+def _block_length(t: Tensor, axis: int, assignment: Assignment) -> int:
+    length, rest = divmod(t.shape[axis], assignment.count(0))
     if rest:
         raise ValueError(
             f"Axis {axis} of {t._value} cannot be cut into {assignment.count(0)} equal blocks. "
             "Pad it, or use another group."
         )
-    shape = t.shape[:axis] + (() if block == 1 else (block,)) + t.shape[axis + 1 :]
-    name, out = f"{t.name}_replicated_slice", Spec(shape, t.dtype)
-    return emit(_replicated_slice, t, name=name, group=assignment, axis=axis, out=out)
+    return length
 
 
 def _assignment(group: ReplicaGrouping | None) -> Assignment:

@@ -30,9 +30,8 @@ _JAX_COMPILE_OPTIONS = (
 )
 
 
-def cache_key(program: Program, computation: Computation, machine: object) -> bytes:
-    """Return 32 bytes that differ whenever the executable could."""
-    devices = list(computation.mesh.devices.flat)
+def program_key(program: Program, computation: Computation) -> bytes:
+    """Return the part of the key that is read from the Ir, which may be edited afterwards."""
     lowered, state = computation.lowered, [*computation.lowered.written, *computation.lowered.read]
     interface = [*(location for location, _ in state), *lowered.inputs, *lowered.outputs]
     nodes = (node for body in callees_first(lowered.root) for node in body.nodes)
@@ -45,6 +44,14 @@ def cache_key(program: Program, computation: Computation, machine: object) -> by
         len(lowered.written),
         [temp for _, temp in state],
         [location in lowered.patched for location, _ in state],
+    )
+    return fingerprint(program, lowered.root, interface) + repr(facts).encode()
+
+
+def cache_key(of_program: bytes, computation: Computation, machine: object) -> bytes:
+    """Return 32 bytes that differ whenever the executable could."""
+    devices = list(computation.mesh.devices.flat)
+    facts = (
         [(device.id, device.device_kind) for device in devices],
         machine,
         [module.__version__ for module in (jax, jaxlib, ml_dtypes, np)],
@@ -53,7 +60,6 @@ def cache_key(program: Program, computation: Computation, machine: object) -> by
         flags_in_force(),
         list(map(jax.config.values.get, _JAX_COMPILE_OPTIONS)),
     )
-    computed = fingerprint(program, lowered.root, interface)
     return hashlib.sha256(
-        computed + __version__.encode() + source_digest(PACKAGE_FOLDER) + repr(facts).encode()
+        of_program + __version__.encode() + source_digest(PACKAGE_FOLDER) + repr(facts).encode()
     ).digest()

@@ -1,11 +1,12 @@
 """Getting a program's executable, from the cache or from XLA."""
 
 import functools
+import operator
 import os
 import pickle
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -20,7 +21,7 @@ from popxl.lowering.computation import Computation, tracing_settings
 from popxl.lowering.dumps import dumps_are_wanted
 from popxl.runtime.compile import xla_flags
 from popxl.runtime.compile.cache import CacheFile
-from popxl.runtime.compile.cache_key import cache_key
+from popxl.runtime.compile.cache_key import cache_key, program_key
 from popxl.runtime.compile.machine import machine_of
 from popxl.runtime.stopwatch import shown_if_slow
 from popxl.targets import VENDOR_KERNELS
@@ -43,27 +44,43 @@ class Executable:
         return self.temporary_bytes, self.output_bytes
 
 
-def obtain_executables(program: Program, computations: Sequence[Computation]) -> list[Executable]:
+Order = Callable[[], Executable]
+
+
+def order_for(program: Program, computation: Computation) -> Order:
+    """Return what obtains the executable. It reads the Ir now, so later edits do not reach it."""
+    options = program.options
+    if not options.enableEngineCaching:
+        return functools.partial(_obtain, computation)
+    return functools.partial(
+        _obtain, computation, options.cachePath, program_key(program, computation)
+    )
+
+
+def obtain_executables(orders: Sequence[Order]) -> list[Executable]:
     """Obtain several at once, since XLA compiles and loads without Python's lock."""
-    obtain = functools.partial(obtain_executable, program)
     with shown_if_slow("Compiling"):
-        if len(computations) == 1 or dumps_are_wanted():
-            return list(map(obtain, computations))
+        if len(orders) == 1 or dumps_are_wanted():
+            return [order() for order in orders]
         pool = ThreadPoolExecutor(os.cpu_count())
         try:
-            return list(pool.map(obtain, computations))
+            return list(pool.map(operator.call, orders))
         finally:
             pool.shutdown(cancel_futures=True)
 
 
 def obtain_executable(program: Program, computation: Computation) -> Executable:
     """Load the executable if the cache has it. Otherwise compile it, and cache it."""
-    start, options = time.perf_counter(), program.options
+    return order_for(program, computation)()
+
+
+def _obtain(computation: Computation, folder: str = "", key: bytes | None = None) -> Executable:
+    start = time.perf_counter()
     xla_flags.warn_of_hazards()
     # Asked even without a cache: a backend keeps the number of cores that it was made with.
     machine, cache = machine_of(computation.mesh.devices.flat[0].client), None
-    if options.enableEngineCaching:
-        cache = CacheFile(options.cachePath, cache_key(program, computation, machine))
+    if key is not None:
+        cache = CacheFile(folder, cache_key(key, computation, machine))
     executable = _load(cache, computation) if cache else None
     if executable and dumps_are_wanted():
         computation.trace("popxl")

@@ -106,7 +106,8 @@ class _Rehearsal:
     def __init__(self, program: Program, computation: Computation) -> None:
         self._program, self.name = program, f"popxl_{uuid.uuid4().hex}"
         with shown_if_slow("Compiling"):
-            self.point = EntryPoint(program, computation, compile_as(self.name, computation))
+            self.point = EntryPoint(program, computation)
+            self.point.adopt(compile_as(self.name, computation))
 
     def state_from(self, state: Storages) -> tuple[list[Any], list[Any]]:
         """Return the arguments `written` and `read`. A run consumes the former."""
@@ -153,6 +154,7 @@ def _outline(root: Body) -> list[object]:
     """Return something that compares unequal once an edit has changed what `root` computes."""
     options = root.program.options
     outline: list[object] = [
+        root.is_replaced,
         root.transfers,
         options.enableStochasticRounding,
         options.groupNormStridedChannelGrouping,

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from popxl._base.amounts import with_prefix
 from popxl.runtime.debug.attribution import Attribution, Numbering, Source
 from popxl.runtime.debug.hlo import Instruction
 from popxl.runtime.debug.timeline import Event
-from popxl.runtime.report import with_prefix
 
 _ROWS_SHOWN = 25
 _CONTROL_FLOW = ("call", "while", "conditional")
@@ -38,7 +38,7 @@ class _Kernel(NamedTuple):
 
 
 class Profile:
-    """The result of `Session.profile`. Its `str` is a table of the dearest scopes and lines.
+    """The result of `Session.profile`. It shows as a table of the dearest scopes and lines.
 
     Attributes:
         seconds: The time that the run took.
@@ -97,7 +97,7 @@ class Profile:
         }
         return dict(sorted(costs.items(), key=lambda item: -item[1].seconds))
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         ops = defaultdict(list)
         for source in sorted(self._times, key=self._times.__getitem__, reverse=True):
             ops[source.line].append(source.op)

@@ -1,22 +1,48 @@
-"""Checking the data that a user writes into variables."""
+"""Finding the variables that a user names, and checking the data that is written into them."""
 
+import difflib
 import functools
-import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from popxl._base.host_data import as_array
 from popxl._build.conversion import require_held
 from popxl.core.ir import Program, Weight
 from popxl.tensor import Tensor, Variable
+from popxl.utils import to_numpy
 
 Fill = Callable[[np.ndarray], object]
 
 
-def fills_for(program: Program, tensors: Mapping[Variable, Any]) -> dict[Weight, Fill]:
+class _NotHeldError(TypeError, ValueError):
+    """Data cannot be converted. For PopXL's writes that is a TypeError, and for `variable` not."""
+
+
+def tensor_for(program: Program, key: Any) -> Any:
+    """Return the tensor whose `id` is `key`, if that is a string, and otherwise `key`."""
+    if not isinstance(key, str):
+        return key
+    for body in program.bodies.values():
+        value = body.values.get(key.removeprefix(body.name and f"{body.name}/"))
+        if value is not None and value.id == key:
+            return Tensor._of(value)
+    names = [value.name for value in program.weights]
+    nearest = difflib.get_close_matches(key, names, n=5, cutoff=0)
+    raise ValueError(f"The Ir has no tensor named {key!r}. The nearest variables are {nearest}.")
+
+
+def fills_for(
+    program: Program, tensors: Mapping[Any, Any], converts: bool = True
+) -> dict[Weight, Fill]:
     """Return what writes its data into each of `tensors`, or raise if any does not fit."""
-    arrays = {t: _checked(program, t, data) for t, data in tensors.items()}
+    arrays: dict[Variable, np.ndarray] = {}
+    for key, data in tensors.items():
+        t = tensor_for(program, key)
+        if t in arrays:
+            raise ValueError(f"Variable '{t.name}' is given twice, by its name and as itself.")
+        arrays[t] = _checked(program, t, data, converts)
     # Data from `get_tensor_data` may be a view of a host copy that is overwritten before it.
     overwritten = {id(_owner(t._weight.host)) for t in arrays}
     return {
@@ -30,25 +56,16 @@ def fills_for(program: Program, tensors: Mapping[Variable, Any]) -> dict[Weight,
 def require_own(program: Program, t: Tensor) -> None:
     """Raise unless `t` belongs to `program`."""
     if t._value.body.program is not program:
-        raise ValueError(f"'{t.name}' belongs to {t.ir}, but this Session runs {program.handle}.")
+        raise ValueError(f"'{t.name}' belongs to {t.ir._program}, but this Session runs {program}.")
 
 
-def _checked(program: Program, t: Variable, data: Any) -> np.ndarray:
+def _checked(program: Program, t: Variable, data: Any, converts: bool) -> np.ndarray:
     if not isinstance(t, Variable):
         raise TypeError(
             f"Tensor {getattr(t, 'id', t)} is not of type Variable, so it cannot be written."
         )
     require_own(program, t)
-    wanted = t.dtype.as_numpy()
-    if isinstance(data, numbers.Number | np.bool_) and not t.dtype._is_float8:
-        require_held(np.array(data), wanted, f"The data for variable '{t.name}'")
-        data = np.array(data).astype(wanted)
-    if not isinstance(data, np.ndarray | np.generic) or data.dtype.newbyteorder("=") != wanted:
-        found = f"{type(data).__name__} of {getattr(data, 'dtype', 'no dtype')}"
-        raise TypeError(
-            f"Variable '{t.name}' takes a NumPy array of dtype {t.dtype.name}, not a {found}. "
-            "Convert it with `popxl.utils.to_numpy(data, variable.dtype)`."
-        )
+    data = _in_dtype_of(t, data, converts)
     if data.shape != t.shape_on_host:
         raise ValueError(
             f"Variable '{t.name}' has shape {t.shape_on_host} on the host, but the data has "
@@ -63,7 +80,24 @@ def _checked(program: Program, t: Variable, data: Any) -> np.ndarray:
         raise ValueError(
             f"Variable '{t.name}' is backed by a read-only np.memmap. Open it with mode 'r+'."
         )
-    return np.asarray(data)
+    return data
+
+
+def _in_dtype_of(t: Variable, data: Any, converts: bool) -> np.ndarray:
+    array, wanted = as_array(data), t.dtype.as_numpy()
+    if array.dtype == wanted:
+        return array
+    if t.dtype._is_float8 or not converts:
+        scale = ", log2_scale=..." * t.dtype._is_float8
+        raise TypeError(
+            f"Variable '{t.name}' takes a NumPy array of dtype {t.dtype.name}, not {array.dtype}. "
+            f"Convert it with `popxl.utils.to_numpy(data, variable.dtype{scale})`."
+        )
+    try:
+        require_held(array, wanted, f"The data for variable '{t.name}'")
+    except ValueError as error:
+        raise _NotHeldError(error) from None
+    return to_numpy(array, t.dtype)
 
 
 def _owner(array: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from popxl.core.op import Op
 from popxl.lowering.computation import tracing_settings
 from popxl.lowering.target import Target
-from popxl.ops import activations, arithmetic, comparison, shape, unary
+from popxl.ops import activations, arithmetic, comparison, creation, shape, unary
 from popxl.ops.cast import _cast
 from popxl.ssa.ir import BRANCH, CALL, CONSTANT, Function, Step, Temp, all_steps
 
@@ -17,7 +17,7 @@ _CHEAP = {
     _cast,
     *(
         op
-        for family in (activations, arithmetic, comparison, shape, unary)
+        for family in (activations, arithmetic, comparison, creation, shape, unary)
         for op in vars(family).values()
         if isinstance(op, Op)
     ),

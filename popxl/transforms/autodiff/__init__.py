@@ -130,9 +130,9 @@ def _supplied(body: Body, infos: Mapping[Graph, GradGraphInfo]) -> dict[Body, Gr
             )
         if info.forward_graph != graph or graph._body.program is not body.program:
             raise PopartError(
-                f"`called_graphs_grad_info` gives {graph._body} of {graph.ir} the gradient of "
-                f"{info.forward_graph._body} of {info.graph.ir}. Key each info by its "
-                f"`forward_graph`, which must be in {body.program.handle}."
+                f"`called_graphs_grad_info` gives {graph._body} of {graph._body.program} the "
+                f"gradient of {info.forward_graph._body} of {info.graph._body.program}. Key each "
+                f"info by its `forward_graph`, which must be in {body.program}."
             )
     return {graph._body: info for graph, info in infos.items()}
 

@@ -94,6 +94,20 @@ ROWS = [
     Row(ops.div, divide, [*NUMBERS, SIGNS], saves=ALL),
     Row(ops.fmod, np.fmod, [*binary_cases(FLOATS[:2] + INTS), SIGNS], wrt=[0]),
     Row(
+        ops.floor_divide,
+        np.floor_divide,
+        [
+            *binary_cases(FLOATS + INTS),
+            SIGNS,
+            Case(ints(-(2**62) - 1, -8, dtype=np.int64), ints(2, 4, dtype=np.int64)),
+            Case(
+                np.float32([1, 7.5, -7.5, -6, 1, -1]), np.float32([0.1, -2, -2, 3, np.inf, np.inf])
+            ),
+            Case(np.float32([1, -1, 0, np.inf, np.nan]), np.float32([0, 0, 0, 1, 1])),
+        ],
+        gradient=lambda g, lhs, rhs: (np.zeros_like(lhs), np.zeros_like(rhs)),
+    ),
+    Row(
         ops.pow,
         power,
         [

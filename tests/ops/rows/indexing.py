@@ -203,7 +203,22 @@ SCATTER_REDUCE = Row(
     saves=[1],
 )
 
+
+def subscript(t, rows, columns):
+    return ops._subscript.subscript(t, (rows, slice(None), columns))
+
+
 ROWS = [
+    Row(
+        subscript,
+        lambda t, rows, columns: t[rows, :, columns],
+        [
+            Case(sample((3, 2, 4)), np.int32([[2], [2]]), np.uint8([0, 3, 0])),
+            Case(sample((2, 1, 2), np.float16), np.array(1), np.int64([1, 1])),
+        ],
+        wrt=[0],
+        saves=[1, 2],
+    ),
     GATHER,
     dataclasses.replace(GATHER, op=ops.tied_gather, cases=GATHER.cases[:1]),
     Row(

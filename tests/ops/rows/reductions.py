@@ -73,6 +73,20 @@ def sort(t, axis=-1, descending=False):
     return topk(t, t.shape[axis], axis, descending, True)
 
 
+def argsort(t, axis=-1, descending=False):
+    return sort(t.ravel(), 0, descending)[1] if axis is None else sort(t, axis, descending)[1]
+
+
+def var(t, axis=None, keepdims=False, ddof=0):
+    return over_axes(lambda t, **axes: np.var(t, ddof=ddof, **axes))(t, axis, keepdims)
+
+
+def verdict_row(op, function):
+    mixed = np.float32([[0, 0], [0, np.nan], [-1, 2], [-0.0, 0]])
+    all_cases = [Case(mixed, 1), Case(mixed > 0, 0, True), *cases(), NO_ELEMENTS]
+    return Row(op, over_axes(function), all_cases, dtype=bool, gradient=Gradient.STOPS)
+
+
 def histogram(t, levels, absolute_of_input):
     bins = np.searchsorted(levels, np.abs(t) if absolute_of_input else t, "right")
     return np.bincount(bins.ravel(), minlength=len(levels) + 1)
@@ -96,6 +110,19 @@ ROWS = [
         [*cases(), NO_ELEMENTS, Case(np.float32([[2, 0, 3], [0, 0, 3]]), 1)],
         saves=[0],
     ),
+    Row(
+        ops.var,
+        var,
+        [
+            *cases(also=()),
+            Case(sample((3, 4)), 1, ddof=1),
+            Case(np.float32([1e4, 1e4 + 1, 1e4 + 2])).values_only(),
+            LARGE_HALVES,
+        ],
+        saves=[0],
+    ),
+    verdict_row(ops.any, np.any),
+    verdict_row(ops.all, np.all),
     extremum_row(ops.max, np.max),
     extremum_row(ops.min, np.min),
     Row(ops.l1, summing(np.abs), [*cases(), Case(np.float32([-1, 0, 1]))], saves=[0]),
@@ -178,6 +205,19 @@ ROWS = [
         ],
         dtype=(None, np.int32),
         saves=["other"],
+    ),
+    Row(
+        ops.argsort,
+        argsort,
+        [
+            Case(sample((2, 5))),
+            Case(sample((3, 20), bool), descending=True),
+            Case(sample((4, 2), BFLOAT16), None),
+            Case(np.float16([np.nan, 0.0, -np.inf, -0.0, -np.nan, 1])),
+            Case(sample((9, 2), np.int64), 0),
+        ],
+        dtype=np.int32,
+        gradient=Gradient.STOPS,
     ),
     Row(
         ops.histogram,
