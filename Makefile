@@ -34,8 +34,10 @@ lint: $(VENV)/dev.installed
 bench: $(VENV)/dev.installed
 	$(BIN)/python -m benchmarks $(ROWS)
 
-docs: $(VENV)/dev.installed
-	$(BIN)/python docs/op_reference.py
+docs: $(VENV)/docs.installed
+	$(BIN)/python docs/reference.py
+	$(BIN)/python -m mkdocs build --strict
+	@echo "Open build/site/index.html"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -4,6 +4,7 @@ import re
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -48,6 +49,29 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
-def test_the_op_reference_is_up_to_date():
-    generated = runpy.run_path(str(ROOT / "docs" / "op_reference.py"))["reference"]()
-    assert (ROOT / "docs" / "ops.md").read_text(encoding="utf-8") == generated, "Run `make docs`."
+@pytest.fixture(scope="module")
+def generator():
+    return SimpleNamespace(**runpy.run_path(str(ROOT / "docs" / "reference.py")))
+
+
+def test_the_reference_is_up_to_date(generator):
+    written = {path.name: path.read_text(encoding="utf-8") for path in generator.FOLDER.iterdir()}
+    assert written == generator.Reference(generator.packages()).pages(), "Run `make docs`."
+
+
+def test_the_reference_finds_new_names_by_itself(generator, tmp_path, monkeypatch):
+    sources = {
+        "__init__.py": "from novel._hidden import Tool\n__all__ = ['Tool']",
+        "_hidden.py": "class Tool:\n  def use(self, times=2):\n    'Use it.'\ndef secret(): pass",
+        "inner/__init__.py": "'Inside.'",
+        "inner/leaf.py": "from os.path import join\nLIMIT = 3\ndef grow(x):\n  'Grow it.'",
+    }
+    (tmp_path / "novel" / "inner").mkdir(parents=True)
+    for name, source in sources.items():
+        (tmp_path / "novel" / name).write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    pages = generator.Reference(["novel"]).pages()
+    assert "[`novel.inner`](novel.inner.md) | Inside." in pages["index.md"]
+    assert "`Tool.use(times=2)`\n\nUse it." in pages["novel.md"]
+    assert "`novel.inner.leaf.grow(x)`\n\nGrow it." in pages["novel.inner.md"]
+    assert re.findall("LIMIT|secret|join", "".join(pages.values())) == ["LIMIT"]

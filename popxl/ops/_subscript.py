@@ -127,7 +127,8 @@ def _basic(t: Tensor, key: tuple[Any, ...]) -> Tensor:
                 raise IndexError(f"Index {part} is out of range for axis {axis} of {t._value}.")
             part = slice(int(part), int(part) + 1 or None)
         slices[axis] = part
-    sliced = emit_slice(t, slices)
+    only_adds_axes = None in key and all(part == _WHOLE for part in slices.values())
+    sliced = t if only_adds_axes else emit_slice(t, slices)
     sizes = iter(sliced.shape)
     shape = [(part, 1 if part is None else next(sizes)) for part in key]
     kept = tuple(size for part, size in shape if not _is_int(part))

@@ -225,9 +225,14 @@ def cos(t: Tensor) -> Tensor:
     return emit(_cos, t)
 
 
-@define_op(infer=same_as_input, check=require_floats, grad=by_vjp(0))
+def _erf_grad(grad: Array, t: Array) -> Array:
+    return widened(grad) * jnp.exp(-jnp.square(widened(t))) * (2 / math.sqrt(math.pi))
+
+
+@define_op(infer=same_as_input, check=require_floats, grad=by_hand(_erf_grad, 0))
 def _erf(t: Array) -> Array:
-    return lax.erf(widened(t)).astype(t.dtype)
+    # XLA's approximation can exceed 1, which would make a NaN of `sqrt(1 - erf(t))`.
+    return jnp.clip(lax.erf(widened(t)), -1, 1).astype(t.dtype)
 
 
 def erf(t: Tensor) -> Tensor:

@@ -170,3 +170,7 @@ def test_products_summed_over_folded_replicas():
     ):
         expected = sum(lhs @ rhs for lhs, rhs in zip(arrays[i], arrays[j], strict=True))
         np.testing.assert_allclose(sums, [expected, expected])
+
+
+def test_erf_stays_within_its_bounds():
+    assert abs(run(ops.erf, np.linspace(-5, 5, 200_000, dtype=np.float32))).max() == 1

@@ -389,3 +389,17 @@ def test_decoding_a_token_does_not_copy_the_cache(dtype):
             )
         )
     assert scratch_bytes(ir) < key.nelms
+
+
+@pytest.mark.long
+def test_a_mask_that_ops_make_is_as_good_as_a_constant():
+    def program(mask):
+        ir = popxl.Ir()
+        with ir.main_graph:
+            q = load(np.zeros((2, 1024, 16), np.float32))[1]
+            store(ops.softmax(ops.where(mask(), q @ q.mT, -np.inf), -1) @ q)
+        return popxl.Session(ir).stablehlo()
+
+    expected = program(lambda: popxl.constant(np.tri(1024, dtype=bool)))
+    assert program(lambda: ops.tril(ops.ones((1024, 1024), popxl.bool))) == expected
+    assert program(lambda: ops.arange(1024)[:, None] >= ops.arange(1024)) == expected
