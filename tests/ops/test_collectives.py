@@ -442,14 +442,9 @@ def test_gradients(placement, grouping):
     check(placement, grouping, cases)
 
 
-@pytest.mark.parametrize(
-    ("placement", "grouping"),
-    [
-        pytest.param(p, g, marks=[] if (p, g) == ("mixed", "strided") else [pytest.mark.long])
-        for p in PLACEMENTS
-        for g in ("all", "strided", "arbitrary")
-    ],
-)
+@pytest.mark.long
+@each_placement
+@pytest.mark.parametrize("grouping", ["all", "strided", "arbitrary"])
 def test_a_mixture_of_experts_has_the_gradients_of_pytorch(placement, grouping):
     ir = popxl.Ir(REPLICAS)
     check_against_torch(ir, ir.replica_grouping_from_assignments(GROUPINGS[grouping]), placement)

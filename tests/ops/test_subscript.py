@@ -5,7 +5,7 @@ import torch
 import popart
 import popxl
 from popxl import ops
-from tests.programs import run
+from tests.programs import PLACEMENTS, run
 
 DATA = np.arange(1, 25, dtype=np.float32).reshape(2, 3, 4)
 
@@ -62,6 +62,29 @@ def test_the_gradient_of_repeated_indices_is_summed_in_float32():
 
     half = popxl.bfloat16.as_numpy()
     np.testing.assert_array_equal(run(gradient, DATA.astype(half)), x.grad.numpy().astype(half))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_replicas_index_a_large_shared_table_and_sum_its_gradient(placement):
+    rng, half = np.random.default_rng(0), popxl.bfloat16.as_numpy()
+    table = rng.normal(size=(300, 8, 500)).astype(half)
+    rows, columns = rng.integers(0, 9, (2, 4, 2000)).astype(np.int32)
+
+    def build(i, j):
+        arguments = popxl.variable(table), i, j
+        graph = popxl.gir().create_graph(lambda t, i, j: t[i, :, j], *arguments)
+        info = popxl.transforms.autodiff(graph, grads_required=graph.inputs[:1])
+        site = ops.call_with_info(graph, *arguments)
+        ones = ops.ones((2000, 8), popxl.bfloat16)
+        (grad,) = ops.call(info.graph, ones, inputs_dict=info.inputs_dict(site))
+        return site.outputs[0], ops.collectives.replicated_all_reduce(grad)
+
+    picked, grad = run(build, rows, columns, replicas=4, placement=placement)
+    counts = np.zeros(table.shape)
+    np.add.at(counts, (rows, slice(None), columns), 1)
+    np.testing.assert_array_equal(picked, table[rows, :, columns])
+    np.testing.assert_array_equal(grad[3], counts.astype(half))
 
 
 def test_boolean_keys_zero_elements():

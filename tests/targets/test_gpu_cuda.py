@@ -85,6 +85,8 @@ def test_collectives_compile(placement):
             store(collectives.replicated_reduce_scatter(x, group=pairs))
             store(collectives.replicated_all_reduce(x, "add"))
             store(collectives.replicated_all_reduce(x, "max", pairs))
+            store(collectives.all_to_all(x, 0, 1, pairs))
+            store(collectives.permute(x, [(0, 1), (1, 2), (3, 0)]))
         store(collectives.replicated_all_reduce(load(X > 0)[1], "or"))
     assert any("all-gather" in call.opcode for call in compiled(ir, placement).library_calls())
 
