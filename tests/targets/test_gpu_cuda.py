@@ -85,6 +85,8 @@ def test_collectives_compile(placement):
             store(collectives.replicated_reduce_scatter(x, group=pairs))
             store(collectives.replicated_all_reduce(x, "add"))
             store(collectives.replicated_all_reduce(x, "max", pairs))
+            store(collectives.all_to_all(x, 0, 1, pairs))
+            store(collectives.permute(x, [(0, 1), (1, 2), (3, 0)]))
         store(collectives.replicated_all_reduce(load(X > 0)[1], "or"))
     assert any("all-gather" in call.opcode for call in compiled(ir, placement).library_calls())
 
@@ -219,7 +221,7 @@ def test_half_precision_is_summed_in_float32(dtype):
 
     ir = program(build, np.ones((512, 64), dtype), np.zeros(512, np.int32), replicas=2)
     sums = ("reduce", "reduce-window", "scatter", "all-reduce", "all-reduce-start")
-    assert types_of(compiled(ir, "spread").instructions(*sums)) - {"pred"} == {"f32"}
+    assert types_of(compiled(ir, "spread").instructions(*sums)) - {"pred", "u32"} == {"f32"}
 
 
 def reduced_elements(result):
