@@ -94,6 +94,11 @@ def chat(dtype):
     ]
 
 
+def scan(name, title, **arguments):
+    ours, theirs = ("popxl", "scans.in_popxl", arguments), ("`lax.scan`", "scans.in_jax", arguments)
+    return pair(name, f"`ops.scan`, {title}", ours, theirs, 1.0)
+
+
 SHARD_MAP = Contender("`shard_map`", "in_jax.train", {"model": "mlp", "replicas": 8})
 
 ROWS = [
@@ -143,6 +148,9 @@ ROWS = [
     ),
     recomputation("recompute-by-hand", "by hand", "by hand"),
     recomputation("recompute-graph", "by `recompute_graph`", "graph"),
+    scan("scan", "a GRU", cell="gru", with_gradient=False),
+    scan("scan-gradient", "a GRU with its gradient", cell="gru", with_gradient=True),
+    scan("scan-long", "a moving average with its gradient", cell="average", with_gradient=True),
     dispatch("run-tiny", "tiny model", 1),
     dispatch("run-500", "500 variables", 500, 1.5),
     remote("float32"),

@@ -3,7 +3,7 @@
 Build an `Ir` from the functions in `popxl.ops`, then run it in a `Session`.
 """
 
-from popxl import dtypes, errors, fp8_utils, ops, tensor, testing, transforms, utils
+from popxl import dtypes, errors, fp8_utils, ops, optim, tensor, testing, transforms, utils
 from popxl._base.version import __version__
 from popxl._build.tensor_spec import TensorSpec
 from popxl._build.variables import (
@@ -64,6 +64,8 @@ from popxl.tensor_location import (
     TensorStorage,
     TileSet,
 )
+from popxl.transforms._function import function
+from popxl.transforms.autodiff._value_and_grad import value_and_grad
 
 __all__ = [
     "DeviceToHostStream",
@@ -101,6 +103,7 @@ __all__ = [
     "float8_143",
     "float8_152",
     "fp8_utils",
+    "function",
     "gcg",
     "get_current_graph",
     "get_ir",
@@ -120,6 +123,7 @@ __all__ = [
     "ipu",
     "name_scope",
     "ops",
+    "optim",
     "remote_buffer",
     "remote_replica_sharded_variable",
     "remote_variable",
@@ -133,5 +137,6 @@ __all__ = [
     "uint64",
     "uint8",
     "utils",
+    "value_and_grad",
     "variable",
 ]

@@ -119,8 +119,9 @@ class Ir:
     def create_graph(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Graph:
         """Call `fn` once, now, to build a new graph.
 
-        Each Tensor or TensorSpec among the arguments, alone or in a list, becomes an input; by
-        reference if its parameter is annotated `TensorByRef`. What `fn` returns becomes outputs.
+        Each Tensor or TensorSpec among the arguments, alone or in a nest of dicts, lists and tuples
+        that holds nothing else, becomes an input; by reference if its parameter is annotated
+        `TensorByRef`. What `fn` returns becomes outputs.
         """
         function = GraphFunction(fn, args, kwargs)
         with self.create_empty_graph(function.name) as graph:

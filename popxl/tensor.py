@@ -425,6 +425,8 @@ def value_in(body: Body, name: str, t: object) -> Value:
         )
     value = t._value
     if not body.can_use(value):
+        if body.closes_over(value):
+            return body.capture(value)
         other_ir = "" if value.body.program is body.program else " of another Ir"
         way_out = "Pass it in as an input."
         if body.is_root and value.body.is_root and not other_ir:

@@ -10,6 +10,7 @@ import popxl
 from popxl import Graph, ReplicaGrouping, Tensor, TensorSpec, context
 from popxl._base.atomic_file import replacing
 from popxl._base.instance import launched
+from popxl._build import nests
 from popxl._build.graph_function import GraphFunction
 from popxl._build.tensor_spec import as_spec
 from popxl.core import edit
@@ -72,15 +73,7 @@ def tensor_arguments(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> list[Tensor]:
     """Return the tensors among the arguments that `create_graph` turns into inputs, in order."""
-    bound = GraphFunction(fn, args, kwargs)._bound
-    found: list[Any] = []
-    for name, argument in bound.arguments.items():
-        parameter = bound.signature.parameters[name]
-        if parameter.kind is parameter.VAR_KEYWORD:
-            found += argument.values()
-        else:
-            found += argument if isinstance(argument, list | tuple) else [argument]
-    return [t for t in found if isinstance(t, Tensor)]
+    return nests.leaves(GraphFunction(fn, args, kwargs).tensor_arguments(), Tensor)
 
 
 def owned_by(ir: popxl.Ir, owner: Hashable) -> dict[Any, Any]:

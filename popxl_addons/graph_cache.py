@@ -6,51 +6,24 @@ from typing import Any, TypeVar
 
 import popxl
 from popxl import Graph, Tensor, TensorSpec, ops
+from popxl._build.signatures import ByHash, by_value, leaf_key
 from popxl_addons import _core
 from popxl_addons.graph import BoundGraph, GraphWithNamedArgs
 
 T = TypeVar("T")
 
 
-class _ByHash:
-    """Compares an object by type and hash. It holds the object, so no other can get that hash."""
-
-    def __init__(self, x: Hashable) -> None:
-        self._held, self._key = x, (type(x), hash(x))
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByHash) and self._key == other._key
-
-
-def _by_value(x: Any) -> Hashable:
-    if type(x).__eq__ is object.__eq__:
-        return _ByHash(x)
-    # The type comes first, because comparing a graph or a grouping with a stranger raises.
-    kind: Any = type(x)
-    return kind, x.hex() if isinstance(x, float) else x
-
-
 def _key(x: Any) -> Hashable:
     """Return what decides whether two arguments lead to the same graph."""
-    if isinstance(x, Tensor | TensorSpec):
-        return TensorSpec, tuple(x.shape), x.dtype, tuple(x.meta_shape or ())
     if isinstance(x, list | tuple):
         return list, tuple(map(_key, x))
-    if isinstance(x, Mapping):
-        return dict, tuple((_by_value(name), _key(item)) for name, item in x.items())
+    if isinstance(x, Mapping) and not isinstance(x, TensorSpec):
+        return dict, tuple((by_value(name), _key(item)) for name, item in x.items())
     if isinstance(x, GraphWithNamedArgs):
         return GraphWithNamedArgs, x.graph
     if isinstance(x, BoundGraph):
         return BoundGraph, x.graph, frozenset((name, _key(t)) for name, t in x.args.items())
-    if not isinstance(x, Hashable):
-        raise TypeError(
-            f"A graph cannot be cached for an argument of type {type(x).__name__}, which has no "
-            "hash. Pass a hashable value, or build the graph without a cache."
-        )
-    return _by_value(x)
+    return leaf_key(x)
 
 
 class GraphCache:
@@ -74,7 +47,7 @@ class GraphCache:
         make: Callable[[], T],
     ) -> T:
         made = _core.owned_by(popxl.gir(), self)
-        key = _ByHash(fn), _core.current_ipu_tag(), _key(_core.bound_arguments(fn, args, kwargs))
+        key = ByHash(fn), _core.current_ipu_tag(), _key(_core.bound_arguments(fn, args, kwargs))
         if key not in made:
             made[key] = make()
         return made[key]

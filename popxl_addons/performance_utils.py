@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 import popxl
-from popxl.core.builtins import REPEAT
 from popxl.core.call_graph import callees_first
 from popxl.core.ir import Body, Node
 from popxl.utils import table_to_string
@@ -58,7 +57,7 @@ def evaluate_FLOPs(graph: popxl.Graph) -> Breakdown:
             if node.callees:
                 callee = max(node.callees, key=lambda callee: breakdowns[callee][_TOTAL])
                 key = f"{_SITES[node.name]}_{key}({_unnumbered(callee.name)})"
-                parts = _scaled(breakdowns[callee], node.attrs["count"] if node.op is REPEAT else 1)
+                parts = _scaled(breakdowns[callee], node.attrs.get("count", 1))
                 breakdown[_TOTAL] += parts.pop(_TOTAL)
             else:
                 parts = _of_op(node)

@@ -23,6 +23,7 @@ LAYERS = {
     "handles": ["_build", *HANDLES.split()],
     "ops": ["ops"],
     "transforms": ["transforms"],
+    "optim": ["optim"],
     "targets": ["targets"],
     "runtime": ["runtime", "session"],
     "package": ["__init__"],

@@ -8,7 +8,9 @@ import numpy as np
 from popxl.core.edit import follow_callee
 from popxl import dtypes
 from popxl.context import get_current_context
-from popxl.core.ir import Body, Kind, Node, Value
+from popxl._build.arguments import given_inputs
+from popxl.core.aliasing import Aliases
+from popxl.core.ir import Body, Kind, Mode, Node, Value
 from popxl.core.op import Op, Spec
 from popxl.errors import PopartError, PopartInternalError
 from popxl.graph import Graph
@@ -44,14 +46,24 @@ def callee_of(graph: Graph, name: str) -> Body:
 
 
 def bind(
-    callee: Body, positional: Iterable[Any], by_key: Mapping[Tensor, Any] | None, complete: bool
+    callee: Body,
+    positional: Iterable[Any],
+    by_key: Mapping[Tensor, Any] | None,
+    complete: bool,
+    keywords: Mapping[str, Any] = {},
 ) -> list[Argument]:
     """Return what to pass for each input of `callee`, up to the first that is not given."""
-    given = _given(callee, _flattened(callee, positional), by_key or {})
-    bound = {
-        value: item._value if isinstance(item, Tensor) else _as_array(item, value)
+    given = given_inputs(callee, positional, by_key or {}, keywords)
+    bound: dict[Value, Argument] = {
+        value: item if isinstance(item, Value) else _as_array(item, value)
         for value, item in given.items()
     }
+    for value, captured in captured_arguments(callee).items():
+        if bound.setdefault(value, captured) is not captured and value in callee.made_from.values():
+            raise ValueError(
+                f"Input '{value.name}' of {callee} must be given '{captured.name}', because the "
+                "graph also uses that tensor directly, as an optimizer does. Make another graph."
+            )
     missing = [value for value in callee.inputs if value not in bound]
     if missing and complete:
         raise ValueError(
@@ -69,19 +81,59 @@ def bind(
     return [bound[value] for value in callee.inputs[:stop]]
 
 
+def captured_arguments(callee: Body) -> dict[Value, Value]:
+    """Return the current graph's value for each input through which `callee` captures one."""
+    parent = get_current_context().graph._body
+
+    def in_parent(value: Value) -> Value:
+        if parent.is_root or parent.can_use(value):
+            return value_in(parent, value.name, Tensor._of(value))
+        return parent.capture(value)
+
+    captures = callee.captures.items()
+    return {inner: in_parent(outer) for outer, inner in captures if inner.kind is Kind.INPUT}
+
+
 def by_ref_positions(callee: Body, arguments: Sequence[Argument]) -> frozenset[int]:
-    """Return the positions of the arguments that `callee` declares it takes by reference."""
-    positions = frozenset(i for i in range(len(arguments)) if callee.inputs[i].by_ref)
+    """Return the positions of what `callee` takes by reference, or has captured and writes."""
+    inputs, captured = callee.inputs[: len(arguments)], set(callee.captures.values())
+    positions = frozenset(i for i, value in enumerate(inputs) if value.by_ref)
     first: dict[Value, int] = {}
     for i, argument in enumerate(arguments):
-        if isinstance(argument, Value):
+        if isinstance(argument, Value) and inputs[i] not in captured:
             earlier = first.setdefault(argument, i)
             if earlier != i and not positions.isdisjoint((earlier, i)):
                 raise PopartInternalError(
                     f"{argument} is passed to inputs {earlier} and {i} of {callee}, and one of "
                     "them is by reference. Pass a copy, from `ops.identity`, to the other."
                 )
+    if not captured:
+        return positions
+    aliases = Aliases(callee)
+    written = {root for node in callee.nodes for t in node.written for root in aliases.roots(t)}
+    shared = [i for i, value in enumerate(inputs) if value in captured or value.by_ref]
+    positions |= {i for i in shared if inputs[i] in written}
+    if positions:
+        _require_apart(callee, [(arguments[i], i in positions) for i in shared])
     return positions
+
+
+def _require_apart(callee: Body, operands: list[tuple[Argument, bool]]) -> None:
+    """Raise if an operand that is written overlaps another, which would not see the write."""
+    values = [(x, is_written) for x, is_written in operands if isinstance(x, Value)]
+    parent = get_current_context().graph._body
+    has_aliases = any(x.producer and x.producer.mode is not Mode.FRESH for x, _ in values)
+    roots = Aliases(parent).roots if has_aliases else lambda value: (value,)
+    seen: dict[Value, tuple[Value, bool]] = {}
+    for value, is_written in values:
+        for root in roots(value):
+            if root in seen and (is_written or seen[root][1]):
+                raise ValueError(
+                    f"{callee} writes '{root.name}', but reaches it twice: as "
+                    f"'{seen[root][0].name}' and as '{value.name}'. Use the tensor under one name, "
+                    "either as an argument by reference or directly, and make its views inside."
+                )
+            seen[root] = value, is_written
 
 
 def add_site(
@@ -108,53 +160,6 @@ def describe(spec: Spec) -> str:
     """Spell out a type for an error message."""
     shard = f" and meta shape {spec.meta_shape}" if spec.meta_shape else ""
     return f"{spec.dtype.name} of shape {spec.shape}{shard}"
-
-
-def _flattened(callee: Body, positional: Iterable[Any]) -> list[Any]:
-    """Open each iterable by one level, except an array that fits the input it would fill."""
-    items: list[Any] = []
-    for item in positional:
-        is_single = isinstance(item, Tensor | str | bytes) or not isinstance(item, Iterable)
-        if not is_single and hasattr(item, "shape"):
-            next_shapes = [value.shape for value in callee.inputs[len(items) : len(items) + 1]]
-            is_single = tuple(item.shape) in [(), *next_shapes]
-        items.extend([item] if is_single else item)
-    return items
-
-
-def _given(callee: Body, items: list[Any], by_key: Mapping[Tensor, Any]) -> dict[Value, Any]:
-    parent = get_current_context().graph._body
-    if len(items) > len(callee.inputs):
-        raise ValueError(
-            f"Too many inputs have been provided: {callee} takes {len(callee.inputs)}, but got "
-            f"{len(items)}. A list, or an array that does not fit its input, counts as its items."
-        )
-    for i, item in enumerate(items):
-        if isinstance(item, Tensor):
-            value_in(parent, f"inputs[{i}]", item)
-    for key in by_key:
-        if not isinstance(key, Tensor):
-            raise TypeError(f"The keys of `inputs_dict` are inputs of {callee}, not {key!r}.")
-        if key._value.body is not callee:
-            raise ValueError(
-                f"The `inputs_dict` key '{key.id}' is not in the called graph, {callee}. The keys "
-                "come from `graph.inputs`, and the values from the current graph."
-            )
-    for key, item in by_key.items():
-        if isinstance(item, Tensor):
-            value_in(parent, f"inputs_dict[{key.name}]", item)
-    for key in by_key:
-        if key._value.kind is not Kind.INPUT:
-            raise PopartError(f"The `inputs_dict` key {key._value} is not an input of {callee}.")
-    given = dict(zip(callee.inputs, items, strict=False))
-    for key, item in by_key.items():
-        if key._value in given:
-            raise ValueError(
-                f"Graph input tensor is specified twice: {key._value} of {callee} is given both "
-                "by position and in `inputs_dict`."
-            )
-        given[key._value] = item
-    return given
 
 
 def _as_array(data: Any, target: Value) -> np.ndarray:

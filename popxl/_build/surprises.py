@@ -120,6 +120,16 @@ def warn_of_flattening(op: str, value: Value, axes: str, instead: str) -> None:
     )
 
 
+def warn_of_zero_gradient(value: Value) -> None:
+    """Warn that a differentiated function uses a parameter itself, and not its argument."""
+    _warn(
+        value.body.program,
+        "gradient",
+        f"The gradient of '{value.name}' is zero, because the function closes over that tensor, "
+        "which makes it a constant. Read it from the function's first argument instead.",
+    )
+
+
 def warn_if_not_updated(value: Value, symbol: str) -> None:
     """Warn if an augmented assignment rebinds the name of a tensor that is there to be updated."""
     if value.is_updatable:

@@ -9,18 +9,25 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from popxl.core.aliasing import Aliases
-from popxl.core.builtins import CALL, CONDITIONAL, LOOPS, REPEAT
+from popxl.core.builtins import CALL, CONDITIONAL, LOOPS, REPEAT, SCAN
 from popxl.core.call_graph import callees_first
 from popxl.core.ir import Body, Kind, Node, Origin, Value
-from popxl.core.op import Op
+from popxl.core.op import Op, Spec
 
 
-def follow_callee(parent: Body, site: Node) -> None:
-    """Give `site` a result for each output of its first callee that has none yet."""
-    outputs = site.callees[0].outputs
+def follow_callee(parent: Body, site: Node, count: int | None = None) -> None:
+    """Give `site` a result for each output of its first callee, or the first `count`, if new."""
+
+    def type_of(i: int, output: Value) -> Spec:
+        is_stacked = site.op is SCAN and i >= site.carried
+        return (
+            Spec((site.attrs["count"], *output.shape), output.dtype) if is_stacked else output.spec
+        )
+
+    outputs, first = site.callees[0].outputs[:count], len(site.outputs)
     added = [
-        parent.add_value(site.origin.scope + output.name, output, Kind.RESULT)
-        for output in outputs[len(site.outputs) :]
+        parent.add_value(site.origin.scope + output.name, type_of(i, output), Kind.RESULT)
+        for i, output in enumerate(outputs[first:], first)
     ]
     for value in added:
         value.producer, value.ipu_tag = site, site.origin.ipu_tag
@@ -176,9 +183,9 @@ class _Entrance(NamedTuple):
 
     def positions_of(self, value: Value) -> set[int]:
         """Return the callee's inputs that hold `value` every time it runs."""
-        carried = len(self.site.outputs) if self.site.op in LOOPS else 0
+        first = self.site.scanned.stop if self.site.op in LOOPS else 0
         arguments = self.site.arguments(self.callee)
-        return {i for i in range(carried, len(arguments)) if arguments[i] is value}
+        return {i for i in range(first, len(arguments)) if arguments[i] is value}
 
     def check(self, value: Value, by_ref: bool) -> None:
         site, callee = self.site, self.site.callees[self.callee]

@@ -96,9 +96,14 @@ class Value:
         return math.prod(self.shape)
 
     @property
+    def is_state(self) -> bool:
+        """Whether it is a variable or a shard of one."""
+        return self.kind in _STATE
+
+    @property
     def is_updatable(self) -> bool:
         """Whether it is a variable, a shard of one, or an input by reference."""
-        return self.kind in _STATE or self.by_ref
+        return self.is_state or self.by_ref
 
     @property
     def spec(self) -> Spec:
@@ -139,6 +144,16 @@ class Node:
         if self.op.updates is not None:
             return (self.inputs[self.op.updates],)
         return tuple(dict.fromkeys(self.inputs[i] for i in sorted(self.by_ref)))
+
+    @property
+    def carried(self) -> int:
+        """How many of a loop's first outputs become its first inputs in the next iteration."""
+        return self.attrs.get("carried", len(self.outputs))
+
+    @property
+    def scanned(self) -> range:
+        """The positions of the operands of which each iteration of a loop gets one row."""
+        return range(self.carried, self.carried + self.attrs.get("stacks", 0))
 
     def arguments(self, callee: int) -> tuple[Value, ...]:
         """Return the operands that a site binds to the inputs of one of its callees."""
@@ -188,6 +203,14 @@ class Body:
 
     A *root* is a body that a Session runs: the main graph or an entry point. The variables belong
     to the main graph, and every root can use them.
+
+    Attributes:
+        parameters: The nest of inputs that each parameter of the graph's function was given.
+        keywords: The same, by the keywords that a site may use.
+        made_from: The input that each example argument became, if it is passed by reference.
+        captures: What stands for each value of another graph. See `_build/closures.py`.
+        enclosing: While a closure is built, the graphs that are open around it.
+        is_recomputed: Its gradient runs it again, instead of saving what it computed.
     """
 
     program: Program
@@ -204,6 +227,12 @@ class Body:
     sequence: SequenceTail | None = None  # Set while an `in_sequence` block adds to this body.
     differentiable_as_callee: bool = True
     saved_outputs: frozenset[Value] = frozenset()  # The outputs that autodiff appended.
+    parameters: dict[str, Any] = field(default_factory=dict)
+    keywords: dict[str, Any] = field(default_factory=dict)
+    made_from: dict[Value, Value] = field(default_factory=dict)
+    captures: dict[Value, Value] = field(default_factory=dict)
+    enclosing: tuple[Body, ...] | None = None
+    is_recomputed: bool = False
     handle: Any = None
 
     def can_use(self, value: Value) -> bool:
@@ -211,6 +240,23 @@ class Body:
         return value.body is self or (
             self.is_root and value.kind in _STATE and value.body is self.program.main
         )
+
+    def closes_over(self, value: Value) -> bool:
+        """Whether this is a closure under construction, and `value` is one that it may capture."""
+        if self.enclosing is None or value.body.program is not self.program:
+            return False
+        return value.body.is_root or value.body in self.enclosing
+
+    def capture(self, value: Value) -> Value:
+        """Return what stands for a value of another graph: a copy of a constant, or an input."""
+        if value not in self.captures:
+            if value.data is not None:
+                self.captures[value] = self.add_constant(value.name, value.data)
+            else:
+                self.captures[value] = self.made_from.get(value) or self.add_input(
+                    value.name, value
+                )
+        return self.captures[value]
 
     def borrowed(self) -> list[Value]:
         """Return the variables that this body uses, if it is an entry point."""
@@ -315,6 +361,7 @@ class Program:
         self.weights: dict[Value, Weight] = {}
         self.buffers: list[Buffer] = []
         self.streams: dict[Value, Any] = {}  # Each placeholder, and the handle of its stream.
+        self.closures: dict[object, Any] = {}  # What `popxl.function` has built, by signature.
         self.has_session = False
         self.has_ipu_tags = False  # Whether any node is off the default IPU or tile set.
         self.clashes: Iterator[int] = itertools.count()

@@ -55,8 +55,10 @@ def _verify_site(body: Body, site: Node) -> None:
         if len(arguments) > len(callee.inputs):
             raise _broken(body, f"{site} has more operands than {callee} has inputs")
         # An input that is left unbound is the user's error, which validation reports.
-        for argument, target in zip(arguments, callee.inputs, strict=False):
-            if argument.shape != target.shape or argument.dtype is not target.dtype:
+        scanned = site.scanned
+        for i, (argument, target) in enumerate(zip(arguments, callee.inputs, strict=False)):
+            shape = (site.attrs["count"], *target.shape) if i in scanned else target.shape
+            if argument.shape != shape or argument.dtype is not target.dtype:
                 raise _broken(body, f"{site} passes {argument} to {target}, of another type")
 
 

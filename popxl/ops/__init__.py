@@ -33,6 +33,7 @@ from popxl.ops.reductions import *
 from popxl.ops.repeat import *
 from popxl.ops.replica_index import *
 from popxl.ops.roi_align import *
+from popxl.ops.scan import *
 from popxl.ops.scatter import *
 from popxl.ops.scatter_reduce import *
 from popxl.ops.shape import *

@@ -71,7 +71,7 @@ def _is_written(value: Value) -> bool:
 
 
 def call(
-    graph: Graph, *inputs: Any, inputs_dict: Mapping[Tensor, Any] | None = None
+    graph: Graph, *inputs: Any, inputs_dict: Mapping[Tensor, Any] | None = None, **keywords: Any
 ) -> tuple[Tensor, ...]:
     """Run `graph` and return copies of its outputs, always as a tuple.
 
@@ -79,11 +79,12 @@ def call(
 
     Args:
         graph: The graph to run. Ops that are added to it later run too.
-        inputs: Its first inputs, in order; a list counts as its items. Host data becomes a
-            constant of the input's dtype. Nothing is broadcast or cast.
+        inputs: Its first inputs, in order; a list counts as its items, and a dict is matched by
+            key. Host data becomes a constant of the input's dtype. Nothing is broadcast or cast.
         inputs_dict: The remaining inputs, keyed by the tensors in `graph.inputs`.
+        keywords: The same, by the parameters of the graph's function or the names of its inputs.
     """
-    return call_with_info(graph, *inputs, inputs_dict=inputs_dict).outputs
+    return call_with_info(graph, *inputs, inputs_dict=inputs_dict, **keywords).outputs
 
 
 def call_with_info(
@@ -91,11 +92,12 @@ def call_with_info(
     *inputs: Any,
     inputs_dict: Mapping[Tensor, Any] | None = None,
     check_inputs: bool = True,
+    **keywords: Any,
 ) -> CallSiteInfo:
     """Like `call`, but return a description of the site.
 
     Without `check_inputs`, an input that is not given is an error only once a Session is made.
     """
     callee = callee_of(graph, "graph")
-    arguments = bind(callee, inputs, inputs_dict, check_inputs)
+    arguments = bind(callee, inputs, inputs_dict, check_inputs, keywords)
     return CallSiteInfo(add_site(CALL, (callee,), arguments, by_ref_positions(callee, arguments)))

@@ -132,7 +132,8 @@ def conditional_with_info(
 def _positional(inputs: Any) -> Iterable[Any]:
     if inputs is None:
         return ()
-    return (inputs,) if hasattr(inputs, "shape") or not isinstance(inputs, Iterable) else inputs
+    is_one = hasattr(inputs, "shape") or isinstance(inputs, dict)
+    return (inputs,) if is_one or not isinstance(inputs, Iterable) else inputs
 
 
 def _check_branches(then_branch: Body, else_branch: Body) -> None:

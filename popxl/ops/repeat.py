@@ -1,12 +1,13 @@
 """Running a graph in a loop."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from popxl import dtypes
-from popxl._build.sites import add_site, bind, by_ref_positions, callee_of, describe
+from popxl._build.arguments import captured_inputs
+from popxl._build.sites import Argument, add_site, bind, by_ref_positions, callee_of, describe
 from popxl.core.builtins import REPEAT, REPEAT_WHILE
-from popxl.core.ir import Body
+from popxl.core.ir import Body, Value
 from popxl.errors import PopartError
 from popxl.graph import Graph
 from popxl.ops._shared.numbers import as_int
@@ -30,7 +31,11 @@ class _RepeatSiteInfo(CallSiteInfo):
 
 
 def repeat(
-    graph: Graph, repeat_count: int, *inputs: Any, inputs_dict: Mapping[Tensor, Any] | None = None
+    graph: Graph,
+    repeat_count: int,
+    *inputs: Any,
+    inputs_dict: Mapping[Tensor, Any] | None = None,
+    **keywords: Any,
 ) -> tuple[Tensor, ...]:
     """Run `graph` `repeat_count` times and return the outputs of the last iteration.
 
@@ -38,7 +43,9 @@ def repeat(
     its original value, unless it is by reference: then writes to it add up. With a count of 0,
     the results are copies of the first inputs. Inputs are given as for `call`.
     """
-    return repeat_with_info(graph, repeat_count, *inputs, inputs_dict=inputs_dict).outputs
+    return repeat_with_info(
+        graph, repeat_count, *inputs, inputs_dict=inputs_dict, **keywords
+    ).outputs
 
 
 def repeat_with_info(
@@ -47,6 +54,7 @@ def repeat_with_info(
     *inputs: Any,
     inputs_dict: Mapping[Tensor, Any] | None = None,
     check_inputs: bool = True,
+    **keywords: Any,
 ) -> CallSiteInfo:
     """Like `repeat`, but return a description of the site.
 
@@ -57,14 +65,18 @@ def repeat_with_info(
     if count < 0:
         raise ValueError(f"Repeat count must be >= 0, but got {count}.")
     _check_output_count(callee)
-    arguments = bind(callee, inputs, inputs_dict, check_inputs)
+    arguments = bind(callee, inputs, inputs_dict, check_inputs, keywords)
     _check_carried(callee)
-    by_ref = by_ref_positions(callee, arguments)
+    by_ref = _by_ref(callee, arguments)
     return _RepeatSiteInfo(add_site(REPEAT, (callee,), arguments, by_ref, count=count))
 
 
 def repeat_while(
-    graph: Graph, cond: Any, *inputs: Any, inputs_dict: Mapping[Tensor, Any] | None = None
+    graph: Graph,
+    cond: Any,
+    *inputs: Any,
+    inputs_dict: Mapping[Tensor, Any] | None = None,
+    **keywords: Any,
 ) -> tuple[Tensor, ...]:
     """Run `graph` for as long as a condition holds, and return the outputs of the last iteration.
 
@@ -81,17 +93,36 @@ def repeat_while(
                 "carries the condition before all other values."
             )
     _check_output_count(callee)
-    arguments = bind(callee, (cond, *inputs), inputs_dict, complete=True)
+    arguments = bind(callee, (cond, *inputs), inputs_dict, complete=True, keywords=keywords)
     _check_carried(callee)
-    site = add_site(REPEAT_WHILE, (callee,), arguments, by_ref_positions(callee, arguments))
+    site = add_site(REPEAT_WHILE, (callee,), arguments, _by_ref(callee, arguments))
     return tuple(map(Tensor._of, site.outputs))
 
 
+def _by_ref(callee: Body, arguments: Sequence[Argument]) -> frozenset[int]:
+    positions = by_ref_positions(callee, arguments)
+    written = {x for i, x in enumerate(arguments) if i in positions and isinstance(x, Value)}
+    for i, x in enumerate(arguments):
+        if (
+            i >= len(callee.outputs)
+            and i not in positions
+            and isinstance(x, Value)
+            and x in written
+        ):
+            raise ValueError(
+                f"{callee} updates '{x.name}', but its input '{callee.inputs[i].name}' would hold "
+                "the first value in every iteration. Annotate that parameter `popxl.TensorByRef`."
+            )
+    return positions
+
+
 def _check_output_count(callee: Body) -> None:
-    if len(callee.outputs) > len(callee.inputs):
+    unasked = captured_inputs(callee)
+    inputs = next((i for i, x in enumerate(callee.inputs) if x in unasked), len(callee.inputs))
+    if len(callee.outputs) > inputs:
         raise ValueError(
             f"To repeat the subgraph, each of its outputs needs an input to be carried to, but "
-            f"{callee} has {len(callee.outputs)} outputs and {len(callee.inputs)} inputs."
+            f"{callee} has {len(callee.outputs)} outputs and {inputs} inputs."
         )
 
 

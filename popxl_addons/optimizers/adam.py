@@ -8,7 +8,7 @@ import numpy as np
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, TensorByRef, ops
-from popxl.ops import var_updates
+from popxl.optim._adamw import adamw_direction_
 from popxl_addons.module import Module
 from popxl_addons.ops._float32 import converted, float32_scalar
 from popxl_addons.variable_factory import VariableFactory
@@ -87,10 +87,10 @@ class AdamOptimizerStep(Module):
                 factor = factor * (limit / ops.maximum(norm, limit))
             grad = converted(grad, popxl.float32) * factor
 
-            m = _update_first_order(first_order, grad, beta1)
-            v = var_updates.accumulate_moving_average_square_(second_order, grad, beta2)
-            weight = converted(var, popxl.float32)
-            update = var_updates.adam_updater(m, v, weight, step, weight_decay, beta1, beta2, eps)
+            weight, betas = converted(var, popxl.float32), (beta1, beta2)
+            update = adamw_direction_(
+                weight, grad, first_order, second_order, step, betas, eps, weight_decay
+            )
             ops.scaled_add_(var, update, b=-float32_scalar("lr", lr))
 
 
@@ -100,11 +100,3 @@ def _moment(
     shards = math.prod(var.meta_shape) // var.nelms if var.meta_shape else 1
     zeros = partial(np.zeros, var.meta_shape if shards > 1 else var.shape, dtype.as_numpy())
     return VariableFactory(zeros, dtype, name, True, grouping, shards)
-
-
-def _update_first_order(stored: Tensor, grad: Tensor, beta1: float | Tensor) -> Tensor:
-    """Update the moment, and return its new value in float32, before it was rounded for storage."""
-    moment = var_updates.accumulate_moving_average_(converted(stored, popxl.float32), grad, beta1)
-    if stored.dtype is not popxl.float32:
-        var_updates.accumulate_moving_average_(stored, grad, beta1)
-    return moment

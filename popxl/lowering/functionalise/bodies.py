@@ -155,6 +155,8 @@ class _BodyPass:
         elif node.op is builtins.REPEAT:
             count = node.attrs["count"]
             result = loops.repeat(scope, callee, arguments, count, carried, node.by_ref)
+        elif node.op is builtins.SCAN:
+            result = loops.scan(scope, callee, arguments, node)
         else:
             placement = self._whole.placement
             result = loops.repeat_while(scope, callee, arguments, carried, node.by_ref, placement)
@@ -368,6 +370,7 @@ _RULES: dict[Op, Callable[[_BodyPass, Node], None]] = {
     builtins.CALL: _BodyPass._site,
     builtins.REPEAT: _BodyPass._site,
     builtins.REPEAT_WHILE: _BodyPass._site,
+    builtins.SCAN: _BodyPass._site,
     builtins.CONDITIONAL: _BodyPass._conditional,
     builtins.HOST_LOAD: _BodyPass._host_load,
     builtins.HOST_STORE: _BodyPass._host_store,

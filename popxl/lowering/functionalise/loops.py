@@ -1,4 +1,4 @@
-"""Loops as pure steps: `repeat`, and `repeat_while`, on whose end replicas may disagree.
+"""Loops as pure steps: `repeat`, `scan`, and `repeat_while`, on whose end replicas may disagree.
 
 Replicas that must stay in step vote before each iteration, and all run it if any wants to. The
 register `ACTIVE` says for whom it counts, as in a branch:
@@ -10,23 +10,28 @@ The loop's own state is keyed by position: `("next", i)` is what the next iterat
 `("left", i)` is input `i` as the last iteration left it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import Array
 
 from popxl import dtypes
+from popxl.core.ir import Node
 from popxl.core.op import Spec
 from popxl.lowering.functionalise import rounding
 from popxl.lowering.functionalise.masks import select
-from popxl.lowering.functionalise.scope import FLAG, Key, Register, Scope
+from popxl.lowering.functionalise.scope import COUNTER, FLAG, Key, Register, Scope, full
 from popxl.lowering.functionalise.sites import Callee, SiteResult, call
+from popxl.lowering.functionalise.tables import read_row, write_row
 from popxl.lowering.replicas.collectives import Group
 from popxl.lowering.replicas.exchanges import ACROSS_DEVICES
+from popxl.lowering.replicas.linearity import linear_in
 from popxl.lowering.replicas.placement import Placement
 from popxl.ssa.ir import LOOP, Temp, all_steps, internal_op
 
 _RUNNING = "whether there is another iteration"
+_INDEX = "the row that this iteration of a scan reads and writes"
 _BALLOT = Spec((2,), dtypes.bool)
 
 
@@ -44,6 +49,31 @@ def repeat(
     inner = scope.nested()
     _iterate(inner, callee, arguments, carried, by_ref, inner.write)
     return _loop(scope, inner, arguments, carried, by_ref, count, {})
+
+
+def scan(scope: Scope, callee: Callee, arguments: Sequence[Temp], site: Node) -> SiteResult:
+    """Like `repeat`, with an index that picks a row of each stack that is read or written."""
+    count, carried, by_ref = site.attrs["count"], site.carried, site.by_ref
+    stacks: dict[Key, Temp] = {
+        ("stack", i): scope.emit(_empty_stack, spec=result.spec, out=result)
+        for i, result in enumerate(site.outputs[carried:])
+    }
+    if count == 0:
+        return SiteResult([*arguments[:carried], *stacks.values()], {})
+    first, stride = (count - 1, -1) if site.attrs["reverse"] else (0, 1)
+    inner = scope.nested()
+    index = inner.read(_INDEX, COUNTER)
+    rows = {
+        i: inner.emit(read_row, inner.read(("next", i), arguments[i]), index, out=value)
+        for i, value in enumerate(callee.body.inputs)
+        if i in site.scanned
+    }
+    outputs = _iterate(inner, callee, arguments, carried, by_ref, inner.write, rows)
+    for (key, stack), row in zip(stacks.items(), outputs[carried:], strict=False):
+        inner.write(key, inner.emit(_stack_row, inner.read(key, stack), index, row, out=stack))
+    inner.write(_INDEX, inner.emit(_advanced, index, by=stride, out=index))
+    own = {_INDEX: full(scope, COUNTER, first), **stacks}
+    return _loop(scope, inner, arguments, carried, by_ref, count, own, also=list(stacks))
 
 
 def repeat_while(
@@ -99,9 +129,13 @@ def _iterate(
     carried: int,
     by_ref: frozenset[int],
     carry: Callable[[Key, Temp], None],
-) -> None:
-    """Emit one iteration. `carry` writes the state that the callee's own masks do not cover."""
-    given = [inner.read(("next", i), argument) for i, argument in enumerate(arguments)]
+    rows: Mapping[int, Temp] = {},
+) -> Sequence[Temp]:
+    """Emit one iteration, with `rows` in place of some arguments, and return the outputs.
+
+    `carry` writes the state that the callee's own masks do not cover.
+    """
+    given = [rows.get(i) or inner.read(("next", i), x) for i, x in enumerate(arguments)]
     outputs, changed = call(inner, callee, given)
     for i in sorted(by_ref):
         if i < carried:
@@ -110,6 +144,7 @@ def _iterate(
             inner.write(("next", i), changed[i])
     for i in range(carried):
         carry(("next", i), outputs[i])
+    return outputs
 
 
 def _loop(
@@ -120,8 +155,12 @@ def _loop(
     by_ref: frozenset[int],
     count: int | None,
     own: dict[Key, Temp],
+    also: Sequence[Key] = (),
 ) -> SiteResult:
-    """Emit the step that repeats `inner`. `own` has the first content of any further state."""
+    """Emit the step that repeats `inner`.
+
+    `own` has the first content of any further state. What `also` lists of it ends the outputs.
+    """
     own = own | {
         (role, i): argument for i, argument in enumerate(arguments) for role in ("next", "left")
     }
@@ -139,9 +178,24 @@ def _loop(
 
     finals = {i: ("left" if i < carried else "next", i) for i in by_ref}
     return SiteResult(
-        [written["next", i] for i in range(carried)],
+        [*(written["next", i] for i in range(carried)), *(written[key] for key in also)],
         {i: written[key] for i, key in finals.items() if key in written},
     )
+
+
+# Stacking is linear, so the all-reduce of a stack of gradients can move into the loop.
+_stack_row = linear_in((0, 2))(replace(write_row, name="stack_row"))
+
+
+@linear_in(())
+@internal_op
+def _empty_stack(*, spec: Spec) -> Array:
+    return jnp.zeros(spec.shape, spec.dtype._native)
+
+
+@internal_op
+def _advanced(index: Array, *, by: int) -> Array:
+    return index + by
 
 
 def _wants(scope: Scope, condition: Temp) -> Temp:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from popxl import dtypes
 from popxl.core.edit import follow_callee
 from popxl.core.ir import Body, Node, Origin, Value
 from popxl.core.op import Op, Spec
 from popxl.ops.arithmetic import _add
+from popxl.ops.cast import _cast
 from popxl.ops.init import _init
 from popxl.transforms.autodiff._edits import Edits
 
@@ -63,6 +65,12 @@ class BodyBuilder:
     def plus(self, a: Value, b: Value) -> Value:
         """Append a sum."""
         return self.add(_add, (a, b), b.name)[0]
+
+    def cast(self, value: Value, dtype: dtypes.dtype) -> Value:
+        """Append a cast, unless `value` has that type."""
+        return (
+            value if value.dtype is dtype else self.add(_cast, (value,), value.name, dtype=dtype)[0]
+        )
 
     def accumulate(self, sums: dict[Value, Value], key: Value, term: Value) -> None:
         """Add `term` to `sums[key]` at once, so that terms do not pile up in memory."""

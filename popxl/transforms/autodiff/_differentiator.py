@@ -19,11 +19,17 @@ _Demand = tuple[Body, Positions, Positions]
 
 
 class Differentiator:
-    """The state of one `autodiff`: each callee is differentiated once for all its sites."""
+    """The state of one `autodiff`: each callee is differentiated once for all its sites.
 
-    def __init__(self, edits: Edits, supplied: Mapping[Body, Derivative]) -> None:
+    If it `is_strict`, it follows PopXL, and else JAX: a tensor that no gradient reaches gets zeros,
+    and an op needs a gradient only if it depends on a required tensor.
+    """
+
+    def __init__(
+        self, edits: Edits, supplied: Mapping[Body, Derivative], is_strict: bool = True
+    ) -> None:
         self.flow, self.replayer = Flow(supplied), Replayer(edits)
-        self._edits, self._supplied = edits, supplied
+        self.edits, self._supplied, self._is_strict = edits, supplied, is_strict
         self._origin = get_current_context()._origin()
         self._general: dict[Body, Derivative | None] = {}
         self._not_general: set[Body] = set()
@@ -38,9 +44,13 @@ class Differentiator:
         To that end `body` gains outputs, unless it may not or is a branch: both branches of a
         conditional must return the same. The derivative then computes the other values again.
         """
-        if may_grow and not any(site.op is CONDITIONAL for _, site in body.sites):
+        if (
+            may_grow
+            and not body.is_recomputed
+            and not any(site.op is CONDITIONAL for _, site in body.sites)
+        ):
             derivative = self._derive(body, provided, required, "bwd")
-            self._edits.expose(body, derivative.saved)
+            self.edits.expose(body, derivative.saved)
             return derivative
         inner = self._derive(body, provided, required, "bwd_inner")
         builder, seeds = self._start(body, provided, "bwd")
@@ -51,7 +61,7 @@ class Differentiator:
         operands = [*seeds, *(found.get(value, value) for value in inner.saved)]
         outputs = builder.add_site(CALL, (inner.graph,), operands)
         derivative = _connect(builder, body, provided, required, outputs)
-        self._edits.expose(body, derivative.saved)
+        self.edits.expose(body, derivative.saved)
         return derivative
 
     def general(self, callee: Body) -> Derivative | None:
@@ -71,8 +81,8 @@ class Differentiator:
 
         if callee not in self._not_general:
             try:
-                with self._edits.all_or_nothing():
-                    return self._edits.remember(self._general, callee, derive)
+                with self.edits.all_or_nothing():
+                    return self.edits.remember(self._general, callee, derive)
             except PopartError:
                 # If a gradient that is needed meets the same obstacle, it is raised then.
                 self._not_general.add(callee)
@@ -83,7 +93,7 @@ class Differentiator:
 
         def derive() -> Derivative:
             if callee in self._supplied:
-                self._edits.expose(callee, self._supplied[callee].saved)
+                self.edits.expose(callee, self._supplied[callee].saved)
                 return self._supplied[callee]
             outputs, inputs = _values(callee, provided, required)
             general = self.general(callee)
@@ -92,7 +102,7 @@ class Differentiator:
             _check_flag(callee)
             return self.callable_derivative(callee, outputs, inputs, may_grow=True)
 
-        return self._edits.remember(self._for_calls, (callee, provided, required), derive)
+        return self.edits.remember(self._for_calls, (callee, provided, required), derive)
 
     def exactly(self, callee: Body, provided: Positions, required: Positions) -> Derivative:
         """Return a derivative that leaves `callee` as it is, so may take any of its values."""
@@ -103,7 +113,7 @@ class Differentiator:
 
         if callee in self._supplied:
             return self._supplied[callee]
-        return self._edits.remember(self._exact, (callee, provided, required), derive)
+        return self.edits.remember(self._exact, (callee, provided, required), derive)
 
     def has_entered(self, callee: Body) -> bool:
         """Whether a gradient has passed through `callee`."""
@@ -114,7 +124,8 @@ class Differentiator:
     ) -> Derivative:
         _check_no_writer(body)
         arrived, active = self.flow.upstream(body, provided), self.flow.downstream(body, required)
-        _check_reached(body, required, arrived)
+        if self._is_strict:
+            _check_reached(body, required, arrived)
         builder, seeds = self._start(body, provided, suffix)
         grads: dict[Value, Value] = {}
         for value, seed in zip(provided, seeds, strict=True):
@@ -125,7 +136,8 @@ class Differentiator:
         for node in reversed(body.nodes):
             if arrived.isdisjoint(node.outputs):
                 continue
-            check_not_refused(node, arrived)
+            if self._is_strict or not active.isdisjoint(node.inputs):
+                check_not_refused(node, arrived)
             if active.isdisjoint(node.inputs) or grads.keys().isdisjoint(node.outputs):
                 continue
             builder.origin = node.origin
@@ -147,7 +159,7 @@ class Differentiator:
     def _start(
         self, body: Body, provided: Sequence[Value], suffix: str
     ) -> tuple[BodyBuilder, list[Value]]:
-        builder = BodyBuilder(self._edits, f"{body.name}_{suffix}", self._origin)
+        builder = BodyBuilder(self.edits, f"{body.name}_{suffix}", self._origin)
         return builder, [builder.body.add_input(_gradient_name(value), value) for value in provided]
 
     def _origin_of(self, value: Value) -> Origin:

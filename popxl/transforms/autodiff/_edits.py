@@ -60,6 +60,14 @@ class Edits:
             if site.op is CALL and not wanted.isdisjoint(body.outputs[len(site.outputs) :]):
                 self._extend(parent, site)
 
+    def stack(self, body: Body, saved: Sequence[Value], carried: int) -> None:
+        """Make each of `saved` an output that every scan of `body` stacks."""
+        count, stacked = len(body.outputs), set(body.outputs[carried:])
+        body.outputs += [value for value in saved if value not in stacked]
+        self._undo.append(lambda: edit.erase_outputs(body, range(count, len(body.outputs))))
+        for parent, site in body.sites:
+            self._extend(parent, site)
+
     def _extend(self, parent: Body, site: Node) -> None:
         count = len(site.outputs)
         edit.follow_callee(parent, site)

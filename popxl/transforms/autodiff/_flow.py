@@ -20,7 +20,7 @@ def carried_closure(loop: Node, start: Positions, step: Callable[..., Positions]
     """Return `start` and the carried positions that `step` leads to, in fewer steps than `loop`."""
     # Without a count there is no limit, but each step that matters adds a position.
     for _ in range(loop.attrs.get("count", len(loop.outputs) + 1) - 1):
-        grown = start | {i for i in step(start) if i < len(loop.outputs)}
+        grown = start | {i for i in step(start) if i < loop.carried}
         if grown == start:
             break
         start = grown
@@ -128,7 +128,7 @@ class Flow:
             return self.across(body, start, backward)
         count = site.attrs.get("count")
         if count == 0:
-            return start
+            return frozenset(i for i in start if i < site.carried)
         ends = self.across(body, self.around(site, start, backward), backward)
         return ends if count else ends | start  # A `repeat_while` may not run at all.
 

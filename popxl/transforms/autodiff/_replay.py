@@ -72,9 +72,9 @@ class Replayer:
                 continue
             if node.op in TRANSFERS:
                 raise PopartError(
-                    f"The gradient of a loop or a branch computes its forward values again, but "
-                    f"in {body} they depend on {node}, which could then give other data. Load the "
-                    "data outside the loop or branch, and pass it in as an input."
+                    "The gradient of a `repeat`, a branch or a function with `recompute=True` "
+                    f"computes its forward values again, but in {body} they depend on {node}, "
+                    "which could then give other data. Load the data outside, and pass it in."
                 )
             nodes.append(node)
             needed.update(self._site_operands(node, needed) if node.callees else node.inputs)
@@ -86,14 +86,12 @@ class Replayer:
             return results
         if site.op is REPEAT_WHILE:
             results |= {0}
-        return self.carries_needed(
-            site, results | {i for i in site.by_ref if i < len(site.outputs)}
-        )
+        return self.carries_needed(site, results | {i for i in site.by_ref if i < site.carried})
 
     def _site_operands(self, site: Node, needed: set[Value]) -> list[Value]:
         results = self._site_results(site, needed)
         if site.op in LOOPS:
-            operands = [site.inputs[i] for i in results]
+            operands = [site.inputs[i] for i in results if i < site.carried]
         else:
             operands = [] if site.op is CALL else [site.inputs[0]]
         for k, callee in enumerate(site.callees):

@@ -1,18 +1,19 @@
-"""Appending the gradients of a call, a conditional or a repeat.
+"""Appending the gradients of a call, a conditional or a loop.
 
-A call hands over what its gradient needs as extra outputs. A branch or a loop cannot, so their
-gradients compute it again from the site's inputs.
+A call hands over what its gradient needs as extra outputs, and a scan as extra stacks. A branch or
+a `repeat` cannot, so their gradients compute it again from the site's inputs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from popxl.core.builtins import CALL, CONDITIONAL, LOOPS, REPEAT, REPEAT_WHILE
-from popxl.core.ir import Node, Value
+from popxl import dtypes
+from popxl.core.builtins import CALL, CONDITIONAL, LOOPS, REPEAT, REPEAT_WHILE, SCAN, TRANSFERS
+from popxl.core.ir import Body, Node, Value
 from popxl.core.op import Spec
 from popxl.errors import PopartError
 from popxl.transforms.autodiff._builder import BodyBuilder
@@ -49,6 +50,7 @@ class SiteGradient:
             CONDITIONAL: self._of_conditional,
             REPEAT: self._of_repeat,
             REPEAT_WHILE: self._of_repeat_while,
+            SCAN: self._of_scan,
         }
         return [(value, term) for value, term in rules[self._site.op]() if value in self._active]
 
@@ -134,6 +136,66 @@ class SiteGradient:
             )
         return []
 
+    def _of_scan(self) -> Terms:
+        """Scan the other way, over the stacked gradients and what the forward scan has saved.
+
+        That carries the gradients of the carries, and the running sum of each fixed input's.
+        """
+        site, body, builder = self._site, self._site.callees[0], self._builder
+        if site.attrs["count"] == 0:
+            return [(site.inputs[i], grad) for i, grad in self._grads.items() if i < site.carried]
+        provided, required = self._demand(0)
+        if not required:
+            return []
+        derivative = self._differentiator.exactly(body, provided, required)
+        carries = sorted(i for i in provided | required if i < site.carried)
+        scanned = sorted(i for i in required if i in site.scanned)
+        fixed = sorted(i for i in required if i >= site.scanned.stop)
+
+        step = builder.nested("scan")
+        initial = [self._grads.get(i) or builder.zeros(site.inputs[i].spec) for i in carries]
+        initial += [builder.zeros(_for_summing(site.inputs[i].spec)) for i in fixed]
+        state = {
+            i: step.body.add_input(f"Gradient___{body.inputs[i].name}", value)
+            for i, value in zip(carries + fixed, initial, strict=True)
+        }
+        graded = {i: self._grads[i] for i in sorted(provided) if i >= site.carried}
+        saved = self._stacks_of(derivative.saved)
+        grads = {i: state[i] for i in carries if i in provided}
+        grads |= {
+            i: step.body.add_input(stack.name, body.outputs[i]) for i, stack in graded.items()
+        }
+        rows = {value: step.body.add_input(value.name, value) for value in saved}
+        terms = self._call_afresh(step, derivative, grads, self._argument({}), rows)
+
+        def term(i: int) -> Value:
+            return terms.get(i) or step.zeros(body.inputs[i].spec)
+
+        sums = [step.plus(state[i], step.cast(term(i), state[i].dtype)) for i in fixed]
+        following = step.finish([*map(term, carries), *sums, *map(term, scanned)])
+        stacks = [*graded.values(), *saved.values()]
+        attrs = {"carried": len(state), "stacks": len(stacks), "reverse": not site.attrs["reverse"]}
+        operands = [*initial, *stacks, *step.captured]
+        totals = builder.add_site(SCAN, (following,), operands, **site.attrs | attrs)
+        return [
+            (site.inputs[i], builder.cast(total, site.inputs[i].dtype))
+            for i, total in zip(carries + fixed + scanned, totals, strict=True)
+            if i in required
+        ]
+
+    def _stacks_of(self, saved: Sequence[Value]) -> dict[Value, Value]:
+        """Return a stack for each of `saved` that changes between the iterations of a scan."""
+        site, body = self._site, self._site.callees[0]
+        carries = [
+            body.inputs[i] for i in range(site.carried) if body.outputs[i] is not body.inputs[i]
+        ]
+        given = {body.inputs[i]: site.inputs[i] for i in site.scanned}
+        changing = _changing_with(body, [*carries, *given])
+        wanted = [value for value in saved if value in changing]
+        self._differentiator.edits.stack(body, [v for v in wanted if v not in given], site.carried)
+        made = dict(zip(body.outputs[site.carried :], site.outputs[site.carried :], strict=True))
+        return {value: given.get(value) or made[value] for value in wanted}
+
     def _stack_carries(self, derivative: Derivative) -> dict[int, Value]:
         """Return, for each changing input that `derivative` needs, its value in every iteration."""
         site, body, builder = self._site, self._site.callees[0], self._builder
@@ -192,10 +254,12 @@ class SiteGradient:
         derivative: Derivative,
         grads: Mapping[int, Value],
         argument: Callable[[int], Value],
+        known: Mapping[Value, Value] = {},
     ) -> dict[int, Value]:
-        """Call `derivative` on forward values that are computed from the forward inputs."""
+        """Call `derivative` on forward values that are `known`, or computed from the inputs."""
         body = derivative.forward
         saved = {body.inputs[i]: argument(i) for i in positions(body.inputs, {*derivative.saved})}
+        saved |= known
         missing = [value for value in derivative.saved if value not in saved]
         computed = self._replayer.recompute(builder, body, missing, argument)
         return derivative.call(builder, grads, saved | dict(zip(missing, computed, strict=True)))
@@ -208,6 +272,25 @@ class SiteGradient:
     ) -> tuple[Value, ...]:
         body, count = step.finish(following), self._site.attrs["count"]
         return self._builder.add_site(REPEAT, (body,), [*initial, *step.captured], count=count)
+
+
+def _for_summing(spec: Spec) -> Spec:
+    is_half = spec.dtype in (dtypes.float16, dtypes.bfloat16)
+    return spec._replace(dtype=dtypes.float32) if is_half else spec
+
+
+def _changing_with(body: Body, inputs: Iterable[Value]) -> set[Value]:
+    """Return the values of `body` that depend on these inputs, or on a transfer."""
+    found = set(inputs)
+    for node in body.nodes:
+        if node.op is CALL and not first_writer(callee := node.callees[0]):
+            inside = _changing_with(
+                callee, (callee.inputs[i] for i in positions(node.inputs, found))
+            )
+            found.update(node.outputs[i] for i in positions(node.returned[0], inside))
+        elif node.callees or node.op in TRANSFERS or not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
 
 
 def _advanced(step: BodyBuilder, index: Value, by: int) -> Value:
