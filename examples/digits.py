@@ -18,33 +18,30 @@ BATCH, LEARNING_RATE = 64, 0.3
 SHAPES = {"w1": (64, 128), "b1": (128,), "w2": (128, 10), "b2": (10,)}
 
 
-def model(images, w1, b1, w2, b2):
-    return ops.relu(images @ w1 + b1) @ w2 + b2
+def model(w, images):
+    return ops.relu(images @ w["w1"] + w["b1"]) @ w["w2"] + w["b2"]
+
+
+def loss_of(w, images, labels):
+    return ops.cross_entropy(model(w, images), labels)
 
 
 def build_training_step(ir, rng):
     """Add one step of SGD to `ir`. Shapes are those of one replica."""
     rows = BATCH // ir.replication_factor
-    with ir.main_graph, popxl.in_sequence():
-        weights = [
-            popxl.variable(rng.normal(0, 0.1, shape), name=name) for name, shape in SHAPES.items()
-        ]
+    with ir.main_graph:
+        weights = {
+            name: popxl.variable(rng.normal(0, 0.1, shape), name=name)
+            for name, shape in SHAPES.items()
+        }
         image_stream = popxl.h2d_stream((rows, 64), popxl.float32, "images")
         label_stream = popxl.h2d_stream((rows,), popxl.int32, "labels")
         loss_stream = popxl.d2h_stream((), popxl.float32, "loss")
 
-        # The model becomes a graph, and autodiff makes a second graph for its gradient.
-        forward = ir.create_graph(model, image_stream.spec, *weights)
-        backward = popxl.transforms.autodiff(forward, grads_required=forward.inputs[1:])
-
-        site = ops.call_with_info(forward, ops.host_load(image_stream), *weights)
-        probs = ops.softmax(site.outputs[0], axis=-1)
-        loss, d_logits = ops.nll_loss_with_softmax_grad(probs, ops.host_load(label_stream))
-        grads = ops.call(backward.graph, d_logits, inputs_dict=backward.inputs_dict(site))
-
-        # Replicas share nothing unless told to: average the gradients, then update in place.
-        for weight, grad in zip(weights, grads, strict=True):
-            weight += ops.collectives.replicated_all_reduce(grad, "mean") * -LEARNING_RATE
+        images, labels = ops.host_load(image_stream), ops.host_load(label_stream)
+        loss, grads = popxl.value_and_grad(loss_of)(weights, images, labels)
+        # Each replica has gradients of its own, which the optimizer averages.
+        popxl.optim.SGD(weights, LEARNING_RATE).step(grads)
         ops.host_store(loss_stream, loss)
     return weights, image_stream, label_stream, loss_stream
 
@@ -53,7 +50,8 @@ def predict(images, trained):
     """Classify `images` with a second, unreplicated program."""
     ir = popxl.Ir()
     with ir.main_graph:
-        classes = ops.argmax(model(*map(popxl.variable, [images, *trained])), dim=1)
+        weights = {name: popxl.variable(array) for name, array in trained.items()}
+        classes = ops.argmax(model(weights, popxl.variable(images)), dim=1)
         stream = popxl.d2h_stream(classes.shape, classes.dtype)
         ops.host_store(stream, classes)
     with popxl.Session(ir, "auto") as session:
@@ -88,9 +86,9 @@ def main():
                 outputs = session.run({image_stream: images[own], label_stream: labels[own]})
             bar.set_postfix(loss=f"{outputs[loss_stream].mean():.3f}")
 
-    trained = {weight.name: session.get_tensor_data(weight) for weight in weights}
+    trained = {name: session.get_tensor_data(weight) for name, weight in weights.items()}
     if instance == 0:
-        accuracy = np.mean(predict(test_images, trained.values()) == test_labels)
+        accuracy = np.mean(predict(test_images, trained) == test_labels)
         print(f"Held-out accuracy: {accuracy:.1%}")
         if args.save:
             np.savez(args.save, **trained)

@@ -4,70 +4,33 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-from gpt2_model import DEFAULT_MODEL, GPT2, Pretrained
+from gpt2_model import DEFAULT_MODEL, GPT2, Pretrained, split_axis
 from pretrained import InputError, positive, read_text, run_script
 from tqdm import tqdm
 
 import popxl
 from popxl import ops
-from popxl.ops import collectives, var_updates
-
-BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 
 
-def accumulate_gradients(model, text_stream, loss_stream):
-    """Return the gradient of each weight, averaged over a run's micro-batches on all replicas."""
-    ir, weights = popxl.gir(), model.weights
+def mean_gradients(model, text_stream, loss_stream):
+    """Return the gradient of each weight, averaged over this replica's micro-batches in a run."""
 
-    def loss(text, **w):
+    def loss_of(w, text):
         logits = model.logits(w, model.hidden(w, text[:, :-1]))
         return ops.cross_entropy(logits, text[:, 1:].flatten())
 
-    forward = ir.create_graph(loss, text_stream.spec, **weights)
-    backward = popxl.transforms.autodiff(forward, grads_required=forward.inputs[1:])
+    def micro_batch(totals, _):
+        loss, grads = popxl.value_and_grad(loss_of)(model.weights, ops.host_load(text_stream))
+        ops.host_store(loss_stream, loss)
+        return {name: totals[name] + grad for name, grad in grads.items()}, None
 
-    @popxl.in_sequence()
-    def micro_batch(totals: list[popxl.TensorByRef], **w):
-        site = ops.call_with_info(forward, ops.host_load(text_stream), *w.values())
-        ops.host_store(loss_stream, site.outputs[0])
-        share = popxl.constant(1 / (ir.num_host_transfers * model.group.num_groups))
-        grads = ops.call(backward.graph, share, inputs_dict=backward.inputs_dict(site))
-        for total, grad in zip(totals, grads, strict=True):
-            total += grad
-
-    totals = [ops.init(weight.shape, weight.dtype) for weight in weights.values()]
-    graph = ir.create_graph(micro_batch, totals, **weights)
-    ops.repeat(graph, ir.num_host_transfers, *totals, *weights.values())
-    return totals
-
-
-def remote_moment(weight, name):
-    """Return a remote buffer of zeros like `weight`, sharded over the replicas that share it."""
-    group = weight.replica_grouping
-    buffer = popxl.replica_sharded_buffer(weight.shape_on_host, weight.dtype, group)
-    add = popxl.remote_replica_sharded_variable if group.group_size > 1 else popxl.remote_variable
-    zeros = np.zeros(weight.shape_on_host, np.float32)
-    add(zeros, buffer, name=f"{weight.name}.{name}", replica_grouping=group)
-    return buffer
-
-
-def adam_(weight, grad, step, learning_rate):
-    """Update `weight`. Each of the replicas that share it works on one shard."""
-    # They each have one term of the gradient: from their own data, and for a weight that is not
-    # split, from their own heads and units.
-    group = weight.replica_grouping
-    grad = collectives.replicated_reduce_scatter(grad, "add", group, True)
-    buffers = remote_moment(weight, "m"), remote_moment(weight, "v")
-    m, v = (ops.remote_load(buffer, 0) for buffer in buffers)
-    var_updates.accumulate_moving_average_(m, grad, BETA1)
-    var_updates.accumulate_moving_average_square_(v, grad, BETA2)
-    for buffer, moment in zip(buffers, (m, v), strict=True):
-        ops.remote_store(buffer, 0, moment)
-    # The updater adds one to the counter that it is given, so it gets a copy.
-    update = var_updates.adam_updater(
-        m, v, time_step=ops.identity(step), beta1=BETA1, beta2=BETA2, epsilon=EPSILON
-    )
-    weight += collectives.replicated_all_gather(update, group=group) * -learning_rate
+    count = popxl.gir().num_host_transfers
+    zeros = {name: ops.init(**weight.spec) for name, weight in model.weights.items()}
+    totals, _ = ops.scan(micro_batch, zeros, length=count)
+    # Of a weight that is not split, each part has one term of the gradient, from its own heads and
+    # units. The optimizer takes their mean, which this turns into their sum.
+    terms = {name: model.parts if split_axis(name) is None else 1 for name in totals}
+    return {name: total * (terms[name] / count) for name, total in totals.items()}
 
 
 def read_tokens(path, tokenizer):
@@ -89,27 +52,27 @@ def train(pretrained, tokens, args):
     """Train up to `args.steps`, and return the new model."""
     ir = popxl.Ir(args.data_parallel * args.tensor_parallel)
     ir.num_host_transfers = args.accumulation
-    with ir.main_graph, popxl.in_sequence():
+    with ir.main_graph:
         text_stream = popxl.h2d_stream((args.micro_batch, args.length + 1), popxl.int32, "text")
         loss_stream = popxl.d2h_stream((), popxl.float32, "loss")
         model = GPT2(pretrained, parts=args.tensor_parallel)
-        counter = popxl.variable(0, popxl.int32, "step")
-        grads = accumulate_gradients(model, text_stream, loss_stream)
-        for weight, grad in zip(model.weights.values(), grads, strict=True):
-            adam_(weight, grad, counter, args.learning_rate)
-        counter += 1
+        optimizer = popxl.optim.AdamW(
+            model.weights, args.learning_rate, weight_decay=0, shard_state=True, remote_state=True
+        )
+        optimizer.step(mean_gradients(model, text_stream, loss_stream))
 
     # Host arrays have an axis for the transfers and one for the replicas, unless it would be 1.
     leading = [size for size in (ir.num_host_transfers, ir.replication_factor) if size > 1]
     with popxl.Session(ir, "auto") as session:
         if args.resume:
             try:
-                session.load_variables(args.checkpoint)
+                # Earlier checkpoints have another name for the count of steps.
+                session.load_variables(args.checkpoint, rename={"step": optimizer.steps.name})
             except ValueError as error:
                 raise InputError(
                     f"{error}\nResuming needs the same --model and --tensor-parallel."
                 ) from None
-        done = int(session.get_tensor_data(counter))
+        done = int(session.get_tensor_data(optimizer.steps))
         for step in tqdm(range(done + 1, args.steps + 1), initial=done, total=args.steps):
             batch = draw_batch(tokens, step, args).repeat(args.tensor_parallel, axis=1)
             losses = session.run({text_stream: batch.reshape(*leading, *text_stream.shape)})

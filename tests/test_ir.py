@@ -107,7 +107,9 @@ def test_inputs_follow_the_signature_then_the_keywords_then_the_body():
     assert names == ["a", "pair_0", "pair_1", "rest_0", "b", "default", "z", "y", "own"]
 
 
-@pytest.mark.parametrize("value", [1, None, np.ones(2), {"x": SPEC}, (), [1, 2], [[SPEC]]])
+@pytest.mark.parametrize(
+    "value", [1, None, np.ones(2), {"x": SPEC, "n": 1}, {}, (), [1, 2], [[SPEC, 1]]]
+)
 def test_other_arguments_pass_unchanged(value):
     received = []
     assert input_names(lambda p: received.append(p), value) == []

@@ -2,7 +2,7 @@
 
 | Op | Operands | Attributes |
 |---|---|---|
-| `CALL` | the callee's inputs | |
+| `CALL` | the callee's inputs | `recomputes`, if it repeats a call for a gradient |
 | `REPEAT` | the callee's inputs; the first `len(outputs)` are carried | `count` |
 | `REPEAT_WHILE` | the same; the first is the condition | |
 | `SCAN` | carries, stacks to read rows of, the rest | `count`, `carried`, `stacks`, `reverse` |

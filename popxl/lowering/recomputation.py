@@ -11,6 +11,7 @@ merge them, and keep it after all. Behind the barrier it cannot see that, and th
 waits until the gradient `g` has arrived.
 
 Such calls are found as XLA would find them: by numbering values, with all calls looked through.
+Those of `popxl.function(recompute=True)` are marked too, as numbering does not see into loops.
 
 XLA would also leave the gradients of the weights until last, and keep every block's `saved` for
 them. So a second pass makes each barrier wait for all that was computed from the one before it.
@@ -151,7 +152,8 @@ class _Numbering:
             inputs, before = [numbers[temp] for temp in step.inputs], self._count
             if step.op is CALL:
                 outputs = self.walk(step.functions[0], inputs)
-                if outputs and all(number.serial <= before for number in outputs):
+                is_asked_for = step.node and step.node.attrs.get("recomputes")
+                if outputs and (is_asked_for or all(number.serial <= before for number in outputs)):
                     self._note_repeat(function, step, numbers)
             else:
                 outputs = self._number(step, inputs)

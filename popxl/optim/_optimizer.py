@@ -92,20 +92,19 @@ class Optimizer:
             The norm of all the averaged gradients before clipping, as a float32 scalar. It is 0
             for a call that only accumulates.
         """
-        pairs = [
-            (v, _as_gradient(name, v, g)) for name, v, g in self._beside_params(grads, "grads")
-        ]
+        found = list(self._beside_params(grads, "grads"))
 
-        def optimizer_step() -> Tensor:
+        def optimizer_step(grads: list[Tensor]) -> Tensor:
             averaged: Gradients = {}
-            for variable, grad in pairs:
+            for (_, variable, _), grad in zip(found, grads, strict=True):
                 parameter = self._parameters[variable]
                 term = parameter.averaged(grad)
                 # A variable that is tied has a gradient from each of its places.
                 averaged[parameter] = averaged[parameter] + term if parameter in averaged else term
             return self._update(averaged) if self._accumulate == 1 else self._add(averaged)
 
-        return closures.trace(optimizer_step, name=f"{type(self).__name__}.step").call()
+        grads = [_as_gradient(*each) for each in found]
+        return closures.trace(optimizer_step, grads, name=f"{type(self).__name__}.step").call(grads)
 
     def _direction(
         self, weight: Tensor, grad: Tensor, state: dict[str, Tensor], weight_decay: float

@@ -22,6 +22,7 @@ TESTED_ELSEWHERE = {
     "ops/test_call.py": ["call", "call_with_info"],
     "ops/test_repeat.py": ["repeat", "repeat_with_info"],
     "ops/test_repeat_while.py": ["repeat_while"],
+    "ops/test_scan.py": ["scan"],
     "ops/test_conditional.py": ["conditional", "conditional_with_info"],
     "ops/test_random.py": ["split_random_seed"],
     "ops/test_building.py": ["remote_code_load"],

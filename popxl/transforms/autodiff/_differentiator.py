@@ -41,8 +41,8 @@ class Differentiator:
     ) -> Derivative:
         """Return a derivative that takes only inputs and outputs of `body`, besides gradients.
 
-        To that end `body` gains outputs, unless it may not or is a branch: both branches of a
-        conditional must return the same. The derivative then computes the other values again.
+        To that end `body` gains outputs, unless it may not, is to be recomputed, or is a branch:
+        both branches must return the same. The derivative then computes the other values again.
         """
         if (
             may_grow
@@ -56,7 +56,8 @@ class Differentiator:
         builder, seeds = self._start(body, provided, "bwd")
         visible = {*body.inputs, *body.outputs}
         missing = [value for value in inner.saved if value not in visible]
-        computed = self.replayer.recompute(builder, body, missing, body.inputs.__getitem__)
+        asked = {"recomputes": True} if body.is_recomputed else {}
+        computed = self.replayer.recompute(builder, body, missing, body.inputs.__getitem__, **asked)
         found = dict(zip(missing, computed, strict=True))
         operands = [*seeds, *(found.get(value, value) for value in inner.saved)]
         outputs = builder.add_site(CALL, (inner.graph,), operands)

@@ -50,6 +50,7 @@ class Replayer:
         body: Body,
         wanted: Sequence[Value],
         argument: Callable[[int], Value],
+        **attrs: bool,
     ) -> tuple[Value, ...]:
         """Append a call that gives `wanted`, values of `body`, if input `i` is `argument(i)`."""
         if not wanted:
@@ -60,7 +61,7 @@ class Replayer:
             for i, value in enumerate(body.inputs)
         ]
         copy = self._copy(builder, body, tuple(wanted), frozenset(wanted))
-        return builder.add_site(CALL, (copy,), operands)
+        return builder.add_site(CALL, (copy,), operands, **attrs)
 
     def _slice(self, body: Body, wanted: frozenset[Value]) -> _Slice:
         if (body, wanted) in self._slices:
