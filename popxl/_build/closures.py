@@ -69,9 +69,19 @@ def input_like(t: Any, path: nests.Path, by_ref: bool = False) -> Tensor:
     return Tensor._of(get_current_context().graph._body.add_input(name, t, by_ref))
 
 
-def with_constants(nest: Any) -> Any:
-    """Return `nest` with a constant for each number or array. None stays."""
-    return nests.mapped(lambda _, x: x if isinstance(x, Tensor | None) else constant(x), nest)
+def with_constants(nest: Any, name: str) -> Any:
+    """Return the nest that errors call `name`, with a constant for each number or array."""
+
+    def as_tensor(path: nests.Path, leaf: Any) -> Tensor | None:
+        try:
+            return leaf if isinstance(leaf, Tensor | None) else constant(leaf)
+        except TypeError:
+            raise TypeError(
+                f"`{nests.spelled(name, path)}` is of type {type(leaf).__name__}, but must be a "
+                "Tensor, a number, an array, None, or a dict, list or tuple of those."
+            ) from None
+
+    return nests.mapped(as_tensor, nest)
 
 
 def graph_of(fn: Callable[[], Any]) -> Graph:

@@ -35,7 +35,7 @@ def scan(
         length: The number of iterations. It is needed if `xs` holds no tensor.
         reverse: Start at the last row. Row `i` of the result still belongs to row `i` of `xs`.
     """
-    carry, xs = closures.with_constants((carry, xs))
+    carry, xs = closures.with_constants(carry, "carry"), closures.with_constants(xs, "xs")
     parent = get_current_graph()._body
     initial = [value_in(parent, "carry", t) for t in nests.leaves(carry, Tensor)]
     stacks = [value_in(parent, "xs", t) for t in nests.leaves(xs, Tensor)]
@@ -53,7 +53,7 @@ def scan(
                 f"`{name_of(f)}` must return a pair `(carry, y)`, but returned {returned!r}. Use "
                 "None for a part that it does not need."
             )
-        return _carried_like(model, returned[0]), closures.with_constants(returned[1])
+        return _carried_like(model, returned[0]), closures.with_constants(returned[1], "y")
 
     step = closures.trace(iteration, carry, name=name_of(f))
     operands = [*initial, *stacks, *captured_arguments(step.body).values()]

@@ -6,6 +6,7 @@ import numpy as np
 
 from popxl import dtypes, ops
 from popxl._build import variables
+from popxl.context import get_current_context
 from popxl.ops import collectives, var_updates
 from popxl.ops.utils import cast_if_needed
 from popxl.remote_buffer import RemoteBuffer, remote_buffer, replica_sharded_buffer
@@ -52,7 +53,8 @@ class Parameter:
         """Add a variable like this one, which starts as `data` or as zeros."""
         shape, dtype, group = self.variable.shape_on_host, self.dtype, self._group
         data = np.zeros(shape, dtype.as_numpy()) if data is None else data
-        name = f"{self.variable.name}.{key}"
+        # An open name scope is added again.
+        name = f"{self.variable.name.removeprefix(get_current_context()._prefix)}.{key}"
         place: Tensor | RemoteBuffer
         if self._shard_group and self._is_remote:
             place = replica_sharded_buffer(shape, dtype, group)

@@ -203,6 +203,14 @@ def test_half_precision_without_masters_is_rounded_once():
     assert training.values()["matrix.m"].dtype == np.float32
 
 
+def test_the_names_of_the_state():
+    with popxl.Ir().main_graph, popxl.name_scope("net"):
+        w = popxl.variable([1.0], popxl.float16, "w")
+        state = optim.SGD([w, w], momentum=0.5, accumulate=2, master_weights=True).state
+    own = ["optimizer.step", "optimizer.accumulated", "w.momentum", "w.grad_sum", "w.master"]
+    assert list(state) == [f"net/{name}" for name in own]
+
+
 def test_errors():
     with popxl.Ir().main_graph:
         w = popxl.variable([1.0, 2.0], name="w")

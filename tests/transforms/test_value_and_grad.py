@@ -146,6 +146,12 @@ def through_a_view(w):
     return ops.sum(y)
 
 
+def onto_a_constant(w):
+    total = popxl.constant(0.0)
+    total += ops.sum(w)
+    return total
+
+
 def too_large(w):
     total = ops.sum(w)
     total += w
@@ -161,6 +167,7 @@ def too_large(w):
         (ops.sum, True, TypeError, r"must return `\(loss, aux\)`"),
         (ops.lamb_square, False, PopartError, "meant for optimizers"),
         (through_a_view, False, PopartError, "is a view or has one"),
+        (onto_a_constant, False, PopartError, "has no effect on the constant"),
         (too_large, False, PopartError, "cannot be written into"),
     ],
 )
@@ -179,6 +186,8 @@ def test_bad_parameters():
         w, leaked = popxl.variable(1.0, name="w"), []
         with pytest.raises(TypeError, match=r"params\['n'\]\[0\].*only floating-point"):
             popxl.value_and_grad(lambda p: p["w"])({"w": w, "n": [popxl.variable(1)]})
+        with pytest.raises(TypeError, match=r"`params\[1\]` is of type str"):
+            popxl.value_and_grad(lambda p: p[0])([w, "w"])
         with pytest.warns(SurprisingValueWarning, match="gradient of 'w' is zero"):
             popxl.value_and_grad(lambda p: leaked.append(p) or w * 2)(w)
         with pytest.raises(ValueError, match="not in the current graph"):

@@ -34,7 +34,7 @@ def value_and_grad(f: Callable[..., Any], has_aux: bool = False) -> Callable[...
         raise TypeError(f"`value_and_grad` takes a function, not {f!r}.")
 
     def with_gradient(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        params = closures.with_constants(params)
+        params = closures.with_constants(params, "params")
         _require_inexact(params)
 
         def forward(inputs: Any) -> Any:

@@ -81,6 +81,9 @@ class _Copier:
             self._viewed.update(map(self._aliases.original, (*node.inputs, *node.outputs)))
         copy = edit.copy_node(self._copy, node, map(self._read, node.inputs))
         if node.mode is Mode.IN_PLACE:
+            is_read = node.outputs[0].first_consumer or node.outputs[0] in self._body.outputs
+            if not (is_read or self._aliases.is_writable(node.inputs[0])):
+                raise _refusal(node, f"has no effect on the constant '{node.inputs[0].name}'")
             copy.mode = Mode.FRESH
             self._write(node, node.outputs[0], copy.outputs[0])
         else:
