@@ -311,6 +311,11 @@ def test_an_interrupted_run_resumes_to_the_same_losses(command, capsys, monkeypa
     with pytest.raises(gpt2.InputError, match="holds weights. Pass --resume"):
         finetune.main(command)
     assert len(whole) == 5
+    earlier = load_file(tmp_path / "out" / "checkpoint.safetensors")
+    assert losses_of([*command, "--resume"], capsys) == whole[2:]
+
+    earlier["step"] = earlier.pop("optimizer.step")
+    save_file(earlier, tmp_path / "out" / "checkpoint.safetensors")
     assert losses_of([*command, "--resume"], capsys) == whole[2:]
 
 

@@ -75,7 +75,8 @@ class Replayer:
                 raise PopartError(
                     "The gradient of a `repeat`, a branch or a function with `recompute=True` "
                     f"computes its forward values again, but in {body} they depend on {node}, "
-                    "which could then give other data. Load the data outside, and pass it in."
+                    "which could then give other data. Load the data outside, and pass it in as "
+                    "an input."
                 )
             nodes.append(node)
             needed.update(self._site_operands(node, needed) if node.callees else node.inputs)
