@@ -54,6 +54,11 @@ class AdamW(Optimizer):
         master_weights: Update a float32 copy of each half-precision variable, and round that.
         shard_state: Split the state, and the work on it, over the replicas that share a variable.
         remote_state: Keep the state in remote buffers.
+
+    Attributes:
+        lr: The learning rate, as it was given. A new one applies to the steps that are added later.
+        steps: The int32 variable that counts the updates that were made.
+        state: All the optimizer's variables, by name.
     """
 
     def __init__(

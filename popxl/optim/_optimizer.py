@@ -23,13 +23,7 @@ _SUM = "grad_sum"
 
 
 class Optimizer:
-    """The base of `AdamW` and `SGD`. A subclass gives `_direction`.
-
-    Attributes:
-        lr: The learning rate, as it was given. A new one applies to the steps that are added later.
-        steps: The int32 variable that counts the updates that were made.
-        state: All the optimizer's variables, by name.
-    """
+    """The base of `AdamW` and `SGD`. A subclass gives `_direction`."""
 
     def __init__(
         self,

@@ -10,7 +10,7 @@ from popxl.tensor import Tensor, constant
 class SGD(Optimizer):
     """`torch.optim.SGD`, for the variables in `params`. `step(grads)` adds an update.
 
-    The arguments that are not listed here are those of `AdamW`.
+    The attributes, and the arguments that are not listed here, are those of `AdamW`.
 
     Args:
         momentum: The decay of a sum of past gradients, which is the variable `w.momentum` for `w`.
