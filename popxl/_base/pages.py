@@ -4,22 +4,33 @@ Those are aligned, so that a CPU device can use them where they lie. They go bac
 the array is freed, and they take no memory until they are first written.
 """
 
-import contextlib
+import math
 import mmap
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
+
+from popxl._base.heap import libc
 
 LARGE_BYTES = 1 << 17
 _HEAD_BYTES, _ALIGNMENT = 1 << 12, 64
+
+
+def zeros(shape: tuple[int, ...], dtype: DTypeLike, is_writable: bool = True) -> np.ndarray:
+    """Return zeros. Large ones that cannot be written count against no limit on memory."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < LARGE_BYTES:
+        return np.zeros(shape, dtype)
+    access = mmap.PROT_READ | mmap.PROT_WRITE * is_writable
+    return np.ndarray(shape, dtype, mmap.mmap(-1, size, mmap.MAP_PRIVATE, access))
 
 
 def copy_of(array: np.ndarray) -> np.ndarray:
     """Return a C-ordered copy of `array`, which has pages of its own if it is large."""
     if array.nbytes < LARGE_BYTES:
         return np.array(array, order="C")
-    copy = np.ndarray(
-        array.shape, array.dtype, mmap.mmap(-1, array.nbytes, access=mmap.ACCESS_COPY)
-    )
+    copy = zeros(array.shape, array.dtype)
     if not is_large_and_zero(array):
         prepare_to_fill(copy)
         copy[...] = array
@@ -37,13 +48,14 @@ def aligned(array: np.ndarray) -> np.ndarray:
 
 
 def prepare_to_fill(array: np.ndarray) -> None:
-    """Ask for huge pages for a result of `copy_of`, all of which is about to be written.
+    """Ask for huge pages for a part of `zeros`, all of which is about to be written.
 
     Neighbouring arrays can share a huge page, so one that stays empty must not ask for them.
     """
-    if isinstance(array.base, mmap.mmap) and not isinstance(array, np.memmap):
-        with contextlib.suppress(AttributeError, OSError):  # Only Linux has them, and may refuse.
-            array.base.madvise(mmap.MADV_HUGEPAGE)
+    is_ours = isinstance(owner_of(array), mmap.mmap) and not isinstance(array, np.memmap)
+    if is_ours and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = array.ctypes.data % mmap.PAGESIZE
+        libc().madvise(array.ctypes.data - skipped, skipped + array.nbytes, mmap.MADV_HUGEPAGE)
 
 
 def is_large_and_zero(array: np.ndarray) -> bool:
@@ -52,3 +64,10 @@ def is_large_and_zero(array: np.ndarray) -> bool:
         return False
     bits = array.reshape(-1).view(np.uint8)
     return not (bits[:_HEAD_BYTES].max() or bits.max())
+
+
+def owner_of(array: Any) -> Any:
+    """Return the object whose memory `array` is a view of."""
+    while getattr(array, "base", None) is not None:
+        array = array.base
+    return array

@@ -19,6 +19,8 @@ from popxl.remote_buffer import RemoteBuffer, replica_sharded_buffer
 from popxl.replica_grouping import ReplicaGrouping, ranks_of
 from popxl.tensor import Tensor, Variable
 from popxl._build.conversion import to_numpy_exactly
+from collections.abc import Iterable
+from popxl._build.tensor_spec import as_shape
 
 RetrievalMode = Literal["one_per_group", "all_replicas"]
 
@@ -26,7 +28,7 @@ _log = Logger("python")
 
 
 def variable(
-    data: Any,
+    data: Any = None,
     dtype: dtypes.dtype | None = None,
     name: str | None = None,
     downcast: bool = True,
@@ -34,6 +36,8 @@ def variable(
     retrieval_mode: RetrievalMode | None = None,
     log2_scale: int | None = None,
     nan_on_overflow: bool | None = None,
+    *,
+    shape: Iterable[int] | None = None,
 ) -> Variable:
     """Add a tensor to the main graph that keeps its content from run to run.
 
@@ -49,9 +53,16 @@ def variable(
         retrieval_mode: Whether one replica of each group is read back (default), or all.
         log2_scale: For a float8 `dtype`, `data` is multiplied by `2**log2_scale` first.
         nan_on_overflow: For a float8 `dtype`, whether overflow gives NaN (default) or saturates.
+        shape: In place of `data`, the shape that it would have. The variable is then zeros of
+            `dtype` (by default float32), which take no memory until they are written.
     """
-    host = _host_copy(data, dtype, downcast, log2_scale, nan_on_overflow)
-    return _Draft(host, name, replica_grouping, retrieval_mode).add()
+    if (data is None) == (shape is None):
+        raise TypeError("`variable` takes either `data`, or a `shape` for zeros.")
+    if shape is None:
+        host = _host_copy(data, dtype, downcast, log2_scale, nan_on_overflow)
+    else:
+        host = _zeros(shape, dtypes.dtype.as_dtype(dtype or dtypes.float32))
+    return _Draft(host, name, replica_grouping, retrieval_mode).add(is_declared=data is None)
 
 
 def remote_variable(
@@ -143,6 +154,10 @@ def replica_sharded_variable(
     shard = draft.program.main.add_value(f"{handle.name}_rts", spec, Kind.SHARD)
     handle._weight.location = shard
     return handle, Tensor._of(shard)
+
+
+def _zeros(shape: Iterable[int], dtype: dtypes.dtype) -> np.ndarray:
+    return pages.zeros(as_shape(shape), dtype.as_numpy(), is_writable=False)
 
 
 def _host_copy(
@@ -238,7 +253,7 @@ class _Draft:
             f"over groups of {members}. Make the buffer with `popxl.replica_sharded_buffer`."
         )
 
-    def add(self, slot: Slot | None = None, pieces: tuple[int, ...] | None = None) -> Variable:
+    def add(self, slot: Slot | None = None, pieces: tuple[int, ...] | None = None, is_declared: bool = False) -> Variable:
         value = self.program.main.add_value(self.full_name, self.spec, Kind.VARIABLE)
         if isinstance(self.host, np.memmap) and self.grouping and not self.grouping.is_const:
             _log.warn(
@@ -248,6 +263,6 @@ class _Draft:
         assignment = self.grouping._assignment if self.grouping else None
         all_replicas = self.retrieval_mode == "all_replicas"
         self.program.weights[value] = Weight(
-            value, HostCopy(self.host), slot or value, assignment, all_replicas, pieces
+            value, HostCopy(self.host, is_declared), slot or value, assignment, all_replicas, pieces
         )
         return Tensor._of(value)

@@ -5,7 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
-from popxl._base import pages
+from popxl._base import mappings, pages
+from popxl._base.mappings import Mapping
 
 
 class DeviceCopy(Protocol):
@@ -20,14 +21,16 @@ class HostCopy:
     Attributes:
         array: One row for each group, with no such axis if there is only one. Write it only
             through `for_writing`.
+        is_declared: Whether the variable was made without data.
+        mapping: The file that the array lies in: the user's `np.memmap`, or a checkpoint.
         suspect: What a fault left on a device that has since been detached. It stands in for
             `array`, which keeps the last good value, until that is next written.
         version: Counts the changes, so that a device copy can tell that it is behind.
-        borrowers: Those who read `array` where it lies, and must not see it change.
+        borrowers: Those who read `array` where it lies. They see no change, unless it is a file.
     """
 
-    def __init__(self, array: np.ndarray) -> None:
-        self.array = array
+    def __init__(self, array: np.ndarray, is_declared: bool = False) -> None:
+        self.array, self.is_declared, self.mapping = array, is_declared, Mapping.of(array)
         self.suspect: np.ndarray | None = None
         self.version = 0
         self.device_copies: weakref.WeakSet[DeviceCopy] = weakref.WeakSet()
@@ -37,6 +40,8 @@ class HostCopy:
     @property
     def latest(self) -> np.ndarray:
         """The value that reads and uploads get."""
+        if self.mapping:
+            self.mapping.require_whole()
         return self.array if self.suspect is None else self.suspect
 
     @property
@@ -45,27 +50,60 @@ class HostCopy:
         return isinstance(self.array, np.memmap)
 
     @property
+    def is_read_only(self) -> bool:
+        """Whether it is such a file that cannot be written. Any other array can be replaced."""
+        return self.is_file and not self.array.flags.writeable
+
+    @property
+    def is_all_zeros(self) -> bool:
+        """Whether the latest value is known to have no bit set."""
+        return (self._is_blank and self.suspect is None) or pages.is_large_and_zero(self.latest)
+
+    @property
+    def _is_blank(self) -> bool:
+        return not (self.array.flags.writeable or self.is_file or self.mapping)
+
+    @property
     def can_be_lent(self) -> bool:
-        """Whether the array is worth lending to a device, and cannot change behind our back."""
-        is_private = not (self._is_exposed or self.is_file) and self.suspect is None
-        return is_private and self.array.nbytes >= pages.LARGE_BYTES
+        """Whether the array is worth lending to a device, and no view that it gave can change it."""
+        return (
+            not self._is_exposed and self.suspect is None and self.array.nbytes >= pages.LARGE_BYTES
+        )
 
     def for_writing(self) -> np.ndarray:
         """Return the array, all of which the caller is about to overwrite."""
         self._reclaim()
+        if self.mapping:
+            self.mapping.require_whole()
+            self.mapping.require_room(self.array, is_written=True)
         self.set_suspect(None)
         pages.prepare_to_fill(self.array)
         return self.array
+
+    def map(self, array: np.ndarray, mapping: Mapping) -> None:
+        """Make a checkpoint's read-only pages the array, until it is next written."""
+        self.array, self.mapping, self._is_exposed = array, mapping, False
+        self.borrowers.clear()
+        self.set_suspect(None)
 
     def set_suspect(self, data: np.ndarray | None) -> None:
         """Make `data` stand in for the array, or go back to the array."""
         self.suspect = data
         self.version += 1
 
+    def spare(self) -> np.ndarray:
+        """Return a copy of the latest value. That of a large file is in a file too."""
+        if not (self.mapping and self.array.nbytes >= pages.LARGE_BYTES):
+            return np.array(self.latest)
+        copy = mappings.scratch(self.array.shape, self.array.dtype)
+        copy[...] = self.latest
+        return copy
+
     def exposed(self) -> np.ndarray:
-        """Return a view of the array for the user, who may write it at any time."""
-        self._reclaim()
-        self._is_exposed = True
+        """Return a view of the array for the user, who may write it unless it is a checkpoint's."""
+        if not self.mapping:
+            self._reclaim()
+            self._is_exposed = True
         return self.array.view()
 
     def flush(self) -> None:
@@ -74,6 +112,12 @@ class HostCopy:
             self.array.flush()
 
     def _reclaim(self) -> None:
-        if self.borrowers:  # They keep the old array.
-            self.array = pages.copy_of(self.array)
-            self.borrowers.clear()
+        """Make the array writable and our own. Borrowers keep the old one."""
+        if self.is_file or (self.array.flags.writeable and not self.borrowers):
+            return
+        if self._is_blank:
+            self.array = pages.zeros(self.array.shape, self.array.dtype)
+        else:
+            self.array = self.spare() if self.mapping else pages.copy_of(self.array)
+        self.mapping = None
+        self.borrowers.clear()

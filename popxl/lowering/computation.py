@@ -12,6 +12,7 @@ Every instance of a job must see a fault, so with several the fault record is wh
 """
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,11 +22,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_sing
 
 from popxl.core.ir import Buffer, Value
 from popxl.core.op import Shape
+from popxl.lowering.addresses import table_for
 from popxl.lowering.dumps import Dumps
 from popxl.lowering.expand import expand
 from popxl.lowering.functionalise.scope import Register
 from popxl.lowering.functionalise.tables import BITS, table_spec
-from popxl.lowering.pipeline import Lowered, optimise, refine
+from popxl.lowering.pipeline import Lowered, State, optimise, refine
 from popxl.lowering.replicas.axes import array_shape, by_stride, leading_shape, regrouped
 from popxl.lowering.replicas.placement import AXIS
 from popxl.lowering.target import HOST_MEMORY, Target
@@ -48,31 +50,44 @@ class Computation:
         self.lowered, self.mesh, self.target = lowered, mesh, target
         self._placement = lowered.placement
         self._stream_axes = PartitionSpec(*[None] * (lowered.transfers > 1), AXIS)
-        states = (*lowered.written, *lowered.read)
-        self._buffers = {state.temp for state in states if isinstance(state.location, Buffer)}
-        self._on_host = self._buffers if target.buffer_memory == HOST_MEMORY else set()
         self._whole_reports = {Register.FAULT} if self._placement.instances > 1 else set()
-        self._as_bits = {
-            s.temp for s in states if target.patches_bits and s.location in lowered.patched
+        self._uses_the_host = any(map(self._is_on_host, lowered.state))
+        self.by_address = {
+            location
+            for location, temp in lowered.state
+            if (isinstance(location, Buffer) or location in lowered.mapped)
+            and target.takes_addresses(math.prod(array_shape(temp)) * temp.dtype._native.itemsize)
         }
 
-    def block_axes(self, temp: Temp) -> Shape:
+    def held_as(self, state: State) -> Temp:
+        """Return what one replica's part of the array for some state is: itself, or a table."""
+        is_a_table = state.location in self.by_address
+        return (
+            table_for(state.temp, isinstance(state.location, Buffer)) if is_a_table else state.temp
+        )
+
+    def block_axes(self, state: State) -> Shape:
         """Return the axes that one device's part of some state has before the state's own."""
+        temp = self.held_as(state)
         if temp.varying:
             return leading_shape(temp.varying)
         # The devices' copies are joined along their own first axis where possible, because XLA
         # would copy a weight to add an axis. A scalar has none, and a buffer's counts its entries.
-        needs_an_axis = not temp.shape or temp in self._buffers
+        needs_an_axis = not temp.shape or isinstance(state.location, Buffer)
         return (1,) if self._placement.devices > 1 and needs_an_axis else ()
 
-    def state_type(self, temp: Temp) -> jax.ShapeDtypeStruct:
+    def state_type(self, state: State) -> jax.ShapeDtypeStruct:
         """Return the shape, dtype and sharding of the array that holds some state."""
-        shape = self.joined(self.block_axes(temp) + temp.shape)
-        sharding = self._sharding(PartitionSpec(AXIS))
-        if temp in self._on_host:
+        temp, sharding = self.held_as(state), self._sharding(PartitionSpec(AXIS))
+        if self._is_on_host(state):
             sharding = sharding.with_memory_kind(HOST_MEMORY)
-        dtype = BITS[temp.dtype] if temp in self._as_bits else temp.dtype
+        is_bits = self.target.patches_bits and state.location in self.lowered.patched
+        dtype = BITS.get(temp.dtype, temp.dtype) if is_bits else temp.dtype
+        shape = self.joined(self.block_axes(state) + temp.shape)
         return jax.ShapeDtypeStruct(shape, dtype._native, sharding=sharding)
+
+    def _is_on_host(self, state: State) -> bool:
+        return self.target.buffer_memory == HOST_MEMORY and isinstance(state.location, Buffer)
 
     def joined(self, block: Shape) -> Shape:
         """Return the shape of an array of which each device has a `block`."""
@@ -87,7 +102,9 @@ class Computation:
     def _sharding(self, axes: PartitionSpec) -> Sharding:
         if self._placement.devices > 1:
             return NamedSharding(self.mesh, axes)
-        if self._on_host:  # JAX traces the memory space of an argument only if it is on a mesh.
+        if (
+            self._uses_the_host
+        ):  # JAX traces the memory space of an argument only if it is on a mesh.
             return NamedSharding(self.mesh, PartitionSpec())
         return make_single_device_sharding(self.mesh.devices.flat[0])
 
@@ -99,8 +116,8 @@ class Computation:
     def argument_types(self) -> tuple[list[jax.ShapeDtypeStruct], ...]:
         """Return the types of `written`, `read` and `inputs`."""
         return (
-            [self.state_type(state.temp) for state in self.lowered.written],
-            [self.state_type(state.temp) for state in self.lowered.read],
+            [self.state_type(state) for state in self.lowered.written],
+            [self.state_type(state) for state in self.lowered.read],
             [self.stream_type(stream) for stream in self.lowered.inputs],
         )
 
@@ -108,7 +125,7 @@ class Computation:
         """Return the function, which is to be traced under `tracing_settings`."""
         # The passes over ops evaluate constants, so they must run before tracing starts.
         lowered, dumps = self.lowered, Dumps()
-        optimised = optimise(lowered, self.target, dumps)
+        optimised = optimise(lowered, self.target, dumps, self.by_address)
 
         def run(written: Arrays, read: Arrays, inputs: Arrays) -> tuple[Arrays, Arrays]:
             return self._on_one_device(optimised, dumps, [*written, *read], inputs)
@@ -133,7 +150,7 @@ class Computation:
             # jax 0.10.2 can leave an empty result whole on each device, even if told to split it.
             if 0 in stream.shape:
                 result_shardings[i] = self._sharding(PartitionSpec())
-        state_shardings = [self.state_type(state.temp).sharding for state in lowered.written]
+        state_shardings = [self.state_type(state).sharding for state in lowered.written]
         out_shardings = (state_shardings, result_shardings)
         return jax.jit(function, donate_argnums=0, keep_unused=True, out_shardings=out_shardings)
 

@@ -4,7 +4,7 @@
 |---|---|
 | `lower` | check, functionalise, plan storage, and a fold that finds the state's layout |
 | `optimise` | keep recomputation, prune, inline, `target.early`, `target.fuse`, fold, |
-| | hoist sums, order recomputation, one-way branches as loops, `target.late` |
+| | hoist sums, order recomputation, one-way branches as loops, addresses, `target.late` |
 | `expand.py` | from ops to primitives |
 | `refine` | `target.layouts`, kernels, required kernels, `target.memory`, fences |
 
@@ -28,6 +28,7 @@ from popxl.core.checks.validation import validate_body, validate_program
 from popxl.core.ir import Body, Buffer, Kind, Node, Program, Slot, Value
 from popxl.core.options import FloatMode
 from popxl.core.verify import verify
+from popxl.lowering.addresses import by_address
 from popxl.lowering.dumps import Dumps
 from popxl.lowering.functionalise import sites
 from popxl.lowering.functionalise.bodies import Functionaliser
@@ -44,7 +45,7 @@ from popxl.lowering.replicas.collectives import groupings_of
 from popxl.lowering.replicas.folding import fold_replicas
 from popxl.lowering.replicas.placement import Placement
 from popxl.lowering.replicas.sum_hoisting import hoist_sums
-from popxl.lowering.storage_plan import patched_results
+from popxl.lowering.storage_plan import mapped_variables, patched_results
 from popxl.lowering.target import Target
 from popxl.ssa import verify as ssa_verify
 from popxl.ssa.inline import inline_single_calls
@@ -80,6 +81,7 @@ class Lowered:
         compared: The nodes that check that the members of their group agree.
         certain_fault: A bound that every run would break, and the value that would break it.
         patched: The variables that `storage_plan.py` picks in any root with the same state.
+        mapped: Likewise, those that are to stay in their files.
     """
 
     root: Body
@@ -98,6 +100,12 @@ class Lowered:
     compared: Collection[Node]
     certain_fault: tuple[Bound, int] | None
     patched: frozenset[Location]
+    mapped: frozenset[Location] = frozenset()
+
+    @property
+    def state(self) -> list[State]:
+        """All of it, in the order of the parameters."""
+        return [*self.written, *self.read]
 
 
 @contextlib.contextmanager
@@ -143,7 +151,7 @@ def _nodes_that_may_disagree(lowered: Lowered) -> set[Node]:
 
 
 def _folded(main: Function, lowered: Lowered) -> Function:
-    state, placement = [*lowered.written, *lowered.read], lowered.placement
+    state, placement = lowered.state, lowered.placement
     varying = varying_in(each.temp for each in state) + (placement.axes,) * len(lowered.inputs)
     return fold_replicas(main, varying, len(lowered.written), placement)
 
@@ -229,10 +237,12 @@ def share_state(roots: Sequence[Lowered]) -> list[Lowered]:
     where it may make more state differ in turn.
     """
     patched = frozenset[Any]().union(*(root.patched for root in roots))
-    roots = [replace(root, patched=patched) for root in roots]
+    written = {location for root in roots for location, _ in root.written}
+    mapped = mapped_variables(roots[0].root.program, written)
+    roots = [replace(root, patched=patched, mapped=mapped) for root in roots]
     while True:
         joint: dict[Location, Axes] = {}
-        for location, temp in (each for root in roots for each in (*root.written, *root.read)):
+        for location, temp in (each for root in roots for each in root.state):
             joint[location] = joint.get(location, temp.varying) | temp.varying
         widened = [_widened(root, joint) for root in roots]
         if all(new is old for new, old in zip(widened, roots, strict=True)):
@@ -242,7 +252,7 @@ def share_state(roots: Sequence[Lowered]) -> list[Lowered]:
 
 def _widened(lowered: Lowered, joint: Mapping[Location, Axes]) -> Lowered:
     """Return `lowered`, or a copy whose state varies at least as `joint` says."""
-    state, written = [*lowered.written, *lowered.read], len(lowered.written)
+    state, written = lowered.state, len(lowered.written)
     varying = tuple(joint[location] for location, _ in state)
     if varying == varying_in(temp for _, temp in state):
         return lowered
@@ -253,8 +263,13 @@ def _widened(lowered: Lowered, joint: Mapping[Location, Axes]) -> Lowered:
 
 
 @_collector_paused()
-def optimise(lowered: Lowered, target: Target, dumps: Dumps | None = None) -> Function:
-    """Return the program after all passes over ops."""
+def optimise(
+    lowered: Lowered,
+    target: Target,
+    dumps: Dumps | None = None,
+    addressed: Collection[Location] = (),
+) -> Function:
+    """Return the program after all passes over ops, with tables for the `addressed` state."""
     placement, dumps = lowered.placement, dumps or Dumps()
 
     def fuse(main: Function) -> Function:
@@ -263,13 +278,19 @@ def optimise(lowered: Lowered, target: Target, dumps: Dumps | None = None) -> Fu
     def fold(main: Function) -> Function:
         return _folded(main, lowered)
 
+    def addresses(main: Function) -> Function:
+        found = {
+            i: isinstance(x, Buffer) for i, (x, _) in enumerate(lowered.state) if x in addressed
+        }
+        return by_address(main, found, len(lowered.written)) if found else main
+
     passes: list[Pass] = [keep_recomputation, prune, inline_single_calls]
     passes += [*target.early, fuse]
     if placement.replicas > 1:
         passes.append(fold)
     if placement.fold > 1:
         passes.append(hoist_sums)
-    passes += [order_recomputation, one_way_branches_as_loops, *target.late]
+    passes += [order_recomputation, one_way_branches_as_loops, addresses, *target.late]
     dumps.write("functionalise", lowered.function)
     ssa_verify.verify(lowered.function, "functionalise")
     return _run(passes, lowered.function, dumps)
@@ -305,7 +326,7 @@ def _locations(keys: Sequence[Key]) -> list[Location]:
     return [
         key
         for key in keys
-        if key is Register.ROUNDINGS
+        if key in (Register.ROUNDINGS, Register.STOP)
         or isinstance(key, Buffer)
         or (isinstance(key, Value) and key.kind is not Kind.STREAM)
     ]

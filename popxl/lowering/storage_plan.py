@@ -1,17 +1,31 @@
-"""Which variables are worth keeping as bits between runs, as remote buffers and streams are.
+"""Which variables are kept as bits between runs, and which stay in their files.
 
 A CPU patches a bfloat16 or float8 array in place only if it is held as integers. But its library
 multiplies only the real type, so a variable is held as bits only if some root patches it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
+from popxl.core.ir import Program, Value
 from popxl.lowering.functionalise.contents import PATCHES, write_back
 from popxl.lowering.functionalise.tables import BITS
 from popxl.ssa.flow import reached
 from popxl.ssa.ir import Function, Step, Temp
 
 _LARGE = 4096
+
+
+def mapped_variables(program: Program, written: Collection[object]) -> frozenset[Value]:
+    """Return those that are files, or that are only read and are declared for a file to fill."""
+    return frozenset(
+        weight.location
+        for weight in program.weights.values()
+        if isinstance(weight.location, Value)
+        and (
+            weight.host_copy.is_file
+            or (weight.host_copy.is_declared and weight.location not in written)
+        )
+    )
 
 
 def patched_results(main: Function, count: int) -> list[bool]:

@@ -25,12 +25,15 @@ class Target:
         is_fenced: Whether arithmetic is kept from being changed by XLA, as `fences.py` describes.
         patches_bits: Whether the variables that `storage_plan.py` picks are held as bits.
         buffer_memory: The kind of memory that remote buffers live in.
+        takes_addresses: Whether state of so many bytes can be given as a table of addresses.
         pins_downloads: Whether large arrays reach the host faster through its pinned memory.
         shares_host_memory: Whether the devices' memory is ordinary memory of the host.
         connects_late: Whether a group of devices connects only at its first collective.
         drops_labels: Whether a program for one device compiles without its arguments' labels.
         matmul_precision: JAX's name for the precision of float32 products.
         xla_options: Gives the options that XLA needs for a traced program.
+        code_in: Gives the machine code of the kernels that a traced program calls, by name.
+        link: Makes such code known to XLA, before an executable that calls it is loaded.
     """
 
     name: str
@@ -43,12 +46,15 @@ class Target:
     is_fenced: bool = False
     patches_bits: bool = False
     buffer_memory: str = DEVICE_MEMORY
+    takes_addresses: Callable[[int], bool] = lambda size: False
     pins_downloads: bool = False
     shares_host_memory: bool = False
     connects_late: bool = False
     drops_labels: bool = False
     matmul_precision: str | None = None
     xla_options: Callable[[Any], dict[str, Any]] = lambda jaxpr: {}
+    code_in: Callable[[Any], dict[str, bytes]] = lambda jaxpr: {}
+    link: Callable[[dict[str, bytes]], None] = lambda code: None
 
     @property
     def has_vendor_kernels(self) -> bool:

@@ -1,6 +1,6 @@
 """A Session's hold on its device, and the state that is there for as long as it lasts."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 from jax.sharding import Mesh
 
@@ -17,6 +17,7 @@ from popxl.runtime.runner import LOST, Runner
 from popxl.runtime.state.weights import Weights
 from popxl.runtime.state.writes import Fill
 from popxl.runtime.storage import storages_for
+from popxl.runtime.storage.budget import plan_memory
 from popxl.runtime.turns import DeferredSignals, FairLock
 
 _log = Logger("session")
@@ -44,6 +45,9 @@ class Attachment:
         self._is_in_a_job = program.replicas > program.local_replicas
         self.storages = storages_for([point.computation for point in points])
         self.weights = Weights(program, self.storages)
+        plan_memory(
+            self.storages, self.weights.residents(lambda copies: True), points.largest_run()
+        )
         self.runner = Runner(points, self.storages, self.weights)
         self.lock, self._keeps_changes, self._is_uploaded = FairLock(), keeps_changes, False
 
@@ -180,7 +184,7 @@ class Attachment:
                 'are backed by a read-only np.memmap. Open the files with mode "r+".'
             )
 
-    def write(self, fills: Mapping[Weight, Fill]) -> None:
+    def write(self, fills: dict[Weight, Fill]) -> None:
         """Overwrite both copies of some variables."""
         if is_attached := self.has_state():
             self.require_state("write_variables_data")
@@ -189,7 +193,7 @@ class Attachment:
             if is_attached:
                 self.upload(fills)
 
-    def load(self, fills: Mapping[Weight, Fill | None]) -> None:
+    def load(self, fills: dict[Weight, Fill | None]) -> None:
         """Like `write`, but start afresh from state that was lost or dropped.
 
         A fill is None if the host copy has the wanted value already.

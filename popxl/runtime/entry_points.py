@@ -127,6 +127,14 @@ class EntryPoints:
         if seconds > _LONG_SECONDS or self._variable_bytes >= _LARGE_VARIABLE_BYTES:
             return_free_memory()
 
+    def largest_run(self) -> dict[str, int]:
+        """Return the host's memory that the hungriest of those that are compiled takes, by buffer."""
+        ready = [point for point in self if point not in self._orders]
+        point = max(ready, key=lambda point: point.host_bytes, default=None)
+        return (
+            {f"temporaries and outputs of {point.lowered.root}": point.host_bytes} if point else {}
+        )
+
     def describe(self) -> list[str]:
         """Return the names of the entry points, and which of them are not compiled yet."""
         return [

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from popxl._base.amounts import with_prefix
 from popxl.core.ir import Buffer
 from popxl.lowering.computation import Computation
+from popxl.lowering.replicas.axes import array_shape
 from popxl.lowering.target import Target
 from popxl.runtime.compile.compiler import Executable
 from popxl.xla.flops import count_flops
@@ -55,9 +56,9 @@ def report_on(computation: Computation, executable: Executable) -> Report:
     """Return the report on `executable`. This traces the program."""
     lowered, devices = computation.lowered, computation.lowered.placement.devices
     sizes = {True: 0, False: 0}
-    for location, temp in (*lowered.written, *lowered.read):
-        array = computation.state_type(temp)
-        sizes[isinstance(location, Buffer)] += math.prod(array.shape) * array.dtype.itemsize
+    for location, temp in lowered.state:
+        size = math.prod(array_shape(temp)) * temp.dtype._native.itemsize
+        sizes[isinstance(location, Buffer)] += devices * size
     # The arithmetic that a target's rewrites add or save is not the program's own.
     as_written = Computation(lowered, computation.mesh, Target("plain"))
     return Report(

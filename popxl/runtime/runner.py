@@ -1,5 +1,6 @@
 """One run: the call to the executable, and what its end means for the state."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,10 +12,11 @@ from popxl._base.jax_internals import refuse_forked_child
 from popxl._base.log import Logger
 from popxl.errors import OutOfMemoryError, PopartRuntimeError
 from popxl.runtime.entry_points import EntryPoint, EntryPoints
+from popxl.runtime.interrupts import stoppable
 from popxl.runtime.state.copies import Copies
 from popxl.runtime.state.weights import Weights
 from popxl.runtime.storage import Storages
-from popxl.runtime.storage.base import Storage, copies_of, holds_data
+from popxl.runtime.storage.base import Storage, abandon, holds_data
 
 LOST = (
     "What it writes is lost. Load a checkpoint, or go back to the last download with "
@@ -39,6 +41,7 @@ class _Footprint(NamedTuple):
     written: list[Storage]
     read: list[Storage]
     changed: list[Copies]
+    stoppable: Callable[[], contextlib.AbstractContextManager[object]]
 
 
 @dataclass(slots=True)
@@ -60,12 +63,13 @@ class Runner:
     """Runs entry points on one state, which the caller has uploaded."""
 
     def __init__(self, points: EntryPoints, storages: Storages, weights: Weights) -> None:
-        self._variables = list(weights.all.values())
+        self._weights, self._variables = weights, list(weights.all.values())
         self._footprints = {
             point: _Footprint(
                 [storages[state.location] for state in point.lowered.written],
                 [storages[state.location] for state in point.lowered.read],
                 weights.written_by(point.lowered),
+                stoppable([storages[state.location] for state in point.lowered.read]),
             )
             for point in points
         }
@@ -85,24 +89,30 @@ class Runner:
         refuse_forked_child()
         if point.may_fail_early:
             refuse_certain_failure(point)
-        written, only_read, _ = self._footprints[point]
-        arrays = [storage.array for storage in written]
+        written, only_read, _, stopping = self._footprints[point]
+        for mapping in self._weights.mappings:
+            mapping.require_whole()
+        arrays, backup = [storage.array for storage in written], None
+        if point.lowered.floats.is_checked:
+            arrays, backup = [storage.for_a_trial() for storage in written], arrays
         if point.workspace:
             inputs = point.workspace.before_run(inputs)
         for copies in self._variables:
             copies.is_in_sync = False
-        backup = copies_of(arrays) if point.lowered.floats.is_checked else None
         run = self._run = _Run(point, on_success, backup)
         try:
-            arrays, results = point.call(arrays, [storage.array for storage in only_read], inputs)
-            for storage, array in zip(written, arrays, strict=True):
-                storage.array = array
-            run.results = results
-            # Always wait: the inputs may be the user's memory, and XLA can hang on unawaited
-            # collectives. Unlike reading, this way of waiting lets a second Ctrl-C through.
-            if arrays and not (results and arrays[0].is_ready()):
-                arrays[0].block_until_ready()
-            run.results = outputs = list(map(read, results))
+            with stopping():
+                arrays, results = point.call(
+                    arrays, [storage.array for storage in only_read], inputs
+                )
+                for storage, array in zip(written, arrays, strict=True):
+                    storage.array = array
+                run.results = results
+                # Always wait: the inputs may be the user's memory, and XLA can hang on unawaited
+                # collectives. Unlike reading, this way of waiting lets a second Ctrl-C through.
+                if arrays and not (results and arrays[0].is_ready()):
+                    arrays[0].block_until_ready()
+                run.results = outputs = list(map(read, results))
         # JAX's error type depends on whether it has called the executable before.
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             kind = OutOfMemoryError if "RESOURCE_EXHAUSTED" in str(error) else PopartRuntimeError
@@ -119,6 +129,8 @@ class Runner:
         if (run := self._run) is None:
             return
         arrays = [storage.array for storage in self._footprints[run.point].written]
+        if run.results is None:
+            self._outlive(run)
         if run.results is None or not all(map(holds_data, (*arrays, *run.results))):
             self._abort(run)
         elif fault := self._conclude(run):
@@ -127,13 +139,20 @@ class Runner:
     def forget(self) -> None:
         """Stop following an abandoned run, because its state is about to be freed."""
         if self._run:
+            self._outlive(self._run)
             for copies in self._footprints[self._run.point].changed:
                 copies.note_write(is_suspect=True)
         self._run = None
 
+    def _outlive(self, run: _Run) -> None:
+        written, only_read, *_ = self._footprints[run.point]
+        arrays = [storage.array for storage in written]
+        if run.results is None or not all(map(_has_ended, (*arrays, *run.results))):
+            abandon(written + only_read)
+
     def _conclude(self, run: _Run) -> Exception | None:
         """Note that a run has ended, and return the error for its fault."""
-        written, _, changed = self._footprints[run.point]
+        written, _, changed, _ = self._footprints[run.point]
         consequence = _UNDONE if run.backup is not None else _PARTLY_RAN if written else _ONLY_READ
         fault = run.point.fault_in(run.results or (), consequence)
         if fault and run.backup is not None:
@@ -161,6 +180,10 @@ class Runner:
         written = self._footprints[run.point].written
         for storage, array in zip(written, run.backup or (), strict=True):
             storage.array = array
+
+
+def _has_ended(result: Any) -> bool:
+    return not isinstance(result, jax.Array) or result.is_deleted() or result.is_ready()
 
 
 def refuse_certain_failure(point: EntryPoint) -> None:

@@ -178,7 +178,8 @@ class Session:
         """Execute the main graph or an entry point once, and return a new array for each output.
 
         An array's shape is `(num_host_transfers, replicas, *stream.shape)`, without either of the
-        first two axes if it is 1. A signal, such as Ctrl-C, takes effect once the run has ended.
+        first two axes if it is 1. A signal, such as Ctrl-C, takes effect once the run has ended,
+        but Ctrl-C stops a `repeat_while` that goes on for another second.
         The result is keyed by stream, and can be looked up by name too.
 
         Args:
@@ -336,6 +337,7 @@ class Session:
         rename: checkpoint.Rename | None = None,
         convert: bool = False,
         split_axes: checkpoint.SplitAxes | None = None,
+        mmap: bool = False,
     ) -> checkpoint.Loaded:
         """Overwrite variables from a checkpoint, by name, and on the device too if attached.
 
@@ -347,6 +349,9 @@ class Session:
             convert: Whether one float type may be converted to another. Overflow is an error.
             split_axes: A dict or a function, from a variable's name to the axis of its `shape`
                 along which replica groups split it. It then loads from any split, or from a whole.
+            mmap: Whether the file's own pages become the storage of each large variable that it
+                holds as it is. No checksum is verified then. The file is never written, and must
+                not be changed while it is in use.
 
         Returns:
             The lists of names `(missing, unused)`: variables not loaded, and tensors not read.
@@ -355,7 +360,7 @@ class Session:
             ValueError: If the checkpoint is damaged or does not fit. No variable has changed.
         """
         opened = checkpoint.opened(
-            Path(path), self.__weights.all, strict, rename, convert, split_axes
+            Path(path), self.__weights.all, strict, rename, convert, split_axes, mmap
         )
         with opened as (fills, loaded), self._turn():
             self.__attachment.load(fills)

@@ -6,6 +6,7 @@ import threading
 
 # The public `signal` module converts handlers to enums, which alone takes as long as a small run.
 from _signal import (  # type: ignore[import-not-found]
+    SIGINT,
     default_int_handler,
     getsignal,
     signal,
@@ -87,6 +88,14 @@ class DeferredSignals:
             handler(number, frame)
         else:
             self._pending[number] = frame
+
+
+def is_stopped_by_ctrl_c() -> bool:
+    """Whether Ctrl-C raises KeyboardInterrupt in this thread, once it is no longer deferred."""
+    handler = getsignal(SIGINT)
+    while isinstance(deferred := getattr(handler, "__self__", None), DeferredSignals):
+        handler = deferred._handlers[SIGINT]
+    return handler is default_int_handler and threading.current_thread() is threading.main_thread()
 
 
 def _set_python_handler(number: int, handler: Any) -> None:

@@ -10,13 +10,13 @@ from popxl.ssa.ir import LOOP, Function, Primitive, Step, Temp, arguments_of, ca
 Passing = Callable[[Step], Iterable[tuple[Temp | None, Temp]]]
 
 
-def reached(main: Function, passing: Passing) -> set[Hashable]:
+def reached(main: Function, passing: Passing, seeds: Iterable[Temp] = ()) -> set[Hashable]:
     """Return the temporaries that have a property, and `(function, position)` for such results.
 
-    Parameters and results have it at all of a function's sites or at none. Likewise, both sides of
+    The `seeds` have it anyway. Parameters and results have it at all of a function's sites or at none. Likewise, both sides of
     a branch agree, and so do the start and the end of an iteration.
     """
-    edges: dict[Hashable, list[Hashable]] = defaultdict(list)
+    edges: dict[Hashable, list[Hashable]] = defaultdict(list, {None: list(seeds)})
 
     def join(these: Iterable[Hashable], those: Iterable[Hashable], both_ways: bool = True) -> None:
         for one, other in zip(these, those, strict=False):

@@ -16,4 +16,6 @@ def target_for(platform: str, allow_tf32: bool = False) -> Target:
     if setting not in ("0", "1"):
         raise ValueError(f"{VENDOR_KERNELS} is 1 to use them or 0 not to, but is {setting!r}.")
     target = CPU if platform == "cpu" else with_tf32(GPU) if allow_tf32 else GPU
-    return target if setting == "1" else target.without_vendor_kernels()
+    if setting == "1":
+        return target
+    return replace(target.without_vendor_kernels(), takes_addresses=Target.takes_addresses)

@@ -16,7 +16,7 @@ A temporary then has the whole shape of its array, and varies along no axis.
 from typing import Any, Self
 
 from popxl.core.op import Op
-from popxl.ssa.ir import Primitive
+from popxl.ssa.ir import Primitive, Step
 
 LITERAL = Op("literal", NotImplemented, NotImplemented)
 
@@ -65,3 +65,9 @@ ELEMENTWISE = names(
     floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow rem
     round rsqrt select_n sign sin sqrt square sub tanh"""
 )
+DYNAMIC_UPDATE_SLICE, SCATTER = names("dynamic_update_slice scatter")
+
+
+def is_a_patch(step: Step) -> bool:
+    """Whether `step` gives its first operand with some elements replaced."""
+    return step.op in (DYNAMIC_UPDATE_SLICE, SCATTER) and step.attrs.get("update_jaxpr") is None

@@ -58,6 +58,6 @@ def scratch_bytes(ir, devices=1):
 
 
 def with_cpu_rules(function, *arrays):
-    """Return `function`, for arrays like these, after the CPU's passes over primitives."""
-    refined = refine(traced(function, temps_for(arrays)), CPU)
+    """Return `function`, for arrays like these, after the CPU's rewrites in JAX."""
+    refined = refine(traced(function, temps_for(arrays)), CPU.without_vendor_kernels())
     return functools.partial(emit, refined)

@@ -158,8 +158,12 @@ class _BodyPass:
         elif node.op is builtins.SCAN:
             result = loops.scan(scope, callee, arguments, node)
         else:
-            placement = self._whole.placement
-            result = loops.repeat_while(scope, callee, arguments, carried, node.by_ref, placement)
+            whole = self._whole
+            whole.fault_sites.append(faults.stop_bound(node))
+            stop = whole.fault_record, len(whole.fault_sites)
+            result = loops.repeat_while(
+                scope, callee, arguments, carried, node.by_ref, whole.placement, *stop
+            )
         self._define(node.outputs, result.outputs)
         self._write_back(node, 0, arguments, result.inputs)
 

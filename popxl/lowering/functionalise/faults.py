@@ -156,6 +156,11 @@ def agreement_bound(node: Node) -> Bound:
     return Bound(node, range(1), PopartRuntimeError, lambda value: problem)
 
 
+def stop_bound(node: Node) -> Bound:
+    """Return the bound on the flag with which the host stops the loop `node`."""
+    return Bound(node, range(1), PopartRuntimeError, lambda value: "Ctrl-C has stopped this loop.")
+
+
 @internal_op
 def check(
     record: Array, active: Array, value: Array, *, number: int, allowed: range

@@ -19,7 +19,7 @@ from jax import Array
 from popxl import dtypes
 from popxl.core.ir import Node
 from popxl.core.op import Spec
-from popxl.lowering.functionalise import rounding
+from popxl.lowering.functionalise import faults, rounding
 from popxl.lowering.functionalise.masks import select
 from popxl.lowering.functionalise.scope import COUNTER, FLAG, Key, Register, Scope, full
 from popxl.lowering.functionalise.sites import Callee, SiteResult, call
@@ -31,7 +31,9 @@ from popxl.lowering.replicas.placement import Placement
 from popxl.ssa.ir import LOOP, Temp, all_steps, internal_op
 
 _RUNNING = "whether there is another iteration"
-_INDEX = "the row that this iteration of a scan reads and writes"
+_INDEX = "the number of this iteration, or the row that a scan reads and writes in it"
+# Each iteration reads another copy of it, or a compiler would read it only once.
+STOP_FLAG = Spec((256,), dtypes.uint8)
 _BALLOT = Spec((2,), dtypes.bool)
 
 
@@ -83,18 +85,23 @@ def repeat_while(
     carried: int,
     by_ref: frozenset[int],
     placement: Placement,
+    record: Spec,
+    stop_site: int,
 ) -> SiteResult:
-    """Like `repeat`, for as long as the first carried value is true."""
+    """Like `repeat`, for as long as the first carried value is true.
+
+    If the host stops it, the fault `record` gets the number `stop_site`.
+    """
     # A collective that one device left out would hang the others.
     communicates = any(step.op in ACROSS_DEVICES for step in all_steps(callee.function))
     by_device = tuple(replica // placement.fold for replica in range(placement.replicas))
     may_idle = communicates or placement.fold > 1
-    record = dict(zip(callee.reads, callee.function.params, strict=True)).get(Register.FAULT)
 
     def vote(within: Scope, condition: Temp) -> Temp:
         # After a fault the values are wrong, and the condition might never become false.
-        records = [within.read(Register.FAULT, record)] if record else []
-        ballot = within.emit(_ballot, _wants(within, condition), *records, out=_BALLOT)
+        ballot = within.emit(
+            _ballot, _wants(within, condition), within.read(Register.FAULT, record), out=_BALLOT
+        )
         voters = Group.of(within, placement, None if communicates else by_device)
         return within.emit(_verdict, voters.reduce(ballot, "or"), out=FLAG)
 
@@ -111,15 +118,24 @@ def repeat_while(
         inner, callee, arguments, carried, by_ref, write_if_active if may_idle else inner.write
     )
     inner.write(Register.ACTIVE, enclosing)
+    _check_for_a_stop(inner, record, stop_site)
     inner.write(_RUNNING, vote(inner, inner.current["next", 0]))
 
     count = rounding.take_count(scope) if Register.ROUNDINGS in callee.writes else None
-    result = _loop(
-        scope, inner, arguments, carried, by_ref, None, {_RUNNING: vote(scope, arguments[0])}
-    )
+    own: dict[Key, Temp] = {_RUNNING: vote(scope, arguments[0]), _INDEX: full(scope, COUNTER, 0)}
+    result = _loop(scope, inner, arguments, carried, by_ref, None, own)
     if count:
         rounding.leap_from(scope, count)
     return result
+
+
+def _check_for_a_stop(inner: Scope, record: Spec, number: int) -> None:
+    index = inner.read(_INDEX, COUNTER)
+    inner.write(_INDEX, inner.emit(_advanced, index, by=1, out=index))
+    flag = inner.emit(_copy_of_the_flag, inner.read(Register.STOP, STOP_FLAG), index, out=COUNTER)
+    operands = inner.read(Register.FAULT, record), _wants(inner, inner.current["next", 0]), flag
+    attrs = {"number": number, "allowed": range(1)}
+    inner.write(Register.FAULT, inner.emit_all(faults.check, operands, (record, FLAG), attrs)[0])
 
 
 def _iterate(
@@ -208,8 +224,13 @@ def _both(active: Array, condition: Array) -> Array:
 
 
 @internal_op
-def _ballot(wants: Array, record: Array | None = None) -> Array:
-    return jnp.stack([wants, False if record is None else record[0] != 0])
+def _copy_of_the_flag(copies: Array, index: Array) -> Array:
+    return read_row.compute(copies, index & (len(copies) - 1)).astype(jnp.int32)
+
+
+@internal_op
+def _ballot(wants: Array, record: Array) -> Array:
+    return jnp.stack([wants, record[0] != 0])
 
 
 @internal_op

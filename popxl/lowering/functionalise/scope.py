@@ -23,6 +23,7 @@ class Register(enum.Enum):
     FAULT = "the fault record"
     PRINTS = "the token that orders prints"
     ROUNDINGS = "the counter of stochastic roundings, which lasts from run to run"
+    STOP = "the flag with which the host stops loops"
 
 
 class Cursor(NamedTuple):

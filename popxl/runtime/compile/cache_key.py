@@ -32,7 +32,7 @@ _JAX_COMPILE_OPTIONS = (
 
 def program_key(program: Program, computation: Computation) -> bytes:
     """Return the part of the key that is read from the Ir, which may be edited afterwards."""
-    lowered, state = computation.lowered, [*computation.lowered.written, *computation.lowered.read]
+    lowered, state = computation.lowered, computation.lowered.state
     interface = [*(location for location, _ in state), *lowered.inputs, *lowered.outputs]
     nodes = (node for body in callees_first(lowered.root) for node in body.nodes)
     facts = (
@@ -43,7 +43,10 @@ def program_key(program: Program, computation: Computation) -> bytes:
         # The state's layout is all that an executable takes from the groupings and the other roots.
         len(lowered.written),
         [temp for _, temp in state],
-        [location in lowered.patched for location, _ in state],
+        [
+            (location in lowered.patched, location in computation.by_address)
+            for location, _ in state
+        ],
     )
     return fingerprint(program, lowered.root, interface) + repr(facts).encode()
 

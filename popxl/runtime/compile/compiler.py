@@ -31,9 +31,10 @@ _log = Logger("session")
 
 @dataclass(frozen=True)
 class Executable:
-    """A compiled program, and how it was come by."""
+    """A compiled program, and how it was come by. `code` is that of the kernels that it calls."""
 
     compiled: jax.stages.Compiled
+    code: dict[str, bytes]
     cache_hit: bool
     seconds: float
     temporary_bytes: int
@@ -106,24 +107,25 @@ def compile_as(name: str, computation: Computation) -> Executable:
     """Compile `computation` as an XLA module of the given name, without popxl's cache."""
     start = time.perf_counter()
     try:
-        compiled = _by_xla(name, computation)
+        compiled, code = _by_xla(name, computation)
     except Exception as error:
         if not computation.target.has_vendor_kernels:
             raise
         plain = computation.target.without_vendor_kernels()
-        compiled = _by_xla(name, Computation(computation.lowered, computation.mesh, plain))
+        compiled, code = _by_xla(name, Computation(computation.lowered, computation.mesh, plain))
         # Only now is it known that the program itself is not at fault.
         fallback.skip("vendor kernels", error, f"{VENDOR_KERNELS}=0 skips the attempt. ")
-    return Executable(compiled, False, time.perf_counter() - start, *_working_bytes(compiled))
+    return Executable(compiled, code, False, time.perf_counter() - start, *_working_bytes(compiled))
 
 
-def _by_xla(name: str, computation: Computation) -> jax.stages.Compiled:
+def _by_xla(name: str, computation: Computation) -> tuple[jax.stages.Compiled, dict[str, bytes]]:
     with tracing_settings(computation.target):
         traced = computation.trace(name)
         lowered, devices = lower_unpinned(traced), computation.mesh.devices
         if devices.size == 1 and computation.target.drops_labels:
             fallback.attempt("drop_labels", drop_labels, lowered)
-        return lowered.compile(xla_flags.merged(computation.target.xla_options(traced.jaxpr)))
+        options = xla_flags.merged(computation.target.xla_options(traced.jaxpr))
+        return lowered.compile(options), computation.target.code_in(traced.jaxpr)
 
 
 def _working_bytes(compiled: jax.stages.Compiled) -> tuple[int, int]:
@@ -142,21 +144,22 @@ def _load(cache: CacheFile, computation: Computation) -> Executable | None:
     devices = list(computation.mesh.devices.flat)
     try:
         with tracing_settings(computation.target):
-            (code, inputs, outputs), working_bytes = pickle.loads(payload)
+            serialized, code, working_bytes = pickle.loads(payload)
+            computation.target.link(code)
             compiled = serialize_executable.deserialize_and_load(
-                code, inputs, outputs, backend=devices[0].client, execution_devices=devices
+                *serialized, backend=devices[0].client, execution_devices=devices
             )
     except Exception as error:
         cache.warn(f"Could not load the executable in {path}, so it is compiled again: {error}")
         return None
     _log.info(f"Loading serialized PopART executable from {path}")
-    return Executable(compiled, True, time.perf_counter() - start, *working_bytes)
+    return Executable(compiled, code, True, time.perf_counter() - start, *working_bytes)
 
 
 def _save(cache: CacheFile, executable: Executable) -> None:
     try:
         serialized = serialize_executable.serialize(executable.compiled)
-        payload = pickle.dumps((serialized, executable.working_bytes()))
+        payload = pickle.dumps((serialized, executable.code, executable.working_bytes()))
     except Exception as error:
         cache.warn(
             "This program is not cached, because its executable cannot be serialized. That is "

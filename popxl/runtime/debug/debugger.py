@@ -1,7 +1,8 @@
 """Rehearsals: runs of another build of an entry point, on a copy of the state that it writes."""
 
+import contextlib
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,11 +24,12 @@ from popxl.runtime.debug.profile import Profile
 from popxl.runtime.debug.readings import Readings, Wanted, find_values
 from popxl.runtime.distributed import job
 from popxl.runtime.entry_points import EntryPoint, EntryPoints
+from popxl.runtime.interrupts import stoppable
 from popxl.runtime.runner import refuse_certain_failure
 from popxl.runtime.state.weights import Weights
 from popxl.runtime.stopwatch import shown_if_slow
 from popxl.runtime.storage import Storages, storages_for
-from popxl.runtime.storage.base import copies_of
+from popxl.runtime.storage.base import abandon
 from popxl.ssa.prune import prune
 
 Inputs = Mapping[Any, Any] | None
@@ -56,7 +58,8 @@ class Debugger:
             self._watching[point] = readings, self._rehearsal(point, self._watched(point, readings))
         readings, rehearsal = self._watching[point]
         try:
-            rehearsal.run(*rehearsal.state_from(self._state), arguments)
+            with rehearsal.state_from(self._state) as state:
+                rehearsal.run(*state, arguments)
             replicas = _local_replicas(point.computation)
             return {key: list(map(readings[v].of, replicas)) for key, v in values.items()}
         finally:
@@ -83,18 +86,20 @@ class Debugger:
             self._profiling[point] = numbering, self._rehearsal(point, numbered)
         numbering, rehearsal = self._profiling[point]
         # The first run of an executable sets its kernels up, which no later run pays for.
-        rehearsal.run(*rehearsal.state_from(self._state), arguments, is_quiet=True)
-        written, read = rehearsal.state_from(self._state)
-        events, seconds = timeline.record(
-            lambda: rehearsal.run(written, read, arguments), f"jit_{rehearsal.name}"
-        )
+        with rehearsal.state_from(self._state) as state:
+            rehearsal.run(*state, arguments, is_quiet=True)
+        with rehearsal.state_from(self._state) as state:
+            events, seconds = timeline.record(
+                lambda: rehearsal.run(*state, arguments), f"jit_{rehearsal.name}"
+            )
         instructions = instructions_of(rehearsal.point.executable.compiled)
         return Profile(
             instructions, numbering, events, seconds, len(point.computation.mesh.local_devices)
         )
 
     def _rehearsal(self, point: EntryPoint, lowered: Lowered) -> "_Rehearsal":
-        lowered = replace(lowered, patched=point.lowered.patched)  # It runs on the same arrays.
+        # It runs on the same arrays.
+        lowered = replace(lowered, patched=point.lowered.patched, mapped=point.lowered.mapped)
         return _Rehearsal(
             self._program, Computation(lowered, point.computation.mesh, point.computation.target)
         )
@@ -109,22 +114,29 @@ class _Rehearsal:
             self.point = EntryPoint(program, computation)
             self.point.adopt(compile_as(self.name, computation))
 
-    def state_from(self, state: Storages) -> tuple[list[Any], list[Any]]:
-        """Return the arguments `written` and `read`. A run consumes the former."""
+    @contextlib.contextmanager
+    def state_from(self, state: Storages) -> Iterator[tuple[list[Any], list[Any]]]:
+        """Yield the arguments `written` and `read`. A run consumes the former."""
         computation, lowered = self.point.computation, self.point.lowered
         # A variable that only a watcher reads has no array yet.
-        unused = [each for each in lowered.read if each.location not in state]
-        own = storages_for(
-            [
-                Computation(
-                    replace(lowered, written=[], read=unused), computation.mesh, computation.target
-                )
-            ]
+        unused = replace(
+            lowered, written=[], read=[each for each in lowered.read if each.location not in state]
         )
+        own = storages_for([Computation(unused, computation.mesh, computation.target)])
         Weights(self._program, own).upload()
-        state = state | own
-        written = copies_of([state[each.location].array for each in lowered.written])
-        return written, [state[each.location].array for each in lowered.read]
+        written, read = (
+            [(state | own)[each.location] for each in part]
+            for part in (lowered.written, lowered.read)
+        )
+        try:
+            with stoppable(read)():
+                yield [each.for_a_trial() for each in written], [each.array for each in read]
+        except KeyboardInterrupt:
+            abandon(written + read)
+            raise
+        finally:
+            for each in written:
+                each.end_trials()
 
     def run(
         self, written: list[Any], read: list[Any], inputs: list[Any], is_quiet: bool = False

@@ -45,7 +45,7 @@ class Copies:
     @property
     def is_read_only(self) -> bool:
         """Whether the host copy is a file that cannot be written."""
-        return not self._host.array.flags.writeable
+        return self._host.is_read_only
 
     @property
     def _is_behind(self) -> bool:
@@ -96,7 +96,7 @@ class Copies:
             return
         content_of = (self.storage.own_contents if is_alone else self.storage.contents)(weight)
         if self._is_suspect:
-            self._host.set_suspect(self._gathered(content_of, sources))
+            self._host.set_suspect(self._gathered(content_of, sources, is_kept=True))
         else:
             absorb(weight, self._host.for_writing(), content_of, sources)
         self._rows = None
@@ -104,8 +104,10 @@ class Copies:
             self._rows = for_all_replicas(weight, self._host.latest, self._replicas, content_of)
         self.is_changed, self._is_partial, self._version = False, False, self._host.version
 
-    def _gathered(self, content_of: ContentOf, sources: list[int]) -> np.ndarray:
-        data = np.array(self._host.latest)
+    def _gathered(
+        self, content_of: ContentOf, sources: list[int], is_kept: bool = False
+    ) -> np.ndarray:
+        data = self._host.spare() if is_kept else np.array(self._host.latest)
         absorb(self.weight, data, content_of, sources)
         return data
 

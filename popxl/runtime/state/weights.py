@@ -1,11 +1,12 @@
 """All the variables of one Session, and their transfers."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 
 import jax
 
 from popxl._base.log import Logger
+from popxl._base.mappings import Mapping
 from popxl.core.ir import Program, Slot, Weight
 from popxl.lowering.pipeline import Location, Lowered
 from popxl.runtime.state.copies import Copies
@@ -16,10 +17,15 @@ _log = Logger("devicex")
 
 
 class Weights:
-    """Each decision is that of a variable's `Copies`. The caller knows whether it is attached."""
+    """Each decision is that of a variable's `Copies`. The caller knows whether it is attached.
+
+    Attributes:
+        mappings: The files that runs read where they lie.
+    """
 
     def __init__(self, program: Program, storages: Storages) -> None:
         self._storages = storages
+        self.mappings: Collection[Mapping] = ()
         self.all = {w: Copies(w, storages.get(location_of(w))) for w in program.weights.values()}
 
     def __getitem__(self, weight: Weight) -> Copies:
@@ -47,15 +53,26 @@ class Weights:
         """Overwrite the device copies of some variables or of all, and any that are missing."""
         _log.debug("Writing weights from host, and waiting for the devices.")
         chosen = set(self.all if only is None else only)
-        residents: dict[Location, list[Weight]] = defaultdict(list)
-        for weight, copies in self.all.items():
-            if copies.storage and (weight in chosen or not copies.is_on_device):
-                residents[location_of(weight)].append(weight)
+        residents = self.residents(
+            lambda copies: copies.weight in chosen or not copies.is_on_device
+        )
+        for mapping in filter(None, (weight.host_copy.mapping for weight in chosen)):
+            mapping.require_whole()
         with jax.enable_x64(True):
             for location, storage in self._storages.items():
                 storage.upload(residents[location])
                 for weight in residents[location]:
                     self.all[weight].note_upload()
+        hosts = (weight.host_copy for weight in self.all)
+        self.mappings = {host.mapping for host in hosts if host.mapping and host.borrowers}
+
+    def residents(self, is_wanted: Callable[[Copies], bool]) -> dict[Location, list[Weight]]:
+        """Return some of the variables that have a device copy, by where that is."""
+        residents = defaultdict(list)
+        for weight, copies in self.all.items():
+            if copies.storage and is_wanted(copies):
+                residents[location_of(weight)].append(weight)
+        return residents
 
     def download(self, is_leaving: bool = False, is_alone: bool = False) -> None:
         """Give the host what it can take of the changes, and flush the files. See `Copies`."""
@@ -71,13 +88,13 @@ class Weights:
         self.flush()
         _log.debug("Writing weights to host complete.")
 
-    def overwrite(self, fills: Mapping[Weight, Fill]) -> None:
+    def overwrite(self, fills: dict[Weight, Fill]) -> None:
         """Overwrite some host copies."""
         names = []
         try:
             for weight, fill in fills.items():
                 names.append(weight.value.name)
-                fill(weight.host_copy.for_writing())
+                fill(weight.host_copy)
         except BaseException as error:
             error.add_note(
                 f"The host copies of {names} are overwritten, perhaps in part, and the others are "

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from popxl._base.host_data import as_array
+from popxl._base.pages import owner_of
 from popxl._build.conversion import require_held
+from popxl.core.host_copy import HostCopy
 from popxl.core.ir import Program, Weight
 from popxl.tensor import Tensor, Variable
 from popxl.utils import to_numpy
 
-Fill = Callable[[np.ndarray], object]
+Fill = Callable[[HostCopy], object]
 
 
 class _NotHeldError(TypeError, ValueError):
@@ -44,13 +46,17 @@ def fills_for(
             raise ValueError(f"Variable '{t.name}' is given twice, by its name and as itself.")
         arrays[t] = _checked(program, t, data, converts)
     # Data from `get_tensor_data` may be a view of a host copy that is overwritten before it.
-    overwritten = {id(_owner(t._weight.host)) for t in arrays}
+    overwritten = {id(owner_of(t._weight.host)) for t in arrays}
     return {
         t._weight: functools.partial(
-            np.copyto, src=data.copy() if id(_owner(data)) in overwritten else data
+            _fill, data.copy() if id(owner_of(data)) in overwritten else data
         )
         for t, data in arrays.items()
     }
+
+
+def _fill(data: np.ndarray, host: HostCopy) -> None:
+    np.copyto(host.for_writing(), data)
 
 
 def require_own(program: Program, t: Tensor) -> None:
@@ -76,7 +82,7 @@ def _checked(program: Program, t: Variable, data: Any, converts: bool) -> np.nda
             f"Variable '{t.name}' cannot be written, as its retrieval mode is 'all_replicas' "
             "and its groups have several members. Use 'one_per_group'."
         )
-    if not t._weight.host.flags.writeable:
+    if t._weight.host_copy.is_read_only:
         raise ValueError(
             f"Variable '{t.name}' is backed by a read-only np.memmap. Open it with mode 'r+'."
         )
@@ -98,10 +104,3 @@ def _in_dtype_of(t: Variable, data: Any, converts: bool) -> np.ndarray:
     except ValueError as error:
         raise _NotHeldError(error) from None
     return to_numpy(array, t.dtype)
-
-
-def _owner(array: Any) -> Any:
-    """Return the object whose memory `array` is a view of."""
-    while getattr(array, "base", None) is not None:
-        array = array.base
-    return array

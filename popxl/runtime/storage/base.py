@@ -1,8 +1,10 @@
 """What all kinds of storage share: an array that is laid out over devices and replicas."""
 
 import abc
+import ctypes
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +16,7 @@ from popxl.core.ir import Slot, Weight
 from popxl.lowering.computation import Computation
 from popxl.lowering.pipeline import State
 from popxl.lowering.replicas.axes import holders, row_of
+from popxl.lowering.target import HOST_MEMORY
 from popxl.runtime.devices.downloads import pinned
 from popxl.runtime.distributed import job
 from popxl.runtime.storage.weight_layout import ContentOf, stacked
@@ -27,11 +30,9 @@ class Storage(abc.ABC):
     """
 
     def __init__(self, state: State, computation: Computation) -> None:
-        self._temp, self._computation = state.temp, computation
-        self._placement, self._type = (
-            computation.lowered.placement,
-            computation.state_type(state.temp),
-        )
+        self._temp, self._computation = computation.held_as(state), computation
+        self._state = state
+        self._placement, self._type = computation.lowered.placement, computation.state_type(state)
         self.array: Any = None
 
     @abc.abstractmethod
@@ -45,6 +46,32 @@ class Storage(abc.ABC):
         """Free the array."""
         self.array = None
 
+    def host_bytes(self, weights: Sequence[Weight]) -> int:
+        """Return how much of the host's memory an upload of `weights` would take."""
+        is_on_host = (
+            self._computation.target.shares_host_memory
+            or self._type.sharding.memory_kind == HOST_MEMORY
+        )
+        share = len(self._own_devices) / self._placement.devices
+        return int(is_on_host * share * math.prod(self._type.shape) * self._type.dtype.itemsize)
+
+    def memory(self) -> object:
+        """Return what a run uses without XLA's knowledge, and so must outlive the run."""
+        return None
+
+    def for_a_trial(self) -> Array:
+        """Return an array that a run can consume and write, and leave this one as it is."""
+        parts = [shard.data for shard in self.array.addressable_shards]
+        with jax.enable_x64(True):
+            blocks = [jax.device_put(part, part.sharding, may_alias=False) for part in parts]
+            copy = jax.make_array_from_single_device_arrays(
+                self.array.shape, self.array.sharding, blocks
+            )
+        return copy.block_until_ready()
+
+    def end_trials(self) -> None:  # noqa: B027
+        """Free what those needed."""
+
     def contents(self, weight: Weight) -> ContentOf:
         """Return a function from a replica to its part of `weight`.
 
@@ -55,11 +82,14 @@ class Storage(abc.ABC):
         if self._placement.instances == 1:
             return own
         job.exchange(f"download '{weight.value.name}'")
-        shape = self._temp.shape[1:] if isinstance(weight.location, Slot) else self._temp.shape
+        shape, dtype = (
+            self._state.temp.shape[isinstance(weight.location, Slot) :],
+            self._state.temp.dtype,
+        )
 
         def content(replica: int) -> np.ndarray:
             data = own(replica) if replica in self.own_replicas else None
-            return job.broadcast(data, shape, self._temp.dtype._native)
+            return job.broadcast(data, shape, dtype._native)
 
         return content
 
@@ -107,7 +137,7 @@ class Storage(abc.ABC):
             else:
                 block = (
                     content(first)[None]
-                    if self._computation.block_axes(self._temp)
+                    if self._computation.block_axes(self._state)
                     else content(first)
                 )
             target = make_single_device_sharding(device, memory_kind=memory)
@@ -128,16 +158,9 @@ class Storage(abc.ABC):
         return array.block_until_ready()
 
 
-def copies_of(arrays: Sequence[Array]) -> list[Array]:
-    """Return copies that a run can consume, or that outlive a run which consumes `arrays`."""
-
-    def copy(array: Array) -> Array:
-        parts = [shard.data for shard in array.addressable_shards]
-        blocks = [jax.device_put(part, part.sharding, may_alias=False) for part in parts]
-        return jax.make_array_from_single_device_arrays(array.shape, array.sharding, blocks)
-
-    with jax.enable_x64(True):
-        return jax.block_until_ready([copy(array) for array in arrays])
+def abandon(storages: Iterable[Storage]) -> None:
+    """Never free what they lent to a run that may still be going on, even when the process ends."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([storage.memory() for storage in storages]))
 
 
 def holds_data(array: Array | np.ndarray | None) -> bool:

@@ -13,10 +13,16 @@ from popxl.targets.cpu import (
     offsets,
     options,
     pooling,
+    products,
     reductions,
     storing,
     views,
 )
+from popxl.targets.cpu.entries import copies
+from popxl.targets.cpu.entries.in_place import read_in_place
+from popxl.targets.cpu.entries.ordering import store_after_reading
+from popxl.targets.cpu.native import library
+from popxl.targets.cpu.tuning import TUNING
 from popxl.targets.sparse_gradients import add_sparse_gradients
 
 CPU = Target(
@@ -24,14 +30,16 @@ CPU = Target(
     early=(add_sparse_gradients,),
     fuse=fuse_attention,
     late=(offsets.hide_offsets, in_place.order_partial_updates),
-    layouts=(bits.hold_as_bits, views.sink_views, layouts.simplify_layouts),
+    layouts=(read_in_place, bits.hold_as_bits, views.sink_views, layouts.simplify_layouts),
     kernels=(
         attention.KERNEL,
         cached_attention.KERNEL,
         convolutions.KERNEL,
         in_place.KERNEL,
         pooling.KERNEL,
+        *copies.KERNELS,
         *bits.KERNELS,
+        products.KERNEL,
         *matmuls.KERNELS,
         *reductions.KERNELS,
         *storing.KERNELS,
@@ -39,11 +47,15 @@ CPU = Target(
     memory=(
         in_place.read_before_patching,
         storing.store_shared_results,
+        store_after_reading,
     ),
     is_fenced=True,
     patches_bits=True,
+    takes_addresses=lambda size: size >= TUNING.addressed_bytes and library.is_available(),
     shares_host_memory=True,
     connects_late=True,
     drops_labels=True,
     xla_options=options.xla_options,
+    code_in=library.code_in,
+    link=library.link,
 )

@@ -23,10 +23,9 @@ from popxl.ssa.ir import Function, Step, Temp, callees_first
 from popxl.ssa.rewrite import Rewriter
 from popxl.targets.cpu.tuning import TUNING
 from popxl.xla.control_flow import is_own_site
-from popxl.xla.primitives import BARRIER, BITCAST, DYNAMIC_SLICE, GATHER, READS, VIEWS, names
+from popxl.xla.primitives import BARRIER, BITCAST, DYNAMIC_SLICE, GATHER, READS, VIEWS, is_a_patch
 from popxl.xla.tracing import apply
 
-_PATCHES = names("dynamic_update_slice scatter")
 _EMULATED = {dtype._native: bits._native for dtype, bits in BITS.items()}
 
 
@@ -56,8 +55,7 @@ def _passing(step: Step) -> Iterator[tuple[Temp | None, Temp]]:
         yield from zip(step.inputs, step.outputs, strict=True)
     elif step.outputs and (result := step.outputs[0]).dtype in BITS:
         is_decoded = step.op == BITCAST and step.inputs[0].dtype is BITS[result.dtype]
-        is_patched = step.op in _PATCHES and step.attrs.get("update_jaxpr") is None
-        if (is_decoded or is_patched) and result.nelms >= TUNING.large_array:
+        if (is_decoded or is_a_patch(step)) and result.nelms >= TUNING.large_array:
             yield None, result
         elif step.op in VIEWS or step.op in READS:
             yield step.inputs[0], result

@@ -13,7 +13,8 @@ those axes are first merged into one. Where they lie apart, as when tensor repli
 products, the outer one is summed afterwards. Such a gradient is `x.T @ g`, which XLA's library does
 not take, so a small `x` is transposed for it.
 
-A large product of narrow types is brought into that form here, and goes to `narrow_matmuls.py`.
+A large product of bfloat16 or int8 is brought into the form that XLA's library takes, since XLA would
+otherwise widen both operands. All this is for what the native product does not take.
 """
 
 import functools
@@ -29,16 +30,12 @@ from jax import Array, lax
 from popxl.lowering.kernel import Kernel
 from popxl.ssa.ir import Step, Temp
 from popxl.ssa.rewrite import Rewriter
-from popxl.targets.cpu import narrow_matmuls
-from popxl.targets.cpu.bits import bits_behind
 from popxl.targets.cpu.layouts import Order, Transposed
 from popxl.targets.cpu.storing import stored
 from popxl.targets.cpu.tuning import TUNING
 from popxl.targets.cpu.views import narrowest
 from popxl.xla.primitives import BARRIER, DOT
-from popxl.xla.tracing import apply
 
-_HALVES = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
 # The greatest depth at which no sum of int8 products can overflow an int32.
 _EXACT_DEPTH = (1 << 17) - 1
 
@@ -68,14 +65,12 @@ class _Dot(NamedTuple):
 
     Attributes:
         orders: The transposes that make the product's operands of those.
-        dtypes: Those of the product's operands, of which the stored ones may be the bits.
     """
 
     contracted: Any
     batch: Any
     options: dict[str, Any]
     orders: Sequence[Order]
-    dtypes: Sequence[np.dtype]
     result: np.dtype
 
     def named(self, lhs: Array, rhs: Array) -> tuple[_Named, _Named]:
@@ -96,22 +91,11 @@ class _Dot(NamedTuple):
 def _as_stored(
     rewriter: Rewriter, step: Step, is_narrow: bool = False
 ) -> tuple[Sequence[Temp], dict[str, Any]]:
-    operands = sources = step.inputs
-    if is_narrow:
-        operands = tuple(narrowest(rewriter, x) for x in operands)
-        sources = tuple(_decoded_from(rewriter, x) for x in operands)
-    sources, orders = zip(*(Transposed.of(rewriter, x) for x in sources), strict=True)
+    operands = [narrowest(rewriter, x) if is_narrow else x for x in step.inputs]
+    sources, orders = zip(*(Transposed.of(rewriter, x) for x in operands), strict=True)
     contracted, batch = step.attrs["dimension_numbers"]
     options = {key: step.attrs[key] for key in ("precision", "preferred_element_type")}
-    dtypes, result = [x.dtype._native for x in operands], step.outputs[0].dtype._native
-    return sources, {"dot": _Dot(contracted, batch, options, orders, dtypes, result)}
-
-
-def _decoded_from(rewriter: Rewriter, x: Temp) -> Temp:
-    """Return the bits of `x` if it has been decoded, even before a transpose, and else `x`."""
-    source, order = Transposed.of(rewriter, x)
-    bits = bits_behind(rewriter, source)
-    return apply(rewriter, lax.transpose, bits, permutation=order)[0] if bits else x
+    return sources, {"dot": _Dot(contracted, batch, options, orders, step.outputs[0].dtype._native)}
 
 
 def _matmul(lhs: Array, rhs: Array, *, dot: _Dot) -> Array:
@@ -195,24 +179,11 @@ class _Form(NamedTuple):
         return _Named(product, self.stack + self.m + self.n).arranged(range(product.ndim))
 
 
-def _streamed(rows: Array, matrix: Array, is_transposed: bool) -> Array:
-    """Return `rows @ matrix.mT`. XLA's library repacks its right operand, so that is the rows."""
-    # Storing both keeps XLA from merging the transposes into the product again.
-    return stored(matrix @ stored(rows.mT)).mT
-
-
 def _with_few_rows(lhs: _Named, rhs: _Named, options: dict[str, Any]) -> Array | None:
     form = _Form.of(*sorted((lhs, rhs), key=lambda operand: operand.array.size))
     is_in_place = form.matrix_axes == form.matrix.axes
     if not (is_in_place and len(form.k) == 1 and form.n):
         return None
-    elements, wanted = form.depth * form.width, options["preferred_element_type"] or np.float32
-    is_float32 = lhs.array.dtype == rhs.array.dtype == wanted == np.float32
-    if is_float32 and form.is_transposed and elements >= TUNING.streamed_matrix:
-        if 1 < form.height <= TUNING.several_rows:
-            return form.multiplied(_streamed)
-        if form.height == 1 and elements < TUNING.threaded_matrix and form.depth >= TUNING.long_sum:
-            return form.multiplied(narrow_matmuls.product)
     if not 0 < form.height <= TUNING.few_rows:
         return None
     if form.height > 1 and set(form.matrix.axes[:-2]) <= set(form.rows.axes):
@@ -247,33 +218,42 @@ def _summed_over_a_stack(lhs: _Named, rhs: _Named, options: dict[str, Any]) -> A
     return total.arranged(sorted(total.axes))
 
 
-def _narrow_form(lhs: Array, rhs: Array, *, dot: _Dot) -> _Form | None:
-    """Return the form in which `narrow_matmuls.py` takes the product, if it does."""
-    named = dot.named(lhs, rhs)
-    rows, matrix = sorted(range(2), key=lambda side: named[side].array.size)
-    form, types = _Form.of(named[rows], named[matrix]), dot.dtypes
-    if types[matrix] == jnp.int8:
-        is_exact = dot.result.itemsize <= 4 or form.depth <= _EXACT_DEPTH
-        fits = types[rows] == jnp.int8 and dot.result.kind == "i" and is_exact
+def _is_for_the_library(lhs: Array, rhs: Array, *, dot: _Dot) -> bool:
+    form = _Form.of(*dot.named(lhs, rhs))
+    if lhs.dtype == jnp.int8:
+        fits = dot.result.kind == "i" and (dot.result.itemsize <= 4 or form.depth <= _EXACT_DEPTH)
     else:
-        fits = types[matrix] in _HALVES and {*types, dot.result} <= {*_HALVES, np.dtype("float32")}
+        fits = lhs.dtype == jnp.bfloat16 and dot.result in (lhs.dtype, np.float32)
     is_large = form.height * form.matrix.array.size >= TUNING.narrow_product
-    if not fits or not is_large or min(form.depth, form.width) < 2:
-        return None
-    if narrow_matmuls.is_bound_by_memory(form.height, form.depth * form.width):
-        return form
-    form = _Form.of(*named)  # With the operands in this order, the result needs no transpose.
-    return form if narrow_matmuls.is_in_library(*types) and form.width > 1 else None
+    return (
+        fits
+        and lhs.dtype == rhs.dtype
+        and is_large
+        and min(form.height, form.depth, form.width) > 1
+    )
 
 
 def _narrow_matmul(lhs: Array, rhs: Array, *, dot: _Dot) -> Array:
-    form = _narrow_form(lhs, rhs, dot=dot)
-    assert form is not None
-    return form.multiplied(narrow_matmuls.product).astype(dot.result)
+    return _Form.of(*dot.named(lhs, rhs)).multiplied(_by_library).astype(dot.result)
+
+
+def _by_library(rows: Array, matrix: Array, is_transposed: bool) -> Array:
+    """XLA decides early that the library will take a product, and so does not widen it.
+
+    If it then merges a transpose into the product or drops an axis, the library may refuse, and the
+    run fails. So the product has one stack axis at most, and barriers on all sides.
+    """
+    stack, wide = rows.shape[:-2], np.int32 if rows.dtype == np.int8 else np.float32
+    merged = [size for size in [math.prod(stack)] if size > 1]
+    lhs, rhs = (stored(x.reshape(*merged, *x.shape[-2:])) for x in (rows, matrix))
+    first, leading = len(merged), range(len(merged))
+    axes = ([first + 1], [first + is_transposed]), (leading, leading)
+    result = lax.dot_general(lhs, rhs, axes, preferred_element_type=wide)
+    return lax.optimization_barrier(result).reshape(*stack, *result.shape[-2:])
 
 
 def _unless_stored(rewriter: Rewriter, step: Step) -> tuple[Sequence[Temp], dict[str, Any]]:
-    """A product with barriers on all sides is in the form that `narrow_matmuls.py` made safe."""
+    """A product with barriers on all sides is in the form that `_by_library` made safe."""
     readers = rewriter.original.users[step.outputs[0]]
     sides = [*map(rewriter.producer, step.inputs), *readers]
     is_safe = all(side and side.op == BARRIER for side in sides)
@@ -291,7 +271,7 @@ def _widened_matmul(*operands: Array, primitive: Any, attrs: Any, is_safe: bool)
 
 
 KERNELS = [
-    Kernel(DOT, _narrow_matmul, _narrow_form, functools.partial(_as_stored, is_narrow=True)),
+    Kernel(DOT, _narrow_matmul, _is_for_the_library, functools.partial(_as_stored, is_narrow=True)),
     Kernel(DOT, _matmul, reads=_as_stored),
     Kernel(DOT, _widened_matmul, _may_not_run, _unless_stored, is_required=True),
 ]

@@ -28,28 +28,26 @@ class Tuning:
     # Matmuls.
     # Up to this many rows, XLA's transpose of the matrix costs ten times the product.
     few_rows: int = 16
-    # Up to this many rows, repacking or widening a matrix is a large part of the product...
+    # Up to this many rows, repacking a matrix is a large part of a product in XLA's library.
     several_rows: int = 64
-    # ...if a float32 matrix is this large. A smaller one stays in the cache.
-    streamed_matrix: int = 1 << 16
-    # XLA shares the product of one row between threads only for a matrix this large.
-    threaded_matrix: int = 1 << 19
-    # A fused sum is always shared between threads, and beats XLA's product from this depth on.
-    long_sum: int = 256
+    # Up to this many, so is widening or copying it.
+    many_rows: int = 512
+    # With a shorter sum or a smaller matrix, the native product has too little to work on.
+    shortest_depth: int = 16
+    smallest_matrix: int = 1 << 12
     # Transposing an operand for XLA's library pays if the other is this many times as large.
     lopsided: int = 3
     # The fewest multiply-adds for which a product of narrow types is worth a kernel of its own.
     narrow_product: int = 1 << 15
-    # Up to this many rows, widening an element for each row beats storing it widened.
-    rows_in_registers: int = 8
-    # XLA shares a smaller tile badly between its threads, and a larger one leaves the cache.
-    smallest_tile: int = 1 << 17
-    largest_tile: int = 1 << 20
 
     # Native kernels.
+    # From this size on, a remote buffer or a mapped variable is given to a program by address.
+    addressed_bytes: int = 1 << 17
     # A smaller task would cost more to hand to another thread: in bytes read, and in multiply-adds.
     task_bytes: int = 1 << 16
     task_products: int = 1 << 20
+    # Copying a line costs as much as this many more bytes in it.
+    line_bytes: int = 256
     # Up to this many rows, streaming a matrix's columns beats transposing them into panels.
     streamed_rows: int = 16
     # A stream of a matrix's rows adds this many to one partial sum, whose width stays in the cache.

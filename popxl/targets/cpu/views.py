@@ -11,29 +11,20 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from popxl import dtypes
+from popxl.lowering.addresses import LOAD
 from popxl.ssa.ir import BRANCH, CALL, LOOP, Builder, Function, Step, Temp, arguments_of
 from popxl.ssa.rewrite import Rewriter, pattern, rewrite
+from popxl.targets.cpu.strides import is_a_view, is_widening
+from popxl.targets.cpu.tuning import TUNING
 from popxl.xla.control_flow import is_own_site
-from popxl.xla.primitives import BITCAST, CONVERT, DOT, TRANSPOSE, VIEWS
-
-# The casts that lose nothing, and whose source a product can read.
-_WIDENINGS = {
-    (dtypes.float16, dtypes.float32),
-    (dtypes.bfloat16, dtypes.float32),
-    *((dtypes.int8, wide) for wide in (dtypes.int16, dtypes.int32, dtypes.int64)),
-}
-
-
-def _is_widening(step: Step) -> bool:
-    return step.op == CONVERT and (step.inputs[0].dtype, step.outputs[0].dtype) in _WIDENINGS
+from popxl.xla.primitives import DYNAMIC_SLICE, PRODUCTS, READS, SLICE, TRANSPOSE, VIEWS
 
 
 def _views_behind(rewriter: Rewriter, x: Temp) -> list[Step]:
     """Return the views and widenings that lead to `x`, in the order in which they run."""
     steps = []
     while (step := rewriter.producer(x)) and len(step.inputs) == 1:
-        if not (step.op in VIEWS or _is_widening(step)):
+        if not (step.op in VIEWS or is_widening(step)):
             break
         steps.append(step)
         (x,) = step.inputs
@@ -43,26 +34,40 @@ def _views_behind(rewriter: Rewriter, x: Temp) -> list[Step]:
 def narrowest(rewriter: Rewriter, x: Temp) -> Temp:
     """Return the values of `x` in the type that they were widened from, if they were."""
     steps = _views_behind(rewriter, x)
-    if (first := next((i for i, step in enumerate(steps) if _is_widening(step)), None)) is None:
+    if (first := next((i for i, step in enumerate(steps) if is_widening(step)), None)) is None:
         return x
     (x,) = steps[first].inputs
     for step in steps[first:]:
-        if not _is_widening(step):
+        if not is_widening(step):
             x = rewriter.emit(step.op, x, out=Temp(step.outputs[0].shape, x.dtype), **step.attrs)
     return x
 
 
+def _steps_to_sink(rewriter: Rewriter, x: Temp) -> list[Step]:
+    """Return those that lead to `x` from a load, or else from the first that XLA would store."""
+    steps: list[Step] = []
+    while (step := rewriter.producer(x)) and (is_a_view(step) or step.op == DYNAMIC_SLICE):
+        steps.insert(0, step)
+        x = step.inputs[0]
+    if step and step.op == LOAD and x.nelms >= TUNING.large_array:
+        return [step, *steps]
+    while steps and not (steps[0].op in (TRANSPOSE, DYNAMIC_SLICE) or is_widening(steps[0])):
+        del steps[0]
+    return steps
+
+
 def sink_views(main: Function) -> Function:
-    """Move the transposes and widenings of arguments into the functions that multiply by them."""
+    """Move the loads, transposes and widenings of arguments into the functions that multiply them."""
     versions: dict[object, Function] = {}
 
     @functools.cache
     def factors(function: Function) -> set[Temp]:
         found: set[Temp] = set()
         for step in reversed(function.steps):
-            is_view = step.op in VIEWS or step.op == BITCAST or _is_widening(step)
-            if step.op == DOT or (is_view and step.outputs[0] in found):
+            if step.op in PRODUCTS or (is_a_view(step) and step.outputs[0] in found):
                 found.update(step.inputs)
+            elif step.op in (*READS, SLICE):
+                found.add(step.inputs[0])
             elif step.functions and not is_own_site(step):
                 found.update(arguments_of(step)[i] for i in multiplied(step))
         return found
@@ -78,8 +83,9 @@ def sink_views(main: Function) -> Function:
             for i, chain in chains.items():
                 x = params[i] = replace(chain[0].inputs[0])
                 for step in chain:
-                    builder.node = step.node
-                    x = builder.emit(step.op, x, out=step.outputs[0], **step.attrs)
+                    builder.node, indices = step.node, [*map(replace, step.inputs[1:])]
+                    x = builder.emit(step.op, x, *indices, out=step.outputs[0], **step.attrs)
+                    params += indices
                 builder.steps[-1].outputs = (function.params[i],)
             sunk = Function(
                 function.name, params, [*builder.steps, *function.steps], function.results
@@ -89,15 +95,15 @@ def sink_views(main: Function) -> Function:
 
     @pattern(CALL, LOOP, BRANCH, is_for_speed=True)
     def sink(rewriter: Rewriter, site: Step) -> Sequence[Temp] | None:
-        inputs, arguments, chains = list(site.inputs), arguments_of(site), {}
-        for i in multiplied(site):
-            chain = _views_behind(rewriter, arguments[i])
-            while chain and not (chain[0].op == TRANSPOSE or _is_widening(chain[0])):
-                del chain[0]
-            if chain:
-                chains[i], inputs[i - len(arguments)] = chain, chain[0].inputs[0]
+        inputs, arguments = list(site.inputs), arguments_of(site)
+        chains = {
+            i: chain for i in multiplied(site) if (chain := _steps_to_sink(rewriter, arguments[i]))
+        }
         if not chains:
             return None
+        for i, chain in chains.items():
+            inputs[len(site.inputs) - len(arguments) + i] = chain[0].inputs[0]
+            inputs += (index for step in chain for index in step.inputs[1:])
         functions = tuple(version(function, chains) for function in site.functions)
         return rewriter.emit_all(site.op, inputs, site.outputs, site.attrs, functions)
 
@@ -105,4 +111,4 @@ def sink_views(main: Function) -> Function:
 
 
 def _signature(step: Step) -> object:
-    return step.op, step.inputs[0].shape, step.inputs[0].dtype, repr(step.attrs)
+    return step.op, *[(x.shape, x.dtype) for x in step.inputs], repr(step.attrs)

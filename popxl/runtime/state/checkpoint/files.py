@@ -6,6 +6,7 @@ Our metadata adds the format's version, and each variable's dtype and CRC-32.
 import contextlib
 import errno
 import functools
+import mmap
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ import safetensors
 
 from popxl import dtypes
 from popxl._base.json_file import LARGEST_BYTES, parse_json, read_json
+from popxl._base.mappings import Mapping
 from popxl.core.op import Shape
 
 VERSION = 1
@@ -56,12 +58,17 @@ def _dtype_names() -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor in a file. `dtype` is our name for it or, if we have none, the format's."""
+    """A tensor in a file. `dtype` is our name for it or, if we have none, the format's.
+
+    Attributes:
+        mapping: Gives the pages of the whole file, the same for all of its tensors.
+    """
 
     dtype: str
     shape: Shape
     crc32: int | None
     opened: _Opener
+    mapping: Callable[[], Mapping]
     span: range
 
     @property
@@ -191,6 +198,14 @@ def _damage_reported(path: object) -> Iterator[None]:
 
 def _tensors_in(file: BufferedReader, opened: _Opener) -> dict[str, Stored]:
     """Return what one file holds, in the order of its data. `opened` gives that file later."""
+
+    @functools.cache
+    def mapping() -> Mapping:
+        with opened() as again:
+            pages = mmap.mmap(again.fileno(), 0, access=mmap.ACCESS_READ)
+        return Mapping(pages, file.name, size)
+
+    size = os.fstat(file.fileno()).st_size
     with _damage_reported(file.name):
         length = _header_length(file)
         header = parse_json(file.read(length))
@@ -199,16 +214,20 @@ def _tensors_in(file: BufferedReader, opened: _Opener) -> dict[str, Stored]:
         if version <= VERSION:
             facts = parse_json(metadata[VARIABLES_KEY]) if VERSION_KEY in metadata else None
             keys = sorted(header, key=lambda key: header[key]["data_offsets"])
-            return {k: _stored(header[k], facts and facts[k], opened, 8 + length) for k in keys}
+            return {
+                k: _stored(header[k], facts and facts[k], opened, mapping, 8 + length) for k in keys
+            }
     raise ValueError(
         f"{file.name} has format version {version}, but this popxl reads only up to {VERSION}. "
         "Upgrade popxl."
     )
 
 
-def _stored(entry: Any, facts: Any, opened: _Opener, data_start: int) -> Stored:
+def _stored(
+    entry: Any, facts: Any, opened: _Opener, mapping: Callable[[], Mapping], data_start: int
+) -> Stored:
     dtype, shape = _dtype_names().get(entry["dtype"], entry["dtype"]), tuple(entry["shape"])
     if facts and (facts["dtype"], dtype, shape[-1:]) == ("complex128", "float64", (2,)):
         dtype, shape = "complex128", shape[:-1]
     span = range(*(data_start + offset for offset in entry["data_offsets"]))
-    return Stored(dtype, shape, int(facts["crc32"]) if facts else None, opened, span)
+    return Stored(dtype, shape, int(facts["crc32"]) if facts else None, opened, mapping, span)

@@ -13,6 +13,8 @@ import ml_dtypes
 import numpy as np
 
 from popxl import dtypes
+from popxl._base import pages
+from popxl.core.host_copy import HostCopy
 from popxl.core.ir import Weight
 from popxl.core.op import Shape
 from popxl.runtime.state.checkpoint.files import Stored, bytes_of, tensors_at
@@ -65,10 +67,38 @@ class _Match:
     stored: Stored
     weight: Weight
     axis: int | None
+    may_map: bool
 
     @property
     def name(self) -> str:
         return self.weight.value.name
+
+    @property
+    def is_mapped(self) -> bool:
+        """Whether the file's bytes can serve as they are. A `np.memmap` stays the host copy."""
+        host = self.weight.host_copy
+        is_alike = self._is_in_order and self.stored.native == self.weight.value.dtype._native
+        return (
+            self.may_map
+            and is_alike
+            and not host.is_file
+            and host.array.nbytes >= pages.LARGE_BYTES
+        )
+
+    @property
+    def _is_in_order(self) -> bool:
+        """Parts of the first axis lie in memory just as their whole does."""
+        return self.stored.shape == self.weight.host.shape or self.axis == 0
+
+    def load(self, host: HostCopy) -> None:
+        """Overwrite the host copy."""
+        if self.is_mapped:
+            mapping, like = self.stored.mapping(), host.array
+            host.map(
+                np.ndarray(like.shape, like.dtype, mapping.pages, self.stored.span.start), mapping
+            )
+        else:
+            self.fill(host.for_writing())
 
     def mismatch(self, convert: bool) -> _Kind | None:
         """Return what keeps the tensor from fitting, judged by its type alone."""
@@ -93,7 +123,7 @@ class _Match:
     def problems_in_data(self) -> Iterator[tuple[_Kind, str]]:
         """Read the data, where there is something to check, and yield what is wrong with it."""
         stored, host, dtype = self.stored, self.weight.host, self.weight.value.dtype
-        if stored.crc32 is not None:
+        if stored.crc32 is not None and not self.is_mapped:
             crc32 = 0
             for chunk in stored.chunks():
                 crc32 = zlib.crc32(chunk, crc32)
@@ -102,7 +132,7 @@ class _Match:
                 return
         if (value := self._first_overflow()) is not None:
             yield _OVERFLOW, f"'{self.name}' is {dtype.name}, which cannot hold the file's {value}."
-        elif not host.flags.writeable:
+        elif self.weight.host_copy.is_read_only:
             wanted = np.empty(host.shape, host.dtype)
             self.fill(wanted)
             if not np.array_equal(bytes_of(wanted), bytes_of(host)):
@@ -141,8 +171,7 @@ class _Match:
         """Write the tensor into an array like the host copy."""
         host = np.asarray(host).view(self.weight.value.dtype._native)
         shape, rank = self.stored.shape, self.weight.value.rank
-        # Parts of the first axis lie in memory just as their whole does.
-        is_in_order = shape == host.shape or self.axis == 0
+        is_in_order = self._is_in_order
         data = host if is_in_order else np.empty(shape, host.dtype)
         flat, start = data.reshape(-1), 0
         for _, piece in self._pieces():
@@ -176,6 +205,7 @@ def opened(
     rename: Rename | None,
     convert: bool,
     split_axes: SplitAxes | None,
+    may_map: bool,
 ) -> Iterator[tuple[dict[Weight, Fill | None], Loaded]]:
     """Check that `path` is whole and fits `weights`. Yield what fills each, and what is left out.
 
@@ -187,7 +217,9 @@ def opened(
         stored = tensors_at(path, files)
         names = {key: _checked_name(key, name_for(key)) for key in stored}
         keys = {name: key for key, name in reversed(names.items()) if name in by_name}
-        matches = {n: _Match(stored[keys[n]], w, axes[n]) for n, w in by_name.items() if n in keys}
+        matches = {
+            n: _Match(stored[keys[n]], w, axes[n], may_map) for n, w in by_name.items() if n in keys
+        }
 
         problems: _Problems = []
         for name in by_name:
@@ -208,7 +240,7 @@ def opened(
         _refuse(path, "cannot be loaded", problems)
 
         fills: dict[Weight, Fill | None] = {
-            m.weight: m.fill if m.weight.host.flags.writeable else None for m in matches.values()
+            m.weight: None if m.weight.host_copy.is_read_only else m.load for m in matches.values()
         }
         missing = [name for name in by_name if name not in keys]
         yield fills, Loaded(missing, [key for key, name in names.items() if name not in keys])

@@ -15,7 +15,6 @@ from popxl.targets.cpu.native.builder import (
     Variable,
     array,
     constant,
-    greatest,
     least,
     loop,
     routine,
@@ -23,7 +22,13 @@ from popxl.targets.cpu.native.builder import (
     when,
 )
 from popxl.targets.cpu.native.stack import Kind, Operands, Sizes
-from popxl.targets.cpu.native.vectors import for_each_vector, lanes, tile_products, transposed, zeros
+from popxl.targets.cpu.native.vectors import (
+    for_each_vector,
+    lanes,
+    tile_products,
+    transposed,
+    zeros,
+)
 from popxl.targets.cpu.native.weights import CACHE_LINE, Floats
 
 TILE_ROWS, BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_DEPTH = 6, 384, 128, 256
@@ -35,10 +40,19 @@ _SUMS_STRIDE = BLOCK_COLUMNS + 16
 
 @routine
 def _multiply_tile(
-    rows: Pointer, taps: Value, depth: Value, panel: Pointer, sums: Pointer, is_first: Value, *, vectors: int
+    rows: Pointer,
+    taps: Value,
+    depth: Value,
+    panel: Pointer,
+    sums: Pointer,
+    is_first: Value,
+    *,
+    vectors: int,
 ) -> None:
     """`rows` has the addresses of a tile's rows for each tap, and `panel` `depth` steps for each."""
-    places = [[sums + (i * _SUMS_STRIDE + v * lanes()) for v in range(vectors)] for i in range(TILE_ROWS)]
+    places = [
+        [sums + (i * _SUMS_STRIDE + v * lanes()) for v in range(vectors)] for i in range(TILE_ROWS)
+    ]
     held = [[Variable(zeros()) for _ in row] for row in places]
     width = vectors * lanes()
     for tap in loop(0, taps):
@@ -61,10 +75,15 @@ class _Block:
 
     def __init__(self, kind: Kind, sizes: Sizes, operands: Operands, panel_width: int) -> None:
         self._kind, self._sizes, self._operands, self._width = kind, sizes, operands, panel_width
-        self._matrix, self._taps = operands.matrix, sizes.taps if kind.is_convolution else constant(1)
+        self._matrix, self._taps = (
+            operands.matrix,
+            sizes.taps if kind.is_convolution else constant(1),
+        )
         self.panel_size = (MOST_DEPTH + kind.encoding.vectors * lanes()) * panel_width
         self.panels = array(FLOAT, self.panel_size * -(-BLOCK_COLUMNS // panel_width))
-        self.most_channels = MOST_DEPTH // sizes.taps if kind.is_convolution else constant(BLOCK_DEPTH)
+        self.most_channels = (
+            MOST_DEPTH // sizes.taps if kind.is_convolution else constant(BLOCK_DEPTH)
+        )
 
     def _at(self, step: Value, column: Value) -> Pointer:
         panel, within = column // self._width, column % self._width
@@ -82,21 +101,29 @@ class _Block:
                 start = (top + k) * sizes.depth_stride + self._operands.tap_starts[tap]
                 self._decode_row(start, tap * channels + k, left, columns, padded)
 
-    def _decode_row(self, start: Value, step: Value, left: Value, columns: Value, padded: Value) -> None:
+    def _decode_row(
+        self, start: Value, step: Value, left: Value, columns: Value, padded: Value
+    ) -> None:
         encoding = self._kind.encoding
         for column in loop(columns - columns % lanes(), padded, lanes()):
             self._at(step, column).store(zeros())
         if self._kind.order == "width":
             line = self._matrix.line(start, constant(1))
-            for_each_vector(columns, lambda j, count: self._at(step, j).store(line.vectors(left + j, count)[0]))
+            for_each_vector(
+                columns, lambda j, count: self._at(step, j).store(line.vectors(left + j, count)[0])
+            )
             return
         assert isinstance(encoding, Floats)
         for first in loop(0, columns, self._width):
             at = self._at(step, first)
             for j in loop(0, least(self._width, columns - first)):
-                at[j] = encoding.element(self._matrix, start + (left + first + j) * self._sizes.width_stride)
+                at[j] = encoding.element(
+                    self._matrix, start + (left + first + j) * self._sizes.width_stride
+                )
 
-    def _decode_columns(self, top: Value, channels: Value, left: Value, columns: Value, padded: Value) -> None:
+    def _decode_columns(
+        self, top: Value, channels: Value, left: Value, columns: Value, padded: Value
+    ) -> None:
         taps, length = self._taps, channels * self._taps
         block = self._kind.encoding.vectors * lanes()
         steps = array(INDEX, MOST_DEPTH + block)
@@ -169,12 +196,17 @@ class _Rows:
             for tap in loop(0, sizes.taps):
                 pixel = met[tap].to(np.int64)
                 address = (image + pixel * sizes.depth).address
-                self.addresses[tap * TILE_ROWS + i] = select(pixel < 0, self._padding.address, address)
+                self.addresses[tap * TILE_ROWS + i] = select(
+                    pixel < 0, self._padding.address, address
+                )
 
 
 def by_blocks(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, vectors: int) -> None:
     """Write a rectangle of the result, which has at most `BLOCK_ROWS` rows."""
-    strips, bands = ((n + part - 1) // part for n, part in ((sizes.width, sizes.columns), (sizes.height, sizes.rows)))
+    strips, bands = (
+        (n + part - 1) // part
+        for n, part in ((sizes.width, sizes.columns), (sizes.height, sizes.rows))
+    )
     operands = Operands(kind, sizes, task // (strips * bands), arrays)
     first_column, first_row = task % strips * sizes.columns, task // strips % bands * sizes.rows
     end_column = least(first_column + sizes.columns, sizes.width)
@@ -201,12 +233,22 @@ def by_blocks(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, vectors: 
                         block.prefetch(*following, number)
                     fetched.value += share
                     at = block.panels + panel * block.panel_size
-                    _multiply_tile(rows.addresses, sizes.taps, channels, at, own + panel * panel_width, top == 0, vectors=vectors)
+                    _multiply_tile(
+                        rows.addresses,
+                        sizes.taps,
+                        channels,
+                        at,
+                        own + panel * panel_width,
+                        top == 0,
+                        vectors=vectors,
+                    )
                 with when(is_last):
                     _finish(operands, own, row, least(row + TILE_ROWS, end_row), left, columns)
 
 
-def _finish(operands: Operands, sums: Pointer, first: Value, end: Value, left: Value, columns: Value) -> None:
+def _finish(
+    operands: Operands, sums: Pointer, first: Value, end: Value, left: Value, columns: Value
+) -> None:
     for row in loop(first, end):
 
         def finish(column: Value, count: Value | None) -> None:

@@ -182,7 +182,9 @@ def alike(*operands: Number) -> list[Value]:
     values = [x for x in operands if isinstance(x, Value)]
     dtype, lanes = values[0].dtype if values else INDEX, max((x.lanes for x in values), default=0)
     assert all(x.dtype == dtype and x.lanes in (0, lanes) for x in values), "The types differ."
-    return [x.spread(lanes) if isinstance(x, Value) else constant(x, dtype, lanes) for x in operands]
+    return [
+        x.spread(lanes) if isinstance(x, Value) else constant(x, dtype, lanes) for x in operands
+    ]
 
 
 def select(condition: Value, chosen: Number, otherwise: Number) -> Value:
@@ -230,7 +232,9 @@ def call_address(address: Value, *arguments: Value | Pointer) -> Value:
 
 def address_of(function: Any) -> Pointer:
     """Return where one of the module's functions or globals lies."""
-    return Pointer(module().ir.FormattedConstant(module().ir.PointerType(), function.get_reference()))
+    return Pointer(
+        module().ir.FormattedConstant(module().ir.PointerType(), function.get_reference())
+    )
 
 
 class Pointer:
@@ -372,12 +376,21 @@ def routine(write: Callable[..., None]) -> Callable[..., None]:
         operands = [x if isinstance(x, Pointer) else alike(x)[0] for x in arguments]
         key = write, *[x.dtype for x in operands], *static.items()
         if key not in code.routines:
-            name, types = f"{write.__name__}.{len(code.llvm.globals)}", [x.llvm.type for x in operands]
+            name, types = (
+                f"{write.__name__}.{len(code.llvm.globals)}",
+                [x.llvm.type for x in operands],
+            )
             with code.function(name, types) as code.routines[key]:
                 code.routines[key].linkage = "internal"
                 code.routines[key].attributes.add("noinline")
                 params = zip(operands, code.routines[key].args, strict=True)
-                write(*(x.like(p) if isinstance(x, Value) else Pointer(p, x.dtype) for x, p in params), **static)
+                write(
+                    *(
+                        x.like(p) if isinstance(x, Value) else Pointer(p, x.dtype)
+                        for x, p in params
+                    ),
+                    **static,
+                )
         code.at.call(code.routines[key], [x.llvm for x in operands])
 
     return add_call

@@ -21,7 +21,22 @@ FORMULAS: dict[str, Callable[..., Value]] = dict(
     zip(
         names("add sub mul div neg eq ne lt le gt ge max min select_n convert_element_type"),
         [
-            *(getattr(operator, name) for name in "add sub mul truediv neg eq ne lt le gt ge".split()),  # noqa: SIM905
+            *(
+                getattr(operator, name)
+                for name in [
+                    "add",
+                    "sub",
+                    "mul",
+                    "truediv",
+                    "neg",
+                    "eq",
+                    "ne",
+                    "lt",
+                    "le",
+                    "gt",
+                    "ge",
+                ]
+            ),
             functools.partial(_extremum, operator.gt),
             functools.partial(_extremum, operator.lt),
             lambda is_second, first, second: select(is_second, second, first),
@@ -72,9 +87,17 @@ class Epilogue(NamedTuple):
         values = [product]
         for side, data in zip(self.sides, arrays, strict=False):
             if side.varies_by_column:
-                values.append(read(data + (row * width if side.varies_by_row else 0) + column, side.dtype, count))
+                values.append(
+                    read(
+                        data + (row * width if side.varies_by_row else 0) + column,
+                        side.dtype,
+                        count,
+                    )
+                )
             else:
-                values.append(widened(data[row if side.varies_by_row else 0].spread(lanes()), side.dtype))
+                values.append(
+                    widened(data[row if side.varies_by_row else 0].spread(lanes()), side.dtype)
+                )
         for name, operands, dtype in self.instructions:
             x = FORMULAS[name](*(values[i] for i in operands))
             values.append(x if dtype in (BOOL, FLOAT) else widened(narrowed(x, dtype), dtype))

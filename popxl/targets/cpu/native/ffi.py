@@ -5,7 +5,15 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import DTypeLike
 
-from popxl.targets.cpu.native.builder import INDEX, Pointer, Value, array, call_address, module, when
+from popxl.targets.cpu.native.builder import (
+    INDEX,
+    Pointer,
+    Value,
+    array,
+    call_address,
+    module,
+    when,
+)
 
 # The byte at which each field starts. A test holds these against the header that jaxlib ships.
 OFFSETS = {

@@ -33,6 +33,11 @@ class Isa:
         """Whether it is a 64-bit x86."""
         return self.triple.startswith("x86_64")
 
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        """Whether it multiplies pairs of bfloat16, at twice the rate of float32."""
+        return "avx512bf16" in self.features
+
     def __repr__(self) -> str:
         return f"Isa({self.cpu}, {self.lanes}, {self.registers}, {sorted(self.features)})"
 

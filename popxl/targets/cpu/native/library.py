@@ -8,9 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from popxl._base import fallback
 from popxl.targets.cpu.native import ffi, isa, pool
 from popxl.targets.cpu.native.builder import BYTE, INDEX, Module, Pointer, Value, address_of, module
 from popxl.xla.jaxprs import nested
@@ -18,7 +20,9 @@ from popxl.xla.primitives import names
 
 (_FFI_CALL,) = names("ffi_call")
 # Large vectors are wanted even where LLVM prefers shorter ones, and a large stack frame is probed.
-_ATTRIBUTES = '"min-legal-vector-width"="512" "prefer-vector-width"="512" "probe-stack"="inline-asm"'
+_ATTRIBUTES = (
+    '"min-legal-vector-width"="512" "prefer-vector-width"="512" "probe-stack"="inline-asm"'
+)
 
 _lock = threading.RLock()
 _linked: dict[str, bytes] = {}
@@ -42,12 +46,22 @@ def launch(
     operands: Sequence[Any],
     results: Sequence[jax.ShapeDtypeStruct],
     aliases: Mapping[int, int] | None = None,
+    awaited: Sequence[Array] = (),
+    is_typed: bool = True,
 ) -> Sequence[Array]:
     """Return what `stages` write, one after another, into arrays like `results`.
 
-    `sizes` is a named tuple of integers, which the code gets as values.
+    Args:
+        stages, operands, results: See `Stage`.
+        sizes: A named tuple of integers, which the code gets as values.
+        aliases: From operands to the results that overwrite them.
+        awaited: Arrays that must be computed first, though the code does not read them.
+        is_typed: Whether its pointers are to elements. With bytes, one kernel serves all types.
     """
-    types = [[as_stored(x.dtype) for x in arrays] for arrays in (operands, results)]
+    assert jax.enable_x64.value, "JAX would narrow the indices."
+    types = [
+        [as_stored(x.dtype) if is_typed else BYTE for x in arrays] for arrays in (operands, results)
+    ]
     target = isa.current()
     facts = repr(([_described(stage.write) for stage in stages], sizes._fields, types, target))
     name = f"popxl_{_function_of(stages[-1].write).__name__.strip('_')}"
@@ -56,9 +70,19 @@ def launch(
         if name not in _linked:
             write = functools.partial(_write_kernel, name, stages, type(sizes), *types)
             link({**_pool_code(), name: compiled(write, target)})
-    numbers = np.array([*(stage.tasks for stage in stages), *sizes], np.int64).view(np.int32)
+    numbers = np.array([*(stage.tasks for stage in stages), *sizes], np.int64)
     call = jax.ffi.ffi_call(name, results, input_output_aliases=dict(aliases or {}))
-    return call(*operands, numbers)
+    return call(*operands, numbers, *awaited)
+
+
+def words(*columns: Any, after: Sequence[int] = ()) -> Any:
+    """Return an operand of indices: a row for each element of `columns`, and then some more.
+
+    It is a constant if they all are.
+    """
+    xp: Any = jnp if any(isinstance(x, Array) for x in columns) else np
+    rows = xp.stack(xp.broadcast_arrays(*(xp.asarray(x, np.int64) for x in columns)), -1)
+    return xp.concatenate([rows.ravel(), np.array(after, np.int64)])
 
 
 def is_a_launch(op: object, attrs: Mapping[str, Any], write: Callable[..., None]) -> bool:
@@ -150,6 +174,12 @@ def link(objects: Mapping[str, bytes]) -> None:
                 handler = jax.ffi.pycapsule(ctypes.c_void_p(engine.get_function_address(name)))
                 jax.ffi.register_ffi_target(name, handler, platform="cpu")
             _linked[name] = data
+
+
+@functools.cache
+def is_available() -> bool:
+    """Whether code can be generated here. If not, it warns once."""
+    return fallback.attempt("native kernels", _engine) is not None
 
 
 @functools.cache

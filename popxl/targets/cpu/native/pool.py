@@ -5,17 +5,18 @@ tasks too, so the job never waits for one that is slow to start. Waking a thread
 small product, so a helper looks out for further jobs for a moment before it goes back to the pool.
 """
 
+import time
+
 import numpy as np
 
-import time
 from popxl.targets.cpu.native import ffi
 from popxl.targets.cpu.native.builder import (
     BOOL,
     INDEX,
-    address_of,
     Pointer,
     Value,
     Variable,
+    address_of,
     array,
     call,
     call_address,
@@ -49,12 +50,16 @@ class _Word:
 
     def add(self, amount: int) -> Value:
         """Return what it held before."""
-        return Value(module().at.atomic_rmw("add", self._place, constant(amount).llvm, "seq_cst"), INDEX)
+        return Value(
+            module().at.atomic_rmw("add", self._place, constant(amount).llvm, "seq_cst"), INDEX
+        )
 
     def replace(self, old: Value, new: Value) -> Value:
         """Return whether it held `old`."""
         at = module().at
-        return Value(at.extract_value(at.cmpxchg(self._place, old.llvm, new.llvm, "seq_cst"), 1), BOOL)
+        return Value(
+            at.extract_value(at.cmpxchg(self._place, old.llvm, new.llvm, "seq_cst"), 1), BOOL
+        )
 
 
 class _Board:
@@ -64,7 +69,11 @@ class _Board:
         code = module()
         typed = code.ir.ArrayType(code.type_of(INDEX), _WORDS_IN_A_LINE * (2 + 2 * _OFFERS))
         self._words = code.ir.GlobalVariable(code.llvm, typed, "board")
-        self._words.initializer, self._words.align, self._words.linkage = typed(None), 64, "internal"
+        self._words.initializer, self._words.align, self._words.linkage = (
+            typed(None),
+            64,
+            "internal",
+        )
 
     def _word(self, line: Value | int) -> _Word:
         return _Word(address_of(self._words).of(INDEX) + line * _WORDS_IN_A_LINE)

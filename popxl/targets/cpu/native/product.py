@@ -24,10 +24,17 @@ from popxl.targets.cpu.native import isa, tasks
 from popxl.targets.cpu.native.blocks import BLOCK_COLUMNS, BLOCK_ROWS, TILE_ROWS, by_blocks
 from popxl.targets.cpu.native.builder import FLOAT
 from popxl.targets.cpu.native.epilogue import Epilogue
-from popxl.targets.cpu.native.library import Stage, launch
+from popxl.targets.cpu.native.library import Stage, launch, words
 from popxl.targets.cpu.native.stack import Kind, Sizes
-from popxl.targets.cpu.native.streams import MOST_COLUMNS, MOST_ROWS, along_depth, along_width, sum_parts
+from popxl.targets.cpu.native.streams import (
+    MOST_COLUMNS,
+    MOST_ROWS,
+    along_depth,
+    along_width,
+    sum_parts,
+)
 from popxl.targets.cpu.native.weights import Encoding
+from popxl.targets.cpu.strides import Run
 from popxl.targets.cpu.tuning import TUNING
 
 
@@ -35,21 +42,19 @@ class Matrices(NamedTuple):
     """A stack of `(depth, width)` matrices, as they lie. Strides and starts count elements.
 
     Attributes:
-        data: An array that holds them all, or with `is_by_address` the addresses of several.
-        numbers: For each matrix, which address it is at, and which of the `extras` it has.
-        starts: Where each matrix starts in its array.
+        data: An array that holds them all, or a table of addresses.
+        starts: Where each matrix starts in that array, or in its entry.
+        records: With a table, the record of each matrix's entry.
+        extras: What the encoding needs, with a row for each matrix.
         tap_starts: For a convolution, where the matrix of each tap starts from there.
     """
 
     data: Array
     encoding: Encoding
-    depth: int
-    width: int
-    depth_stride: int
-    width_stride: int
-    starts: Sequence[int] = (0,)
-    numbers: Sequence[int] = (0,)
-    is_by_address: bool = False
+    depth: Run
+    width: Run
+    starts: Any
+    records: Any = None
     extras: Sequence[Array] = ()
     tap_starts: Sequence[int] = (0,)
 
@@ -75,29 +80,24 @@ def product(
     """
     w, count, taps = matrices, len(matrices.starts), len(matrices.tap_starts)
     height = rows.shape[1] * (1 if pixels is None else len(pixels))
-    table = np.stack(
-        np.broadcast_arrays(
-            np.multiply(row_numbers, rows[0].size),
-            np.multiply(w.starts, w.encoding.bits) // 8,
-            w.numbers,
-        ),
-        -1,
+    columns = np.multiply(row_numbers, rows[0].size), w.starts * w.encoding.bits // 8, w.records
+    table = words(*columns[: 2 + (w.records is not None)], after=w.tap_starts)
+    is_along_depth = w.depth.stride == taps and list(w.tap_starts) == list(range(taps))
+    order = "depth" if is_along_depth else "width" if w.width.stride == 1 else "neither"
+    kind = Kind(
+        w.encoding, order, w.records is not None, len(w.extras), pixels is not None, epilogue
     )
-    table = np.concatenate([table.ravel(), w.tap_starts]).astype(np.int64).view(np.int32)
-    is_along_depth = w.depth_stride == taps and list(w.tap_starts) == list(range(taps))
-    order = "depth" if is_along_depth else "width" if w.width_stride == 1 else "neither"
-    kind = Kind(w.encoding, order, w.is_by_address, len(w.extras), pixels is not None, epilogue)
-    sizes = Sizes(count, height, w.depth, w.width, w.depth_stride, w.width_stride, taps)
+    sizes = Sizes(count, height, w.depth.size, w.width.size, w.depth.stride, w.width.stride, taps)
     operands = [table, rows, w.data, *w.extras]
     if pixels is not None:
         sizes = sizes._replace(places=len(pixels), pixels=rows.shape[2])
         operands.append(pixels)
-    results = [jax.ShapeDtypeStruct((count, height, w.width), epilogue.dtype)]
+    results = [jax.ShapeDtypeStruct((count, height, sizes.width), epilogue.dtype)]
     if pixels is None and order == "depth" and height <= TUNING.streamed_rows:
         stages, sizes = _along_depth(kind, sizes)
     elif pixels is None and order == "width" and height <= MOST_ROWS:
         stages, sizes = _along_width(kind, sizes)
-        results.append(jax.ShapeDtypeStruct((count, sizes.parts, height, w.width), FLOAT))
+        results.append(jax.ShapeDtypeStruct((count, sizes.parts, height, sizes.width), FLOAT))
     else:
         stages, sizes = _by_blocks(kind, sizes)
     return launch(stages, sizes, [*operands, *sides], results)[0]
@@ -120,11 +120,16 @@ def _along_width(kind: Kind, sizes: Sizes) -> tuple[list[Stage], Sizes]:
     parts = -(-sizes.depth // TUNING.streamed_depth)
     rows = -(-sizes.depth // parts)
     wanted = tasks.wanted(_bytes(kind, sizes), TUNING.task_bytes) / (sizes.count * parts)
-    columns = tasks.part(sizes.width, max(wanted, sizes.width * sizes.height / TUNING.streamed_width), 256)
+    columns = tasks.part(
+        sizes.width, max(wanted, sizes.width * sizes.height / TUNING.streamed_width), 256
+    )
     sizes = sizes._replace(columns=columns, rows=rows, parts=parts)
     first = functools.partial(along_width, kind=kind, height=sizes.height)
     strips = sizes.count * -(-sizes.width // columns)
-    return [Stage(first, strips * parts), Stage(functools.partial(sum_parts, kind=kind), strips)], sizes
+    return [
+        Stage(first, strips * parts),
+        Stage(functools.partial(sum_parts, kind=kind), strips),
+    ], sizes
 
 
 def _by_blocks(kind: Kind, sizes: Sizes) -> tuple[list[Stage], Sizes]:
@@ -136,7 +141,9 @@ def _by_blocks(kind: Kind, sizes: Sizes) -> tuple[list[Stage], Sizes]:
     rows = tasks.part(sizes.height, math.ceil(sizes.height / BLOCK_ROWS), TILE_ROWS)
     columns = tasks.part(sizes.width, wanted / -(-sizes.height // rows), BLOCK_COLUMNS // 2)
     strips = -(-sizes.width // columns)
-    rows = min(rows, max(tasks.part(sizes.height, wanted / strips, TILE_ROWS), TUNING.fewest_task_rows))
+    rows = min(
+        rows, max(tasks.part(sizes.height, wanted / strips, TILE_ROWS), TUNING.fewest_task_rows)
+    )
     write = functools.partial(by_blocks, kind=kind, vectors=vectors)
     count = sizes.count * strips * -(-sizes.height // rows)
     return [Stage(write, count)], sizes._replace(columns=columns, rows=rows)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from popxl.targets.cpu.native.builder import INDEX, Pointer, Value
+from popxl.targets.cpu.native.builder import Pointer, Value
+from popxl.targets.cpu.native.entries import origin
 from popxl.targets.cpu.native.epilogue import Epilogue
 from popxl.targets.cpu.native.weights import Encoding, Matrix
 
@@ -49,16 +50,24 @@ class Sizes(NamedTuple):
 class Operands:
     """Those of one product of the stack."""
 
-    def __init__(self, kind: Kind, sizes: Sizes, position: Value, arrays: Sequence[Pointer]) -> None:
+    def __init__(
+        self, kind: Kind, sizes: Sizes, position: Value, arrays: Sequence[Pointer]
+    ) -> None:
         table, rows, data, *others = arrays
-        row_start, start, number = (table.of(INDEX)[3 * position + i] for i in range(3))
-        data = (data.of(INDEX) + number).pointer() if kind.is_by_address else data.of("u1")
-        self.rows, self.tap_starts = rows + row_start, table.of(INDEX) + 3 * sizes.count
-        self.matrix = Matrix(kind.encoding, data + start, number, others[: kind.extras], sizes)
+        columns = 2 + kind.is_by_address
+        row_start, start, *record = (table[columns * position + i] for i in range(columns))
+        self.rows, self.tap_starts = rows + row_start, table + columns * sizes.count
+        self.matrix = Matrix(
+            kind.encoding, origin(data, *record) + start, position, others[: kind.extras], sizes
+        )
         del others[: kind.extras]
         self.pixels = others.pop(0) if kind.is_convolution else None
         self._finishing = others[: len(kind.epilogue.sides) + 1]
-        self._epilogue, self._first_row, self._width = kind.epilogue, position * sizes.height, sizes.width
+        self._epilogue, self._first_row, self._width = (
+            kind.epilogue,
+            position * sizes.height,
+            sizes.width,
+        )
 
     def finish(self, sums: Value, row: Value, column: Value, count: Value | None) -> None:
         """Write a vector of the result."""

@@ -34,7 +34,10 @@ def _strip(task: Value, sizes: Sizes) -> tuple[Value, Value, Value]:
 def along_depth(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, height: int) -> None:
     """Write some columns of the result, `height` rows at a time."""
     position, first, columns = _strip(task, sizes)
-    operands, results = Operands(kind, sizes, position, arrays), array(FLOAT, TUNING.streamed_rows * MOST_COLUMNS)
+    operands, results = (
+        Operands(kind, sizes, position, arrays),
+        array(FLOAT, TUNING.streamed_rows * MOST_COLUMNS),
+    )
     streams = min(_STREAMS, (module().isa.registers - 4) // height)
     block = kind.encoding.vectors * lanes()
     blocks = max(8 * CACHE_LINE // (block * kind.encoding.bits), 1) if block == lanes() else 1
@@ -52,7 +55,9 @@ def along_depth(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, height:
                 for line, line_sums in zip(lines, sums, strict=True):
                     for i, w in enumerate(line.vectors(k, count)):
                         for row, each in zip(rows, line_sums, strict=True):
-                            each.value = fma((row + k + i * lanes()).load(lanes(), count), w, each.value)
+                            each.value = fma(
+                                (row + k + i * lanes()).load(lanes(), count), w, each.value
+                            )
 
             whole = sizes.depth - sizes.depth % (blocks * block)
             for k in loop(0, whole, blocks * block):
@@ -77,7 +82,10 @@ def along_depth(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, height:
 def along_width(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, height: int) -> None:
     """Write what one part of the depth adds to some columns, into the last of `arrays`."""
     rest, first, columns = _strip(task, sizes)
-    operands, top = Operands(kind, sizes, rest // sizes.parts, arrays), rest % sizes.parts * sizes.rows
+    operands, top = (
+        Operands(kind, sizes, rest // sizes.parts, arrays),
+        rest % sizes.parts * sizes.rows,
+    )
     depth = least(sizes.rows, sizes.depth - top)
     partial = [arrays[-1] + ((rest * height + i) * sizes.width + first) for i in range(height)]
     for row in partial:
@@ -86,7 +94,10 @@ def along_width(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, height:
 
     def add_lines(numbers: list[Value], next_line: Value) -> None:
         lines = [operands.matrix.line(k, sizes.depth_stride) for k in numbers]
-        factors = [[operands.rows[i * sizes.depth + k].spread(lanes()) for k in numbers] for i in range(height)]
+        factors = [
+            [operands.rows[i * sizes.depth + k].spread(lanes()) for k in numbers]
+            for i in range(height)
+        ]
 
         def add(column: Value, count: Value | None = None) -> None:
             vectors = [line.vectors(first + column, count)[0] for line in lines]

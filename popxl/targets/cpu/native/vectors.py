@@ -132,7 +132,9 @@ def exp(x: Value) -> Value:
     n, high = biased - shift, 355 / 512  # Multiples of this much of ln 2 are exact.
     r = fma(n, high - math.log(2), fma(n, -high, x))
     terms = [1 / math.factorial(k) for k in reversed(range(8))]
-    series = functools.reduce(lambda sum_, term: fma(sum_, r, term), terms[1:], alike(r, terms[0])[1])
+    series = functools.reduce(
+        lambda sum_, term: fma(sum_, r, term), terms[1:], alike(r, terms[0])[1]
+    )
     return select(x < UNDERFLOW, 0, series * (biased.view(np.int32) << 23).view(FLOAT))
 
 
@@ -156,7 +158,9 @@ def tile_products(
         tile = [[x.value for x in row] for row in held]
         starts, at = [row + first * row_step for row in rows], columns + first * column_step
         for k in range(count):
-            vectors = [(at + k * column_step + v * lanes()).load(lanes()) for v in range(len(tile[0]))]
+            vectors = [
+                (at + k * column_step + v * lanes()).load(lanes()) for v in range(len(tile[0]))
+            ]
             for start, row in zip(starts, tile, strict=True):
                 factor = start[k * row_step].spread(lanes())
                 row[:] = [add(factor, v, x) for v, x in zip(vectors, row, strict=True)]
