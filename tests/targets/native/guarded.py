@@ -81,7 +81,7 @@ def _direct_call(name, results, input_output_aliases):
             rets__rets=lists[1].ctypes.data,
         )
         handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(
-            library._engine().get_function_address(name)
+            library._for_good(library._linker().lookup(name, name))[name]
         )
         assert handler(frame) is None
         return outputs

@@ -167,11 +167,12 @@ def link(objects: Mapping[str, bytes]) -> None:
         for name, data in objects.items():
             if name in _linked:
                 continue
-            engine = _engine()
-            engine.add_object_file(_llvm().ObjectFileRef.from_data(data))
-            engine.finalize_object()
+            builder = _llvm().JITLibraryBuilder().add_object_img(data).add_current_process()
             if name != pool.SHARE:
-                handler = jax.ffi.pycapsule(ctypes.c_void_p(engine.get_function_address(name)))
+                builder.add_jit_library(pool.SHARE)
+            library = _for_good(builder.export_symbol(name).link(_linker(), name))
+            if name != pool.SHARE:
+                handler = jax.ffi.pycapsule(ctypes.c_void_p(library[name]))
                 jax.ffi.register_ffi_target(name, handler, platform="cpu")
             _linked[name] = data
 
@@ -179,7 +180,7 @@ def link(objects: Mapping[str, bytes]) -> None:
 @functools.cache
 def is_available() -> bool:
     """Whether code can be generated here. If not, it warns once."""
-    return fallback.attempt("native kernels", _engine) is not None
+    return fallback.attempt("native kernels", _linker) is not None
 
 
 @functools.cache
@@ -205,8 +206,12 @@ def _machine(target: isa.Isa) -> Any:
 
 
 @functools.cache
-def _engine() -> Any:
-    engine = _llvm().create_mcjit_compiler(_llvm().parse_assembly(""), _machine(isa.host()))
-    # It is never freed, since a helper may still be in its code when the process ends.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
-    return engine
+def _linker() -> Any:
+    # LLVM's older linker may put a kernel's constants too far from its code, and then aborts.
+    return _for_good(_llvm().create_lljit_compiler(use_jit_link=True, suppress_errors=True))
+
+
+def _for_good(owner: Any) -> Any:
+    """It is never freed, since a helper may still be in its code when the process ends."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+    return owner
