@@ -1,4 +1,6 @@
-"""A training step of a GPT with bfloat16 weights, in three frameworks, on a GPU if there is one."""
+"""A training step of a GPT in half precision, in three frameworks, on a GPU if there is one."""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -7,10 +9,22 @@ from benchmarks.measure import time_steps
 RATE, HEAD_SIZE = 0.1, 64
 
 
-def _workload(sequences, length, tiny):
-    """Return the weights by name, the tokens, their labels, and the number of layers."""
-    depth, width, vocabulary = (1, 128, 96) if tiny else (12, 768, 50304)
-    length //= 64 if tiny else 1
+class Sizes(NamedTuple):
+    sequences: int
+    length: int
+    depth: int = 12
+    width: int = 768
+    vocabulary: int = 50304
+    dtype: str = "bfloat16"
+
+
+def _sizes(sequences, length, tiny):
+    return Sizes(sequences, length // 64, 1, 128, 96) if tiny else Sizes(sequences, length)
+
+
+def _workload(sizes):
+    """Return the weights by name, the tokens and their labels."""
+    sequences, length, depth, width, vocabulary, _ = sizes
     rng = np.random.default_rng(0)
     shapes = {"embedding": (vocabulary, width), "positions": (length, width)}
     norms = ["norm"]
@@ -25,7 +39,7 @@ def _workload(sequences, length, tiny):
             f"{name}.b": np.zeros(width, np.float32),
         }
     tokens = rng.integers(vocabulary, size=(sequences, length + 1), dtype=np.int32)
-    return weights, tokens[:, :-1].copy(), tokens[:, 1:].ravel(), depth
+    return weights, tokens[:, :-1].copy(), tokens[:, 1:].ravel()
 
 
 def _logits(x, p, depth, norm, attend, gelu):
@@ -44,18 +58,16 @@ def _timed(step):
     return time_steps(step) | {"tolerance": 1e-2}
 
 
-def build(sequences, length, tiny):
-    """Return the Ir, its inputs and the stream of its loss. Attention is written out."""
+def build(sizes, replicas=1):
+    """Return the Ir, one replica's inputs and the stream of its loss. Attention is written out."""
     import popxl
     from popxl import ops
 
-    first_weights, tokens, labels, depth = _workload(sequences, length, tiny)
-    length = tokens.shape[1]
+    first_weights, tokens, labels = _workload(sizes)
+    (sequences, length, depth, *_), dtype = sizes, getattr(popxl, sizes.dtype)
 
     def loss(tokens, labels, **p):
-        mask = popxl.constant(
-            np.triu(np.full((length, length), -1e4, np.float32), 1), popxl.bfloat16
-        )
+        mask = popxl.constant(np.triu(np.full((length, length), -1e4, np.float32), 1), dtype)
 
         def attend(qkv):
             q, k, v = (
@@ -69,9 +81,9 @@ def build(sequences, length, tiny):
         logits = ops.cast(_logits(x, p, depth, ops.layer_norm, attend, ops.gelu), popxl.float32)
         return ops.nll_loss(ops.log_softmax(logits, -1), labels, log_prob=True)
 
-    ir = popxl.Ir()
+    ir = popxl.Ir(replicas)
     with ir.main_graph, popxl.in_sequence():
-        weights = {name: popxl.variable(w, popxl.bfloat16) for name, w in first_weights.items()}
+        weights = {name: popxl.variable(w, dtype) for name, w in first_weights.items()}
         inputs = {popxl.h2d_stream(array.shape, popxl.int32): array for array in (tokens, labels)}
         data = list(map(ops.host_load, inputs))
         graph = ir.create_graph(loss, *data, **weights)
@@ -79,7 +91,8 @@ def build(sequences, length, tiny):
         site = ops.call_with_info(graph, *data, *weights.values())
         grads = ops.call(gradient.graph, 1.0, inputs_dict=gradient.inputs_dict(site))
         for weight, grad in zip(weights.values(), grads, strict=True):
-            ops.scaled_add_(weight, grad, b=-RATE)
+            total = ops.collectives.replicated_all_reduce(grad) if replicas > 1 else grad
+            ops.scaled_add_(weight, total, b=-RATE / replicas)
         losses = popxl.d2h_stream((), popxl.float32)
         ops.host_store(losses, site.outputs[0])
     return ir, inputs, losses
@@ -88,17 +101,17 @@ def build(sequences, length, tiny):
 def in_popxl(sequences, length, tiny=False):
     import popxl
 
-    ir, inputs, losses = build(sequences, length, tiny)
+    ir, inputs, losses = build(_sizes(sequences, length, tiny))
     with popxl.Session(ir, "auto", weights_to_host_on_exit=False) as session:
         return _timed(lambda: session.run(inputs)[losses])
 
 
-def in_jax(sequences, length, tiny=False):
+def jax_step(sizes, kernel):
+    """Return the jitted step and its arguments, with JAX's attention by "xla" or by "cudnn"."""
     import jax
     import jax.numpy as jnp
 
-    first_weights, tokens, labels, depth = _workload(sequences, length, tiny)
-    kernel = "xla" if jax.default_backend() == "cpu" else "cudnn"
+    (first_weights, tokens, labels), depth = _workload(sizes), sizes.depth
 
     def norm(x, weight, bias):
         normal = jax.nn.standardize(x.astype(jnp.float32), epsilon=1e-5)
@@ -118,8 +131,15 @@ def in_jax(sequences, length, tiny=False):
         value, grads = jax.value_and_grad(loss)(p, tokens, labels)
         return jax.tree.map(lambda w, g: w - RATE * g, p, grads), value
 
-    jitted = jax.jit(update, donate_argnums=0)
-    p = {name: jnp.asarray(w, jnp.bfloat16) for name, w in first_weights.items()}
+    p = {name: jnp.asarray(w, sizes.dtype) for name, w in first_weights.items()}
+    return jax.jit(update, donate_argnums=0), p, tokens, labels
+
+
+def in_jax(sequences, length, tiny=False):
+    import jax
+
+    kernel = "xla" if jax.default_backend() == "cpu" else "cudnn"
+    jitted, p, tokens, labels = jax_step(_sizes(sequences, length, tiny), kernel)
 
     def step():
         nonlocal p
@@ -133,7 +153,8 @@ def in_torch(sequences, length, tiny=False, compiled=False):
     import torch
     from torch.nn import functional
 
-    first_weights, tokens, labels, depth = _workload(sequences, length, tiny)
+    sizes = _sizes(sequences, length, tiny)
+    (first_weights, tokens, labels), depth = _workload(sizes), sizes.depth
     device = "cuda" if torch.cuda.is_available() else "cpu"
     p = {
         name: torch.tensor(w, dtype=torch.bfloat16, device=device, requires_grad=True)

@@ -1,12 +1,13 @@
-"""The runtime's uses of what is not public JAX API."""
+"""All uses of what is not public JAX API."""
 
 import contextlib
 import ctypes
 import functools
+import inspect
 import logging
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -125,6 +126,47 @@ def cuda_versions() -> dict[str, int]:
             with contextlib.suppress(RuntimeError):  # The library is not installed.
                 found[library] = getattr(plugin, f"{library}_get_version")()
         return found
+
+
+# cuDNN's attention. `jax.nn` rounds its residual, and always asks for the gradient of a bias.
+
+
+@contextlib.contextmanager
+def _cudnn(is_causal: bool, has_lengths: bool) -> Iterator[tuple[Any, Any]]:
+    """Yield JAX's wrapper, and its name for this kind of mask."""
+    with _needed("call cuDNN's attention", "Install jax 0.10.2 or 0.12.1, which do."):
+        from jax._src.cudnn import fused_attention_stablehlo as wrapper
+
+        kind = "_".join(["PADDING"] * has_lengths + ["CAUSAL"] * is_causal) or "NO_MASK"
+        yield wrapper, wrapper.MaskType[kind]
+
+
+def cudnn_attention(
+    factors: Sequence[Any], bias: Any, lengths: Any, scale: float, is_causal: bool
+) -> Any:
+    """Return the result, and each query's log-sum-exp.
+
+    The factors are `(sequences, tokens, heads, depth)`. `lengths` is None, or a pair of arrays.
+    """
+    with _cudnn(is_causal, lengths is not None) as (wrapper, kind):
+        settings = {"scale": scale, "mask_type": kind, "return_residual": True}
+        return wrapper.dot_product_attention(*factors, bias, None, *lengths or (), **settings)
+
+
+def cudnn_attention_grads(
+    factors: Sequence[Any], bias: Any, lengths: Any, scale: float, is_causal: bool, saved: Any
+) -> Any:
+    """Return the gradients of the factors. `saved` is the log-sum-exp, the result and its own."""
+    with _cudnn(is_causal, lengths is not None) as (wrapper, kind):
+        unused = jax.numpy.zeros(0, factors[0].dtype)
+        optional = unused if bias is None else bias, *(lengths or [unused] * 2), *[unused] * 4
+        settings = {"scale": scale, "seed": 0, "dropout_rate": 0.0, "sliding_window_length": None}
+        settings |= {"mask_type": kind, "layout": wrapper.AttentionLayout.BTNH.value}
+        settings["variadic_args"] = bias is not None, False
+        if "score_mod" in inspect.signature(wrapper.dot_product_attention).parameters:
+            settings["score_mod"] = None
+        backward = wrapper._dot_product_attention_bwd_p_wrapper
+        return backward.bind(*factors, *optional, *saved, **settings)
 
 
 # Starting JAX's backends.

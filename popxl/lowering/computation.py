@@ -162,7 +162,7 @@ class Computation:
 
         # Formulas are traced here, where they can name the axis of the devices.
         types, saturates = temps_for(arguments), lowered.floats.saturates
-        expanded = expand(function, types, written, self.target.kernels, saturates)
+        expanded = expand(function, types, written, self.target, saturates)
         results = emit(refine(expanded, self.target, dumps), *arguments)
 
         new_state = [y.reshape(x.shape) for x, y in zip(state[:written], results, strict=False)]

@@ -24,20 +24,21 @@ from popxl.lowering.functionalise.tables import reinterpreted
 from popxl.lowering.kernel import Kernel, require_types
 from popxl.lowering.replicas.axes import LOOPED, array_shape, looped, mapped
 from popxl.lowering.saturation import saturating
+from popxl.lowering.target import Target
 from popxl.ssa.ir import CONSTANT, Builder, FoldOp, Function, Step, Temp, arguments_of, varying_in
 from popxl.xla.tracing import inlined, traced
 from popxl.xla.types import aval_of
 
 
 def expand(
-    main: Function, params: Sequence[Temp], written: int, kernels: Sequence[Kernel], saturates: bool
+    main: Function, params: Sequence[Temp], written: int, target: Target, saturates: bool
 ) -> Function:
     """Return `main` in primitives, with an op's kernel in its place where one applies.
 
     `params` are typed as the state lies between runs: perhaps as bits, or in the host's memory.
     So are the first results, which replace those that are `written`.
     """
-    expander, builder = _Expander(kernels, saturates), Builder()
+    expander, builder = _Expander(target, saturates), Builder()
     decoded = [_as(builder, x, like.dtype) for x, like in zip(params, main.params, strict=True)]
     results = expander.run(builder, main, decoded)
     results[:written] = [_as(builder, results[i], params[i].dtype) for i in range(written)]
@@ -58,8 +59,8 @@ def _as(builder: Builder, temp: Temp, dtype: dtypes.dtype) -> Temp:
 class _Expander:
     """Each function, and each distinct use of an op, is expanded once."""
 
-    def __init__(self, kernels: Sequence[Kernel], saturates: bool) -> None:
-        self._kernels, self._saturates = kernels, saturates
+    def __init__(self, target: Target, saturates: bool) -> None:
+        self._target, self._saturates = target, saturates
         self._expanded: dict[object, Function] = {}
 
     def run(self, builder: Builder, function: Function, operands: Sequence[Temp]) -> list[Temp]:
@@ -83,7 +84,8 @@ class _Expander:
         # A repr tells 1 from 1.0, which equality does not, but two ops can have the same one.
         key = step.op, *types, repr(step.attrs), *ops_in(step.attrs)
         if key not in self._expanded:
-            self._expanded[key] = self._by_a_kernel(step, inputs) or self._formula(step, inputs)
+            formula = self._by_a_kernel(step, inputs) or self._formula(step, inputs)
+            self._expanded[key] = self._target.amend(step, formula)
         outputs = inlined(builder, self._expanded[key], inputs)
         require_types(step, outputs, [*map(_whole, step.outputs)])
         return outputs
@@ -102,7 +104,7 @@ class _Expander:
                 return None
             return self._formula(step, inputs, kernel)
 
-        for kernel in self._kernels:
+        for kernel in self._target.kernels:
             if kernel.implements is step.op:
                 attempt = functools.partial(fallback.attempt, kernel.name, expanded)
                 if function := expanded(kernel) if kernel.is_required else attempt(kernel):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from popxl.lowering.kernel import Kernel
-from popxl.ssa.ir import Function, Pass
+from popxl.ssa.ir import Function, Pass, Step
 
 DEVICE_MEMORY, HOST_MEMORY = "device", "pinned_host"
 
@@ -19,6 +19,8 @@ class Target:
         early: The passes before folding, which see one replica's shapes.
         fuse: One more such pass, given the kernels, for those that stand for several ops.
         late: The last passes over ops, after sums have been hoisted.
+        amend: Given a step and the primitives of its op, returns those to use. This is the last
+            moment at which it is known what op a primitive is part of.
         layouts: The passes over primitives that come before kernels are selected.
         kernels: The target's own code for ops and primitives. The first that applies is taken.
         memory: The passes over primitives that decide what is stored, just before the fences.
@@ -37,6 +39,7 @@ class Target:
     early: tuple[Pass, ...] = ()
     fuse: Callable[[Function, Sequence[Kernel]], Function] = lambda main, kernels: main
     late: tuple[Pass, ...] = ()
+    amend: Callable[[Step, Function], Function] = lambda step, formula: formula
     layouts: tuple[Pass, ...] = ()
     kernels: tuple[Kernel, ...] = ()
     memory: tuple[Pass, ...] = ()

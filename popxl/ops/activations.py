@@ -13,7 +13,7 @@ from popxl.core.ir import Value
 from popxl.core.op import Op, define_op
 from popxl.lowering.saturation import Overflow, overflows
 from popxl.ops._shared.numbers import as_int
-from popxl.ops._shared.precision import widened
+from popxl.ops._shared.precision import approximates, widened
 from popxl.ops._shared.rules import (
     require_floats,
     require_inexact,
@@ -176,6 +176,7 @@ def _softmax_grad(grad: Array, out: Array, **rows: Any) -> Array:
     return out * (grad - _row_sums(grad * out, **rows))
 
 
+@approximates
 @overflows(Overflow.IN_ROUNDING)
 @define_op(infer=same_as_input, check=_check_softmax, grad=from_output(_softmax_grad))
 def _softmax(t: Array, **rows: Any) -> Array:
@@ -200,6 +201,7 @@ def _log_softmax_grad(grad: Array, out: Array, **rows: Any) -> Array:
     return grad - jnp.exp(widened(out)) * _row_sums(grad, **rows)
 
 
+@approximates
 @overflows(Overflow.IN_ROUNDING)
 @define_op(infer=same_as_input, check=_check_softmax, grad=from_output(_log_softmax_grad))
 def _log_softmax(t: Array, **rows: Any) -> Array:

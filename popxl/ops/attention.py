@@ -16,7 +16,7 @@ from popxl.errors import PopartError
 from popxl.lowering.saturation import Overflow, overflows
 from popxl.ops._shared.masked_products import product, visible_scores, visible_sums
 from popxl.ops._shared.numbers import as_number
-from popxl.ops._shared.precision import widened
+from popxl.ops._shared.precision import approximates, widened
 from popxl.ops._shared.rules import broadcast_shapes, listed, require_floats, require_same_dtype
 from popxl.tensor import Tensor
 
@@ -70,18 +70,11 @@ def grouped(x: Array, query: Array, key: Array) -> Array:
     return x.reshape(*batch, groups, heads // groups * queries, last)
 
 
-@overflows(Overflow.IN_ROUNDING)
-@define_op(infer=_infer, grad=Chosen(_gradient))
-def _attention(
-    query: Array,
-    key: Array,
-    value: Array,
-    mask: Array | None = None,
-    *,
-    is_causal: bool,
-    scale: float,
-) -> Array:
-    rows, keys = grouped(widened(query), query, key), widened(key)
+def softmax_terms(
+    query: Array, key: Array, mask: Array | None, is_causal: bool, scale: float
+) -> tuple[Array, Array, Array | None]:
+    """Return the softmax's numerators and denominators, and which are visible if not all are."""
+    rows, keys, visible = grouped(widened(query), query, key), widened(key), None
     masks = [] if mask is None else [mask if mask.dtype == bool else mask != -math.inf]
     if is_causal:
         masks.append(jnp.tri(query.shape[-2], key.shape[-2], 0, bool))
@@ -97,8 +90,30 @@ def _attention(
     lowest = jnp.finfo(scores.dtype).min
     powers = jnp.exp(scores - lax.stop_gradient(scores).max(-1, keepdims=True, initial=lowest))
     total = powers.sum(-1, keepdims=True)
-    mixed = visible_sums(powers, value, visible, -1) if masks else product(powers, value, -1, -2)
-    result = (mixed / jnp.where(total == 0, 1, total)).astype(query.dtype)
+    return powers, jnp.where(total == 0, 1, total), visible
+
+
+def mixed(weights: Array, value: Array, visible: Array | None) -> Array:
+    """Return `weights @ value`, without the terms that are hidden."""
+    if visible is None:
+        return product(weights, value, -1, -2)
+    return visible_sums(weights, value, visible, -1)
+
+
+@approximates
+@overflows(Overflow.IN_ROUNDING)
+@define_op(infer=_infer, grad=Chosen(_gradient))
+def _attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Array | None = None,
+    *,
+    is_causal: bool,
+    scale: float,
+) -> Array:
+    powers, total, visible = softmax_terms(query, key, mask, is_causal, scale)
+    result = (mixed(powers, value, visible) / total).astype(query.dtype)
     return result.reshape(*query.shape[:-1], value.shape[-1])
 
 

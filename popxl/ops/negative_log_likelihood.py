@@ -19,7 +19,7 @@ from popxl.lowering.saturation import Overflow, overflows
 from popxl.ops._shared.choices import require_one_of
 from popxl.ops._shared.indices import bounded, one_hot_mask, signed
 from popxl.ops._shared.numbers import as_int
-from popxl.ops._shared.precision import widened
+from popxl.ops._shared.precision import approximates, widened
 from popxl.ops._shared.rules import require_floats, require_ints, require_numbers
 from popxl.tensor import Tensor, constant
 
@@ -111,6 +111,7 @@ def _probs_grad(
     return jnp.where(is_label, slope[..., None], 0)
 
 
+@approximates
 @overflows(Overflow.IN_ROUNDING)
 @takes_indices(_label_range)
 @define_op(
@@ -168,6 +169,7 @@ def _logits_grad(
     return jnp.where((counted & _is_class(labels, logits))[..., None], errors * slope[..., None], 0)
 
 
+@approximates
 @overflows(Overflow.IN_ROUNDING)
 @takes_indices(_label_range)
 @define_op(
@@ -225,6 +227,7 @@ _define_loss_and_grad = define_op(
 )
 
 
+@approximates
 @overflows(Overflow.IN_ROUNDING)
 @takes_indices(_label_range)
 @_define_loss_and_grad

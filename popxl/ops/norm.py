@@ -18,7 +18,7 @@ from popxl.core.options import Option
 from popxl.errors import PopartError, PoplibsError
 from popxl.lowering.saturation import Overflow, overflows
 from popxl.ops._shared.numbers import as_int, as_number
-from popxl.ops._shared.precision import widened
+from popxl.ops._shared.precision import approximates, widened
 from popxl.ops._shared.rules import require_floats
 from popxl.tensor import Tensor
 
@@ -112,6 +112,7 @@ def _group_norm_grad(
     return _standardised_grad(scaled, x, _Groups(x.shape, groups, strided), eps)
 
 
+@approximates
 @overflows(Overflow.IN_ROUNDING)
 @define_op(
     infer=_normalised_and_statistics,
@@ -127,7 +128,8 @@ def _group_norm(
     return y.astype(t.dtype), mean.ravel().astype(t.dtype), inverse_std.ravel().astype(t.dtype)
 
 
-_layer_norm = overflows(Overflow.IN_ROUNDING)(dataclasses.replace(_group_norm, name="layer_norm"))
+_layer_norm = dataclasses.replace(_group_norm, name="layer_norm")
+approximates(overflows(Overflow.IN_ROUNDING)(_layer_norm))
 
 
 def group_norm(
@@ -170,6 +172,7 @@ def _infer_rms_norm(t: Value, weight: Value, *, eps: float) -> Spec:
     return Spec(t.shape, t.dtype)
 
 
+@approximates
 @overflows(Overflow.IN_ROUNDING)
 @define_op(infer=_infer_rms_norm, check=require_floats, grad=(by_vjp(0, 1), by_vjp(0)))
 def _rms_norm(t: Array, weight: Array, *, eps: float) -> Array:
@@ -195,6 +198,7 @@ def _infer_batch_norm(t: Value, *parameters: Value, epsilon: float) -> Spec:
     return Spec(t.shape, t.dtype)
 
 
+@approximates
 @overflows(Overflow.IN_ROUNDING)
 @define_op(infer=_infer_batch_norm, check=require_floats, grad=by_vjp(0, 1, 3, 4))
 def _batch_norm_inference(
@@ -259,6 +263,7 @@ _scaled_by_batch.defvjp(
 )
 
 
+@approximates
 @overflows(Overflow.IN_ROUNDING)
 @define_op(
     infer=_infer_batch_norm_training,

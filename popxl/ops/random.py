@@ -18,7 +18,7 @@ from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
 from popxl.ops._shared.numbers import as_int, as_number, scalar
-from popxl.ops._shared.precision import widened
+from popxl.ops._shared.precision import approximates, widened
 from popxl.ops._shared.random_bits import is_seed, random_bits, random_bits_at
 from popxl.ops._shared.ranking import highest
 from popxl.ops._shared.reduced_axes import reduced_shape, require_candidates
@@ -116,6 +116,7 @@ def random_uniform(
     return result
 
 
+@approximates
 @define_op(infer=_requested, check=_check_floats, grad=STOP)
 def _random_normal(seed_tensor: Array, *, spec: Spec, mean: float, std: float) -> Array:
     bits = random_bits(seed_tensor, spec.shape)

@@ -16,6 +16,7 @@ from popxl.core.op import define_op
 from popxl.errors import PopartError
 from popxl.lowering.replicas.linearity import NEGATES, linear_in
 from popxl.ops._shared.numbers import as_inexact, as_number, scalar
+from popxl.ops._shared.precision import approximates
 from popxl.ops._shared.rules import require_inexact, require_numbers, require_reals, same_as_input
 from popxl.ops.arithmetic import div
 from popxl.tensor import Tensor, constant
@@ -116,6 +117,7 @@ def exp_(t: Tensor) -> Tensor:
     return emit_inplace(_exp, t)
 
 
+@approximates
 @define_op(infer=same_as_input, check=require_inexact, grad=by_vjp(0))
 def _log(t: Array) -> Array:
     return jnp.log(t)

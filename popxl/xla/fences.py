@@ -33,11 +33,11 @@ from popxl.core.op import Shape
 from popxl.ssa.ir import CONSTANT, Builder, Function, Step, Temp, callees_first
 from popxl.ssa.rewrite import Rewriter, pattern, rewrite
 from popxl.xla.control_flow import SCAN, WHILE
-from popxl.xla.primitives import ADD, CONVERT, DIV, GATHER, LITERAL, MUL, POW, SUB, names
+from popxl.xla.primitives import ADD, CONVERT, DIV, GATHER, LITERAL, LOOSE, MUL, POW, SUB, names
 from popxl.xla.tracing import apply, inlined, traced
 
 # The primitives whose results are hidden. XLA expands several into code that ends in a product.
-_HIDDEN = names(
+_HIDDEN = LOOSE + names(
     """cbrt cos cosh erf erf_inv erfc exp exp2 expm1 integer_pow log log1p logistic mul pow
     reduce_prod rsqrt sin sinh sqrt square tan tanh"""
 )
@@ -45,6 +45,11 @@ _HIDDEN = names(
 _HIDDEN_INTEGERS = names("abs integer_pow mul square")
 # A larger constant is hidden by a barrier, which takes no pass over it.
 _SMALL_CONSTANT = 64
+
+
+def simplify_numbers(main: Function) -> Function:
+    """Apply the exact rewrites, which leave fewer quotients and products."""
+    return rewrite(main, _exact_division, _product_with_one)
 
 
 def add_fences(main: Function) -> Function:

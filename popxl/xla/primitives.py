@@ -44,6 +44,12 @@ class Bindable(Primitive):
         op.has_effect = bool(equation.effects)
         return op
 
+    def loose(self) -> Self:
+        """Return the op that binds the same primitive, under one of the names in `LOOSE`."""
+        op = type(self)(f"loose_{self}")
+        vars(op).update(vars(self))
+        return op
+
     def bind(self, *arrays: Any, **params: Any) -> list[Any]:
         """Apply it to JAX's arrays."""
         with self._context.manager:
@@ -52,6 +58,10 @@ class Bindable(Primitive):
 
 
 ADD, SUB, MUL, DIV, POW = names("add sub mul div pow")
+# These end in a division or a root, which a device may only approximate.
+INEXACT = names("div sqrt integer_pow")
+# The same, where that will do. No kernel replaces them, and XLA may use a divisor's reciprocal.
+LOOSE = tuple(f"loose_{name}" for name in INEXACT)
 CONVERT, BITCAST, BARRIER = names("convert_element_type bitcast_convert_type optimization_barrier")
 DOT, CONVOLUTION = PRODUCTS = names("dot_general conv_general_dilated")
 # These only pick or arrange the elements of their one operand.

@@ -19,7 +19,7 @@ from popxl.core.reductions import working_dtype
 from popxl.errors import PopartError
 from popxl.ops._shared.choices import require_one_of
 from popxl.ops._shared.indices import bounded, one_hot_mask, signed
-from popxl.ops._shared.precision import widened
+from popxl.ops._shared.precision import approximates, widened
 from popxl.ops._shared.rules import broadcast_shapes, listed, require_floats, require_ints
 from popxl.ops.negative_log_likelihood import REDUCTION_TYPE, _averaged, _reduced
 
@@ -52,6 +52,7 @@ def _counted(indices: Array, ignore_index: Array | None) -> Array:
     return signed(indices) != signed(ignore_index)
 
 
+@approximates
 @define_op(
     infer=lambda grad, logits, *others, reduction: logits,
     grad=Refuse("the sharded loss has no second derivative"),

@@ -6,10 +6,8 @@ It needs JAX's CUDA plugin, which `make test-cuda` installs in a folder of its o
 import functools
 import importlib.util
 import os
-import re
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -17,12 +15,16 @@ import pytest
 from jax._src import compiler
 from jax.experimental import topologies
 from jaxlib import xla_client
+from jaxlib.mlir import ir as mlir
 
+from popxl.core.options import FloatMode
 from popxl.lowering.computation import Computation, tracing_settings
-from popxl.lowering.pipeline import lower
+from popxl.lowering.pipeline import lower_roots
 from popxl.runtime.devices.info import DeviceInfo
 from popxl.runtime.devices.selection import select_devices
 from popxl.targets import target_for
+from tests.targets.cudnn_model import as_on_an_h100
+from tests.targets.hlo import Compiled
 
 needs_the_plugin = pytest.mark.skipif(
     not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),
@@ -67,47 +69,7 @@ gpu_device_info {{
   cub_version: "3.1.2"
 }}
 """
-_ONLY_CUBLAS = {"xla_gpu_enable_triton_gemm": False}
-_INSTRUCTION = re.compile(r"\s*(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*)")
-
-
-class Instruction(NamedTuple):
-    """One line of optimised HLO. `type` is as printed, such as `f32[8,4]{1,0}`."""
-
-    name: str
-    type: str
-    opcode: str
-    operands: list["Instruction"]
-    text: str
-
-
-class Compiled(NamedTuple):
-    """A program after all of XLA's passes. Each computation of `hlo` is in the order of its run."""
-
-    hlo: str
-    ptx: str
-    options: dict
-
-    def instructions(self, *opcodes):
-        """Return the instructions with one of these opcodes, or all, those in fusions included."""
-        known, found = {}, []
-        for line in self.hlo.splitlines():
-            if match := _INSTRUCTION.match(line):
-                name, typed, opcode, rest = match.groups()
-                operands = [known[n] for n in re.findall(r"%([^\s,)]+)", rest.split(")")[0])]
-                known[name] = Instruction(name, typed, opcode, operands, line)
-                found.append(known[name])
-        return [each for each in found if not opcodes or each.opcode in opcodes]
-
-    def library_calls(self):
-        """Return the instructions that cuBLAS, cuDNN, NCCL or a Triton product carry out."""
-        collectives = ("all-", "reduce-scatter", "collective-")
-        return [
-            each
-            for each in self.instructions()
-            if each.opcode in ("custom-call", "dot", "convolution")
-            or each.opcode.startswith(collectives)
-        ]
+ONLY_CUBLAS = {"xla_gpu_enable_triton_gemm": False}
 
 
 @functools.cache
@@ -120,30 +82,70 @@ def _gpus():
     return topology.devices
 
 
-def _compile(module, gpus, options):
+def _by_xla(module, gpus, options):
     settings = compiler.get_compile_options(
         1, len(gpus), np.arange(len(gpus))[None], env_options_overrides=options
     )
-    return gpus[0].client.compile(module, xla_client.DeviceList(tuple(gpus)), settings)
+    try:
+        return gpus[0].client.compile(module, xla_client.DeviceList(tuple(gpus)), settings)
+    except jax.errors.JaxRuntimeError as error:
+        if "Couldn't find output tile sizes" in str(error) and not ONLY_CUBLAS.keys() <= {*options}:
+            # With a device, XLA tries many tilings of a product, and cuBLAS. Without, it tries one.
+            return _by_xla(module, gpus, options | ONLY_CUBLAS)
+        if "failed to resolve cuDNN support" in str(error) and _rename_cudnn_calls(module):
+            # From jax 0.12 on, XLA wants a device to plan them, so it gets calls that do nothing.
+            return _by_xla(module, gpus, options | {"xla_gpu_mock_custom_calls": True})
+        raise
 
 
-def compile_for_h100(ir, placement=None, target=None, with_ptx=False):
-    """Compile `ir` as a Session would on a host with eight H100s."""
+def _rename_cudnn_calls(module):
+    renamed = []
+
+    def rename(operation):
+        attributes = operation.attributes
+        if "call_target_name" in attributes and "$fmha" in str(attributes["call_target_name"]):
+            name = attributes["call_target_name"].value
+            attributes["call_target_name"] = mlir.StringAttr.get(name.replace("__cudnn$", "mock_"))
+            renamed.append(name)
+        return mlir.WalkResult.ADVANCE
+
+    with module.context:
+        module.operation.walk(rename)
+    return renamed
+
+
+def _compiled(traced, gpus, options, dumps):
+    module = traced.lower(lowering_platforms=("cuda",)).compiler_ir("stablehlo")
+    with tempfile.TemporaryDirectory() as folder:
+        dump = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"} if dumps else {}
+        executable = _by_xla(module, _gpus()[:gpus], options | dump)
+        ptx, thunks = (
+            "".join(path.read_text() for path in sorted(Path(folder).glob(pattern)))
+            for pattern in ("*.ptx", "*after_thunk_passes.txt")
+        )
+    return Compiled(executable.hlo_modules()[0].to_string(), ptx, thunks, options)
+
+
+def compile_for_h100(ir, placement=None, target=None, root=None, options=None, **settings):
+    """Compile `ir` as a Session would on a host with eight H100s.
+
+    `settings` are `saturates`, and `dumps` for the PTX and the thunks.
+    """
     target = target or target_for("gpu")
+    floats = FloatMode(saturates=settings.get("saturates", False))
     # Devices that only compile have no kinds of memory, so the program is traced on CPUs.
     layout, mesh = select_devices(ir._program, DeviceInfo("cpu", 1), placement)
-    traced = Computation(lower(ir._program.main, layout), mesh, target).trace("program")
+    lowered = lower_roots(ir._program, layout, floats)[root]
+    with as_on_an_h100():
+        traced = Computation(lowered, mesh, target).trace("program")
+    options = target.xla_options(traced.jaxpr.jaxpr) | (options or {})
     with tracing_settings(target):
-        module = traced.lower(lowering_platforms=("cuda",)).compiler_ir("stablehlo")
-    options, gpus = target.xla_options(traced.jaxpr.jaxpr), _gpus()[: mesh.size]
-    with tempfile.TemporaryDirectory() as folder:
-        dump = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"} if with_ptx else {}
-        try:
-            executable = _compile(module, gpus, options | dump)
-        except jax.errors.JaxRuntimeError as error:
-            if "Couldn't find output tile sizes" not in str(error):
-                raise
-            # With a device, XLA tries many tilings of a product, and cuBLAS. Without, it tries one.
-            executable = _compile(module, gpus, options | dump | _ONLY_CUBLAS)
-        ptx = "".join(path.read_text() for path in sorted(Path(folder).glob("*.ptx")))
-    return Compiled(executable.hlo_modules()[0].to_string(), ptx, options)
+        return _compiled(traced, mesh.size, options, settings.get("dumps"))
+
+
+def compile_jax_for_h100(jitted, *arguments, options=None):
+    """Compile a function of plain JAX for one H100, with XLA's default options."""
+    options = {"xla_gpu_shard_autotuning": False} | (options or {})
+    with as_on_an_h100():
+        traced = jitted.trace(*arguments)
+    return _compiled(traced, 1, options, dumps=False)

@@ -176,7 +176,7 @@ def test_a_float8_round_trip_stays():
 )
 def test_arithmetic_is_not_regrouped(build, instruction, count):
     # With so few elements, each thread of the kernel computes just one.
-    ptx = compiled(program(build, X[:31], X[:31]), with_ptx=True).ptx
+    ptx = compiled(program(build, X[:31], X[:31]), dumps=True).ptx
     assert len(re.findall(instruction, ptx)) == count
 
 
@@ -186,13 +186,13 @@ def test_no_division_or_root_is_approximate(dtype):
         return x / y, x / 41.0, 1.0 / x, ops.sqrt(x), ops.mean(x), ops.softmax(x, -1)
 
     x = X.astype(dtype).reshape(128, 128)
-    ptx = compiled(program(build, x, x), with_ptx=True).ptx
+    ptx = compiled(program(build, x, x), dumps=True).ptx
     assert "div.rn.f64" in ptx and "sqrt.rn.f64" in ptx
     assert not re.search(r"(div|rcp|sqrt)\.(full|approx)\S*\.f32", ptx)
 
 
 def test_a_product_is_rounded_before_it_is_added():
-    result = compiled(program(lambda x, y, z: x * y + z, X[:31], X[:31], X[:31]), with_ptx=True)
+    result = compiled(program(lambda x, y, z: x * y + z, X[:31], X[:31], X[:31]), dumps=True)
     # Where the product is part of a fused multiply-add, what that adds is the hidden zero.
     assert len(re.findall(r"(?:fma|add|sub)\.rn\.f32", result.ptx)) == 2
 
@@ -201,7 +201,7 @@ def test_maxima_keep_nan():
     def build(x):
         return ops.max(x), ops.maximum(x, x * 2), ops.max_pool(x.reshape((1, 1, 128, 128)), (2, 2))
 
-    ptx = compiled(program(build, X), with_ptx=True).ptx
+    ptx = compiled(program(build, X), dumps=True).ptx
     assert "max.NaN.f32" in ptx and not re.search(r"\bmax\.(ftz\.)?f32", ptx)
 
 

@@ -12,6 +12,11 @@ REPEATING = OpTable[bool]()
 # but its gradient is a sum, so `jax.vjp` is given the operand in float32.
 repeats_elements = REPEATING.declare(True)
 
+APPROXIMATING = OpTable[bool]()
+# Declares that the quotients and roots in an op's formula, and in its gradients, are only steps on
+# the way to a result that is inexact anyway. So they need not be correctly rounded.
+approximates = APPROXIMATING.declare(True)
+
 
 def widened(x: Array) -> Array:
     """Return `x` as float32 if it is a narrower float, so that a formula rounds only once."""

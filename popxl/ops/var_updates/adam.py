@@ -23,6 +23,7 @@ from popxl.ops._shared.factors import (
     update_dtype,
 )
 from popxl.ops._shared.rounding import rounds_stochastically
+from popxl.ops._shared.precision import approximates
 from popxl.ops._shared.rules import require_combinable, require_floats, same_as_input
 from popxl.tensor import Tensor
 
@@ -73,7 +74,8 @@ def _update(
 
 @functools.cache
 def _updater(name: str, counts_steps: bool) -> Op:
-    return Op(name, _update, _typed_like, _check_updater, STOP, updates=2 if counts_steps else None)
+    updates = 2 if counts_steps else None
+    return approximates(Op(name, _update, _typed_like, _check_updater, STOP, updates=updates))
 
 
 def _emit_updater(

@@ -163,11 +163,11 @@ class AttentionKernel(Kernel):
         residuals: `(*types, form)` to the types of the residuals.
         fewest_tokens, fewest_scores: An attention with fewer queries or keys, or with fewer scores
             on one replica, is left as it was written.
-        replaces_scores: Whether it puts the fill of a mask in a score's place, or only adds it.
+        keeps_hidden_nan: Whether it may give a NaN that the program removes. See `redo.py`.
     """
 
     gradient: Callable[..., Any]
     residuals: Callable[..., Sequence[Spec]] = lambda *types, form: ()
     fewest_tokens: int
     fewest_scores: int
-    replaces_scores: bool
+    keeps_hidden_nan: bool = True

@@ -119,7 +119,7 @@ class _Fused:
         avals = [jax.ShapeDtypeStruct(spec.shape, spec.dtype._native) for spec in types]
         kernel.applies(*avals, **self._attrs)
         self._residuals = kernel.residuals(*avals, form=attention.form)
-        self._is_redone = redo.may_keep_nan(attention.form, kernel.replaces_scores)
+        self._is_redone = kernel.keeps_hidden_nan and redo.may_keep_nan(attention.form)
 
     def replacement(self, temp: Temp) -> Temp:
         """Return what stands for the attention's result, or for one of its gradients."""

@@ -4,7 +4,7 @@ A kernel hides a term by a weight of 0, and divides by the softmax's sum last. S
 that the program removes. That is rare, and a test of the results costs next to nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -24,7 +24,7 @@ from popxl.targets.attention.form import Causal, Dropout, Form, Round, Scale, Se
 _QUERIES = 32
 
 
-def may_keep_nan(form: Form, replaces_scores: bool) -> bool:
+def may_keep_nan(form: Form) -> bool:
     """Whether a kernel could give a NaN that the program would not."""
 
     def replaces(stage: Stage) -> bool:
@@ -33,11 +33,8 @@ def may_keep_nan(form: Form, replaces_scores: bool) -> bool:
 
     if form.is_one_op:
         return len(form.on_scores) > 1
-    return (
-        any(map(replaces, form.on_probabilities))
-        or (not replaces_scores and any(map(replaces, form.on_scores)))
-        or Round(dtypes.float16) in form.on_scores  # The program's cast may saturate.
-    )
+    # The program's cast may saturate.
+    return any(map(replaces, form.on_probabilities)) or Round(dtypes.float16) in form.on_scores
 
 
 class _Strip(NamedTuple):
@@ -65,12 +62,19 @@ class _Strip(NamedTuple):
         return x
 
 
-def _as_written(form: Form, factors: Sequence[Array], sides: Sequence[Array]) -> Array:
+def as_written(
+    form: Form,
+    factors: Sequence[Array],
+    sides: Sequence[Array],
+    strip_queries: int = _QUERIES,
+    the_op: Callable[..., Array] = _attention.compute,
+) -> Array:
+    """Return an attention's result, a strip at a time. `the_op` stands for `ops.attention`."""
     *batch, queries, keys = form.shape
     query, key, value = (
         jnp.broadcast_to(x.astype(np.float32), (*batch, *x.shape[-2:])) for x in factors
     )
-    size = min(_QUERIES, queries)
+    size = min(strip_queries, queries)
 
     @jax.checkpoint
     def attend(start: Array) -> Array:
@@ -80,7 +84,7 @@ def _as_written(form: Form, factors: Sequence[Array], sides: Sequence[Array]) ->
             assert isinstance(scale, Scale)
             mask = strip.staged(masks, jnp.zeros(strip.shape, np.float32))
             operands = strip.rows_of(query), key, value, mask
-            return _attention.compute(*operands, is_causal=False, scale=scale.factor)
+            return the_op(*operands, is_causal=False, scale=scale.factor)
         scores = strip.staged(form.on_scores, strip.rows_of(query) @ key.mT)
         return strip.staged(form.on_probabilities, jax.nn.softmax(scores)) @ value
 
@@ -96,7 +100,7 @@ def _as_written(form: Form, factors: Sequence[Array], sides: Sequence[Array]) ->
 @internal_op
 def redone(result: Array, *operands: Array, form: Form) -> Array:
     """Return the result of the attention, given a kernel's."""
-    return redone_if_nan(result, lambda: _as_written(form, operands[:3], operands[3:]))
+    return redone_if_nan(result, lambda: as_written(form, operands[:3], operands[3:]))
 
 
 @overflows(Overflow.IN_ROUNDING)
@@ -106,6 +110,6 @@ def redone_grads(*arrays: Array, form: Form) -> tuple[Array, ...]:
     grads, grad, factors, sides = arrays[:3], arrays[3], arrays[4:7], arrays[7:]
 
     def redo() -> tuple[Array, ...]:
-        return jax.vjp(lambda *xs: _as_written(form, xs, sides), *factors)[1](grad)
+        return jax.vjp(lambda *xs: as_written(form, xs, sides), *factors)[1](grad)
 
     return redone_if_nan(grads, redo)

@@ -285,5 +285,4 @@ KERNEL = AttentionKernel(
     residuals=_residuals,
     fewest_tokens=TUNING.fewest_tokens,
     fewest_scores=TUNING.fewest_scores,
-    replaces_scores=True,
 )

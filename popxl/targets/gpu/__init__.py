@@ -12,8 +12,9 @@ from popxl.lowering.replicas.exchanges import GATHER_ACROSS
 from popxl.lowering.target import HOST_MEMORY, Target
 from popxl.ssa.ir import FoldOp, Varying
 from popxl.targets.attention.fusion import fuse_attention
-from popxl.targets.gpu import arithmetic, attention, host_memory, options, prefetch
+from popxl.targets.gpu import (arithmetic, attention, formulas, host_memory, options, plain_attention, prefetch)
 from popxl.targets.sparse_gradients import add_sparse_gradients
+from popxl.xla.fences import simplify_numbers
 
 
 def _gather_across(varying: Varying, x: Array, **attrs: Any) -> Array:
@@ -27,8 +28,12 @@ GPU = Target(
     name="gpu",
     early=(add_sparse_gradients, prefetch.prefetch_entries),
     fuse=fuse_attention,
+    amend=formulas.amend,
+    # First, or a division by a power of two would be taken in float64.
+    layouts=(simplify_numbers,),
     kernels=(
         attention.KERNEL,
+        *plain_attention.KERNELS,
         *arithmetic.KERNELS,
         *host_memory.KERNELS,
         Kernel(GATHER_ACROSS, _gather_across, is_required=True),

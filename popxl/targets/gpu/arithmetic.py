@@ -1,5 +1,6 @@
 """Arithmetic that a GPU would otherwise do inexactly, or slowly."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,7 +9,9 @@ from jax import Array, lax
 from popxl.lowering.kernel import Kernel, with_primitive
 from popxl.ops._shared.float8 import pow2scaled
 from popxl.ops.matmul import _matmul_pow2scaled
-from popxl.xla.primitives import CONVERT, names
+from popxl.ssa.ir import Step, Temp
+from popxl.ssa.rewrite import Rewriter
+from popxl.xla.primitives import CONVERT, INEXACT, REDUCE_MAX
 
 _APPROXIMATED = (jnp.float32, jnp.float16, jnp.bfloat16)
 
@@ -39,6 +42,20 @@ def _float8_cast(x: Array, *, new_dtype: Any, **attrs: Any) -> Array:
     return lax.optimization_barrier(x.astype(new_dtype))
 
 
+def _before_widening(rewriter: Rewriter, step: Step) -> tuple[Sequence[Temp], dict[str, Any]]:
+    cast = rewriter.made_by(step.inputs[0], CONVERT)
+    return (cast or step).inputs, {"axes": step.attrs["axes"], "dtype": step.outputs[0].dtype._native}
+
+
+def _is_widened(x: Array, *, axes: Sequence[int], dtype: Any) -> bool:
+    return x.dtype in (jnp.float16, jnp.bfloat16) and dtype == jnp.float32
+
+
+def _narrow_maximum(x: Array, *, axes: Sequence[int], dtype: Any) -> Array:
+    """XLA stores the float32 copy of a softmax's operand if the maximum reads that too."""
+    return lax.reduce_max(x, axes).astype(dtype)
+
+
 def _float8_product(lhs: Array, rhs: Array, log2_scale: Array) -> Array:
     """Multiply in float16, which holds every value of both float8 types, and sum in float32.
 
@@ -52,8 +69,9 @@ def _float8_product(lhs: Array, rhs: Array, log2_scale: Array) -> Array:
 KERNELS = [
     *(
         Kernel(name, _correctly_rounded, _is_approximated, with_primitive, is_required=True)
-        for name in names("div sqrt integer_pow")
+        for name in INEXACT
     ),
     Kernel(CONVERT, _float8_cast, _is_float8_cast, is_required=True),
+    Kernel(REDUCE_MAX, _narrow_maximum, _is_widened, _before_widening),
     Kernel(_matmul_pow2scaled, _float8_product),
 ]

@@ -1,202 +1,217 @@
-"""Attention through cuDNN, which computes `softmax(scale * q @ k.T + bias) @ v` in half precision.
+"""Attention through cuDNN, wherever that gives the values that the program would.
 
-The stages of a form are folded into that scale and that bias. A constant causal mask becomes
-`is_causal` instead, with which cuDNN skips the hidden blocks and needs no bias at all.
+cuDNN lets a hidden NaN through a weight of 0, and treats masks in its own way (`masks.py`). Neither
+matters for ordinary operands. So each run first bounds the scores, and branches on the device:
+
+    index = the first way whose margin exceeds the spread of the scores
+    result = switch(index, [cuDNN with lengths, cuDNN with a bias, the attention as written])
+
+Choosing first takes one pass over the operands. To test the results and then redo them would also
+copy them, since that is what XLA does with whatever a branch passes on.
 """
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from popxl import dtypes
 from popxl._base.log import Logger
-from popxl.core.op import Shape, Spec
+from popxl.core.op import Spec
 from popxl.lowering.computation import tracing_settings
 from popxl.lowering.target import Target
 from popxl.ssa.rewrite import NoMatch
-from popxl.targets.attention.form import (
-    ATTENTION,
-    AttentionKernel,
-    Causal,
-    Combine,
-    Form,
-    Scale,
-    Select,
-    Stage,
-)
+from popxl.targets.attention.form import ATTENTION, AttentionKernel, Form
+from popxl.targets.attention.redo import as_written
+from popxl.targets.gpu import cudnn
+from popxl.targets.gpu.masks import check_stages, masks_of, scale_of, ways_for
+from popxl.targets.gpu.plain_attention import plain_attention
 
 _log = Logger("session")
 
-# A mask this low counts as hiding its scores. It is a little above -1e4 in bfloat16.
-_HIDING = -9e3
+# In float32, the `exp` of anything lower is 0.
+_UNDERFLOW = -104
+# Where the keys end within one of its blocks, cuDNN's gradient is NaN for a lower log-sum-exp.
+_BLOCK, _LOWEST_LOG = 128, -88
+# As written, an attention holds about this many scores at a time.
+_STRIP_SCORES = 2**23
 
 
-class _Whole(NamedTuple):
-    """All the scores, as one tile."""
+def _over_the_fold(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a device's replicas one more batch axis, so that all take one branch and one call.
 
-    shape: Shape
-    sides: Sequence[Array]
-
-    def side(self, position: int) -> Array:
-        return self.sides[position]
-
-    def indices(self, axis: int) -> Array:
-        return jnp.indices(self.shape, np.int32, sparse=True)[axis]
-
-
-def _scale(stages: Sequence[Stage]) -> float:
-    return math.prod(stage.factor for stage in stages if isinstance(stage, Scale))
-
-
-def _masks(form: Form) -> list[Stage]:
-    return [stage for stage in form.on_scores if not isinstance(stage, Scale)]
-
-
-def _final_fill(form: Form, mask: Causal | Select) -> float:
-    """Return the fill of a mask as the softmax sees it."""
-    return mask.fill * _scale(form.on_scores[form.on_scores.index(mask) :])
-
-
-def _implicit_mask(form: Form) -> Causal | None:
-    """Return the mask that `is_causal` can stand for.
-
-    A finite one will do only on its own, since another could push a row's visible keys as low.
+    JAX's own rule for mapping cuDNN's call loses track of a bias that is broadcast.
     """
-    masks, (queries, keys) = _masks(form), form.shape[-2:]
-    highest = _HIDING if len(masks) == 1 else -math.inf
-    for mask in masks:
-        is_diagonal = isinstance(mask, Causal) and mask.offset == 0 and queries == keys
-        if is_diagonal and isinstance(mask, Causal) and _final_fill(form, mask) <= highest:
-            return mask
-    return None
+
+    @functools.wraps(kernel)
+    def compute(*arrays: Array, form: Form, **attrs: Any) -> Any:
+        mappable = jax.custom_batching.custom_vmap(functools.partial(kernel, form=form, **attrs))
+        first_side = len(arrays) - sum(hasattr(stage, "side") for stage in form.on_scores)
+
+        @mappable.def_vmap
+        def rule(size: int, are_mapped: Sequence[bool], *arrays: Array) -> Any:
+            stacks = [
+                x if is_mapped else lax.broadcast(x, [size if i < first_side else 1])
+                for i, (x, is_mapped) in enumerate(zip(arrays, are_mapped, strict=True))
+            ]
+            results = compute(*stacks, form=replace(form, shape=(size, *form.shape)), **attrs)
+            return results, (True,) * len(results)
+
+        return mappable(*arrays)
+
+    return compute
 
 
-def _bias(form: Form, stages: Sequence[Stage], sides: Sequence[Array]) -> Array:
-    """Return what `stages` make of scores of 0, with a size of 1 where the batch is all alike."""
-    shapes = [side.shape for side in sides]
-    shape = jnp.broadcast_shapes((*[1] * (len(form.shape) - 2), *form.shape[-2:]), *shapes)
-    bias = jnp.zeros(shape, np.float32)
-    for stage in stages:
-        bias = stage(bias, _Whole(form.shape, sides))
-    return bias
+def _largest_squares(*arrays: Array) -> list[Array]:
+    """Return the squared length of each array's longest row. Those of one shape share kernels."""
+    largest = {}
+    for shape in dict.fromkeys(x.shape for x in arrays):
+        alike = {i: x for i, x in enumerate(arrays) if x.shape == shape}
+        squares = {i: jnp.square(x.astype(np.float32)) for i, x in alike.items()}
+        largest |= _reduced(lax.max, _reduced(lax.add, squares, [3]), [0, 1, 2])
+    return [largest[i] for i in range(len(arrays))]
 
 
-class _Heads:
-    """Merges the batch axes into cuDNN's two, and keeps the heads of a group together."""
-
-    def __init__(self, query: Shape, key: Shape) -> None:
-        batch = range(len(query) - 2)
-        own = [axis for axis in batch if key[axis] > 1]
-        self._order = *own, *(axis for axis in batch if axis not in own), len(batch), len(batch) + 1
-        self._split = max(len(own) - 1, 0)
-        self._batch = [query[axis] for axis in self._order[:-2]]
-
-    def merged(self, x: Array) -> Array:
-        """Return `(*batch, m, n)` as `(sequences, heads, m, n)`."""
-        x = x.transpose(self._order)
-        return x.reshape(math.prod(x.shape[: self._split]), -1, *x.shape[-2:])
-
-    def merged_bias(self, bias: Array) -> Array:
-        """Like `merged`. Each of the two axes must be broadcast wholly, or not at all."""
-        sizes = [bias.shape[axis] for axis in self._order]
-        for part in (slice(0, self._split), slice(self._split, len(self._batch))):
-            if math.prod(sizes[part]) > 1:
-                sizes[part] = self._batch[part]
-        return self.merged(jnp.broadcast_to(bias, np.take(sizes, np.argsort(self._order)).tolist()))
-
-    def apart(self, x: Array) -> Array:
-        """Undo `merged` for the result."""
-        return x.reshape(*self._batch, *x.shape[-2:]).transpose(np.argsort(self._order).tolist())
+def _reduced(combine: Callable[..., Array], tree: Any, axes: Sequence[int]) -> Any:
+    zeros = jax.tree.map(lambda x: np.float32(0), tree)
+    return lax.reduce(tree, zeros, functools.partial(jax.tree.map, combine), axes)
 
 
-def _attend(form: Form, sides: Sequence[Array], query: Array, key: Array, value: Array) -> Array:
-    heads, implicit, masks = _Heads(query.shape, key.shape), _implicit_mask(form), _masks(form)
-    bias, row_factors = None, None
-    if masks and masks != [implicit]:
-        bias = _bias(form, [stage for stage in form.on_scores if stage is not implicit], sides)
-        finite = np.float32(jnp.finfo(query.dtype).min)
-        bias = jnp.where(jnp.isinf(bias), bias, jnp.maximum(bias, finite)).astype(query.dtype)
-        bias = heads.merged_bias(bias)
-        # Where the program's softmax has no key at all and gives NaN, cuDNN gives 0.
-        is_empty = (_bias(form, form.on_scores, sides) == -np.inf).all(-1, keepdims=True)
-        row_factors = jnp.where(is_empty, form.empty_rows, 1).astype(query.dtype)
-    if len(masks) == 1 and isinstance(masks[0], Select):
-        # A row that is replaced wholly has equal scores, and so it must after a bias is added.
-        is_kept = (sides[masks[0].side] == masks[0].keeps).any(-1, keepdims=True)
-        query = jnp.where(is_kept, query, 0)
-    query, key, value = (heads.merged(x).swapaxes(1, 2) for x in (query, key, value))
-    result = jax.nn.dot_product_attention(
-        query,
-        key,
-        value,
-        bias,
-        scale=_scale(form.on_scores),
-        is_causal=implicit is not None,
-        implementation="cudnn",
-    )
-    result = heads.apart(result.swapaxes(1, 2))
-    return result if row_factors is None else result * row_factors
+def _switch(index: Array, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
+    """Like `lax.switch`, with flat arrays. XLA would lay others out to suit the longest branch."""
+
+    def flat(tree: Any) -> Any:
+        return jax.tree.map(jnp.ravel, tree)
+
+    def shaped(tree: Any, like: Any) -> Any:
+        return jax.tree.map(lambda x, y: x.reshape(y.shape), tree, like)
+
+    sides = [lambda xs, run=run: flat(run(*shaped(xs, operands))) for run in branches]
+    # Without the barrier, it would move the flattening into the branches.
+    results = lax.switch(index, sides, lax.optimization_barrier(flat(operands)))
+    return shaped(results, jax.eval_shape(branches[0], *operands))
 
 
-def _cudnn_attention(*operands: Array, form: Form, has_gradient: bool) -> Array:
-    attend = functools.partial(_attend, form, operands[3:])
-    # JAX does not hand out cuDNN's residuals, so the gradient traces this same call again. Asking
-    # for the training form here too lets XLA merge the two.
-    return jax.vjp(attend, *operands[:3])[0] if has_gradient else attend(*operands[:3])
+class _Attention:
+    """The operands of one attention, and the ways to compute it.
+
+    All that enters or leaves a branch is in cuDNN's layout, since XLA cancels no transposes there.
+    """
+
+    def __init__(self, form: Form, operands: Sequence[Array]) -> None:
+        self._form, self._sides = form, operands[3:]
+        self._batches = [x.shape[:-2] for x in operands[:3]]
+        self.layout = cudnn.Layout(operands[0].shape, operands[1].shape)
+        self.factors = [*map(self.layout.merged, operands[:3])]
+        self.ways = ways_for(form, self._sides, self.layout)
+
+    def apart(self, factors: Sequence[Array]) -> tuple[Array, ...]:
+        """Return the factors, or their gradients, in the form's layout."""
+        return tuple(map(self.layout.apart, factors, self._batches))
+
+    def first_way_that_will_do(self) -> Array:
+        """Return its position, or the number of ways if none is sure to be right."""
+        query, key, value = _largest_squares(*self.factors)
+        largest_score = jnp.sqrt(query * key) * scale_of(self._form.on_scores)
+        spread = jnp.where(jnp.isfinite(value), 2 * largest_score, np.inf)
+
+        def starting_at(i: int) -> Array:
+            will_do = spread - _UNDERFLOW < self.ways[i].margin()
+            if i + 1 == len(self.ways):
+                return jnp.where(will_do, np.int32(i), np.int32(i + 1))
+            return lax.cond(will_do, lambda: np.int32(i), lambda: starting_at(i + 1))
+
+        return starting_at(0)
+
+    def as_written(self, factors: Sequence[Array]) -> Array:
+        """Return the result without cuDNN."""
+        form = self._form
+        queries = max(_STRIP_SCORES * form.shape[-2] // math.prod(form.shape), 16)
+        result = as_written(form, self.apart(factors), self._sides, queries, plain_attention)
+        return self.layout.merged(result)
 
 
-def _cudnn_attention_grad(grad: Array, *operands: Array, form: Form) -> Any:
-    return jax.vjp(functools.partial(_attend, form, operands[3:]), *operands[:3])[1](grad)
+@_over_the_fold
+def _cudnn_attention(*operands: Array, form: Form, has_gradient: bool) -> tuple[Array, ...]:
+    """The residuals are the way that was taken, each query's log-sum-exp, and the result again."""
+    attention, batch = _Attention(form, operands), form.shape[:-2]
+    branches = [way.forward for way in attention.ways]
+
+    def otherwise(factors: Sequence[Array]) -> tuple[Array, Array]:
+        sequences, queries, heads, _ = factors[0].shape
+        return attention.as_written(factors), jnp.zeros((sequences, heads, queries), np.float32)
+
+    index = jnp.int32(0)
+    if masks_of(form):
+        index, branches = attention.first_way_that_will_do(), [*branches, otherwise]
+    result, logs = _switch(index, branches, attention.factors)
+    result = attention.layout.apart(result, batch)
+    logs = attention.layout.apart(logs.mT[..., None], batch)
+    return result, lax.broadcast(index, batch), logs, result
 
 
-def _check_stages(form: Form, dtype: dtypes.dtype, sides: Sequence[Spec]) -> None:
-    if form.on_probabilities:
-        raise NoMatch("cuDNN cannot scale the probabilities, or drop those that the program would")
-    for stage in form.on_scores:
-        if isinstance(stage, Scale):
-            is_possible = 0 < stage.factor < math.inf
-        elif isinstance(stage, Combine):
-            is_possible = stage.operation in ("add", "sub") and sides[stage.side].dtype is dtype
-        elif isinstance(stage, Causal | Select):
-            # Adding a fill is as good as putting it in place only if that hides the score.
-            highest = _HIDING if len(_masks(form)) == 1 else -math.inf
-            is_added = isinstance(stage, Causal) and stage.is_added
-            is_possible = is_added or _final_fill(form, stage) <= highest
-        else:
-            is_possible = False
-        if not is_possible:
-            raise NoMatch(f"cuDNN takes a scale and a bias of {dtype}, and {stage} is neither")
+def _residuals(query: Array, key: Array, value: Array, *sides: Array, form: Form) -> list[Spec]:
+    rows = form.shape[:-1]
+    index, logs = Spec(rows[:-1], dtypes.int32), Spec((*rows, 1), dtypes.float32)
+    return [index, logs, Spec((*rows, value.shape[-1]), form.dtype)]
+
+
+@_over_the_fold
+def _cudnn_attention_grad(
+    grad: Array, index: Array, logs: Array, result: Array, *operands: Array, form: Form
+) -> tuple[Array, ...]:
+    attention = _Attention(form, operands)
+    logs, result, grad = map(attention.layout.merged, (logs, result, grad))
+    logs, index = logs[..., 0].mT, index.ravel()[0]
+    branches = [way.backward for way in attention.ways]
+
+    def otherwise(factors: Sequence[Array], logs: Array, result: Array, grad: Array) -> Any:
+        return jax.vjp(attention.as_written, factors)[1](grad)[0]
+
+    conditions = []
+    if masks_of(form):
+        conditions.append(jnp.isfinite(jnp.square(grad.astype(np.float32)).sum()))
+    if form.shape[-1] % _BLOCK or len(branches) > 1:
+        conditions.append(logs.min() > _LOWEST_LOG)
+    if conditions:
+        index = jnp.where(functools.reduce(lax.bitwise_and, conditions), index, len(branches))
+        branches.append(otherwise)
+    return attention.apart(_switch(index, branches, attention.factors, logs, result, grad))
 
 
 def _applies(*types: Array, form: Form, has_gradient: bool) -> bool:
-    query, key, value, *sides = (Spec(x.shape, dtypes.dtype.as_dtype(x.dtype)) for x in types)
-    if {query.dtype, key.dtype, value.dtype, form.dtype} not in (
-        {dtypes.float16},
-        {dtypes.bfloat16},
-    ):
+    query, key, value, *_ = types
+    kinds = {x.dtype for x in (query, key, value)} | {form.dtype._native}
+    if kinds not in ({dtypes.float16._native}, {dtypes.bfloat16._native}):
         raise NoMatch("cuDNN takes operands that are all float16, or all bfloat16")
     if query.shape[:-2] != form.shape[:-2] or key.shape[:-1] != value.shape[:-1]:
         raise NoMatch("cuDNN can share only a key together with its value between heads")
-    _check_stages(form, query.dtype, sides)
+    check_stages(form)
 
-    # What else cuDNN accepts depends on its version and on the device, so it is asked.
-    forward = functools.partial(_cudnn_attention, form=form, has_gradient=has_gradient)
-    try:
-        with tracing_settings(Target("cudnn")):
-            result = jax.eval_shape(forward, *types)
-            if has_gradient:
-                backward = functools.partial(_cudnn_attention_grad, form=form)
-                jax.eval_shape(backward, result, *types)
-    except Exception as error:
-        reason = f"cuDNN does not take it ({type(error).__name__}: {error})"
-        _log.info(f"Attention with scores of shape {form.shape} is compiled as written: {reason}")
-        raise NoMatch(reason) from None
+    def attempt(*operands: Array) -> None:
+        attention = _Attention(form, operands)
+        for way in attention.ways:
+            if has_gradient:  # JAX then makes further checks.
+                jax.vjp(way.forward, attention.factors)
+            else:
+                way.forward(attention.factors)
+
+    with tracing_settings(Target("cudnn")):
+        # What else cuDNN accepts depends on its version and on the device, so JAX is asked.
+        try:
+            cudnn.check_architecture()
+            jax.eval_shape(attempt, *types)
+        except Exception as error:
+            reason = f"cuDNN does not take it ({type(error).__name__}: {error})"
+            _log.info(f"Attention with scores of shape {form.shape} stays as written: {reason}")
+            raise NoMatch(reason) from None
+        cudnn.probe(query.dtype, (key.shape[-1], value.shape[-1]), has_gradient)
     return True
 
 
@@ -205,8 +220,9 @@ KERNEL = AttentionKernel(
     _cudnn_attention,
     _applies,
     gradient=_cudnn_attention_grad,
+    residuals=_residuals,
     is_vendor=True,
-    fewest_tokens=64,
+    fewest_tokens=32,
     fewest_scores=2**16,
-    replaces_scores=False,
+    keeps_hidden_nan=False,
 )

@@ -5,8 +5,9 @@ from typing import Any
 import jax
 
 from popxl.targets.gpu import prefetch
-from popxl.xla.jaxprs import nested
-from popxl.xla.primitives import DYNAMIC_SLICE
+from popxl.xla.control_flow import SCAN, SWITCH, WHILE
+from popxl.xla.jaxprs import nested, primitives_in
+from popxl.xla.primitives import DYNAMIC_SLICE, names
 
 _DISABLED_PASSES = (
     # These move all-reduces past sums and out of loops.
@@ -25,6 +26,12 @@ _ALWAYS = {
 }
 # Without command buffers, small kernels start slower, so they are turned off only for a reason.
 _NO_COMMAND_BUFFERS = {"xla_gpu_enable_command_buffer": ""}
+# The host waits for the condition of a branch that holds a loop, as the fallback of attention does,
+# unless loops are recorded too. But that slowed a decoding loop down, so a program's own never are.
+_RECORDED = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL"
+_RECORDED_LOOPS = {"xla_gpu_enable_command_buffer": f"{_RECORDED},WHILE"}
+_LOOPS = SCAN, WHILE
+_CUDNN = names("dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper")
 # A load overlaps arithmetic only with both options.
 _FOR_LARGE_LOADS = {"xla_gpu_enable_latency_hiding_scheduler": True} | _NO_COMMAND_BUFFERS
 # Branches nested 32 deep compile in seconds, but were not seen to finish on an H100. The suspect is
@@ -35,12 +42,29 @@ _DEEPEST_RECORDED_BRANCH = 8
 def xla_options(jaxpr: Any) -> dict[str, Any]:
     """Return the options for a traced program."""
     options = dict(_ALWAYS)
+    if _has_loops_only_beside_cudnn(jaxpr):
+        options |= _RECORDED_LOOPS
     for equation in nested(jaxpr):
         if equation.name == DYNAMIC_SLICE and _is_a_large_load(equation.result):
             options |= _FOR_LARGE_LOADS
         if equation.branches > _DEEPEST_RECORDED_BRANCH:
             options |= _NO_COMMAND_BUFFERS
     return options
+
+
+def _has_loops_only_beside_cudnn(jaxpr: Any) -> bool:
+    """Whether there are loops, and all are on the other sides of branches that call cuDNN."""
+    found = list(nested(jaxpr))
+    sides = [each.equation.params["branches"] for each in found if each.name == SWITCH]
+    beside = {
+        each.equation
+        for first, *others in sides
+        if not primitives_in(first).isdisjoint(_CUDNN) and primitives_in(first).isdisjoint(_LOOPS)
+        for other in others
+        for each in nested(other)
+    }
+    loops = {each.equation for each in found if each.name in _LOOPS}
+    return bool(loops) and loops <= beside
 
 
 def _is_a_large_load(entry: Any) -> bool:
