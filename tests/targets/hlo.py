@@ -114,10 +114,11 @@ class Compiled:
 
 
 def _bytes_moved(kernel):
-    """An array that is updated in place does not count, and nor does a buffer on the host."""
-    sizes = [x.nbytes for x in (kernel, *kernel.operands) if "S(5)" not in x.type]
-    patched = [x.nbytes for x in kernel.within() if x.opcode == "dynamic-update-slice"]
-    return sum(size for size in sizes if size not in patched)
+    """An array does not count if the kernel only looks up or patches some rows of it."""
+    parts = ("gather", "dynamic-slice", "scatter", "dynamic-update-slice")
+    wholes = [x.operands[0].elements for x in kernel.within() if x.opcode in parts]
+    arrays = (x for x in (kernel, *kernel.operands) if "S(5)" not in x.type)
+    return sum(x.nbytes for x in arrays if x.elements not in wholes)
 
 
 def _kernels(computation):

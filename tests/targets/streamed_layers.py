@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import popxl
 import popxl_addons as addons
 from popxl import ops
-from popxl_addons import NamedTensors, NamedVariableFactories
+from popxl_addons import NamedVariableFactories
 from popxl_addons.layers import LayerNorm, Linear
 from popxl_addons.optimizers import AdamOptimizerStep
 from tests.addons.gpt import call, for_each_layer
@@ -44,7 +44,7 @@ def in_popxl(dtype):
     with ir.main_graph, popxl.in_sequence():
         x = ops.host_load(popxl.h2d_stream(ROWS, dtype))
         factories, forward = Block().create_graph(x)
-        backward = addons.recompute_graph(addons.autodiff(forward))
+        backward = addons.autodiff(forward)
         adam, optimizers, moments = AdamOptimizerStep(cache=True), {}, {}
         for key, weight in forward.args.to_dict().items():
             moments[key], optimizers[key] = adam.create_graph(weight, weight, lr=RATE)
@@ -59,18 +59,18 @@ def in_popxl(dtype):
 
         def run(layer, x):
             ops.remote_store(saved, layer, x)
-            return forward.bind(call(load_weights, None, layer)).call(x)
+            return forward.bind(call(load_weights, None, layer)).call(x)[:1]
 
         def update(turn, grad):
             layer = LAYERS - 1 - turn
             state = call(load_all, None, layer)
             site = forward.bind(state.fwd).call_with_info(ops.remote_load(saved, layer))
-            grad, *grads = backward.call(grad, args=backward.grad_graph_info.inputs_dict(site))
-            grads = NamedTensors.pack(forward.args.unpack()[0], grads)
+            grads = backward.call(grad, args=backward.grad_graph_info.inputs_dict(site))
+            grad_of = dict(zip(forward.graph.inputs, grads, strict=True))
             for key, optimizer in optimizers.items():
-                optimizer.bind(state.optim[key]).call(state.fwd[key], grads[key])
+                optimizer.bind(state.optim[key]).call(state.fwd[key], grad_of[forward.args[key]])
             store_all.bind(state).call(layer)
-            return [grad]
+            return grads[:1]
 
         store(*for_each_layer(LAYERS, update, *for_each_layer(LAYERS, run, x)))
     return ir

@@ -12,7 +12,7 @@ from popxl.lowering.replicas.exchanges import GATHER_ACROSS
 from popxl.lowering.target import HOST_MEMORY, Target
 from popxl.ssa.ir import FoldOp, Varying
 from popxl.targets.attention.fusion import fuse_attention
-from popxl.targets.gpu import (arithmetic, attention, formulas, host_memory, options, plain_attention, prefetch)
+from popxl.targets.gpu import (arithmetic, attention, formulas, host_memory, options, plain_attention, prefetch, scatters)
 from popxl.targets.sparse_gradients import add_sparse_gradients
 from popxl.xla.fences import simplify_numbers
 
@@ -35,6 +35,7 @@ GPU = Target(
         attention.KERNEL,
         *plain_attention.KERNELS,
         *arithmetic.KERNELS,
+        scatters.KERNEL,
         *host_memory.KERNELS,
         Kernel(GATHER_ACROSS, _gather_across, is_required=True),
     ),

@@ -16,6 +16,8 @@ _DISABLED_PASSES = (
     "while-loop-all-reduce-code-motion",
     # This one moves the widening of float8 after a collective, which hands the float8 to NCCL.
     "collective-quantizer",
+    # This one rounds each term of a product with one row to half precision, and may store them all.
+    "dot-strength-reduction",
 )
 _ALWAYS = {
     "xla_disable_hlo_passes": ",".join(_DISABLED_PASSES),
@@ -29,7 +31,12 @@ _NO_COMMAND_BUFFERS = {"xla_gpu_enable_command_buffer": ""}
 # The host waits for the condition of a branch that holds a loop, as the fallback of attention does,
 # unless loops are recorded too. But that slowed a decoding loop down, so a program's own never are.
 _RECORDED = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL"
-_RECORDED_LOOPS = {"xla_gpu_enable_command_buffer": f"{_RECORDED},WHILE"}
+# These passes have the host work out the offsets of a loop's slices, which cannot be recorded.
+_HOST_OFFSET_PASSES = ("dynamic-slice-annotator",)
+_RECORDED_LOOPS = {
+    "xla_gpu_enable_command_buffer": f"{_RECORDED},WHILE",
+    "xla_disable_hlo_passes": ",".join(_DISABLED_PASSES + _HOST_OFFSET_PASSES),
+}
 _LOOPS = SCAN, WHILE
 _CUDNN = names("dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper")
 # A load overlaps arithmetic only with both options.

@@ -46,7 +46,12 @@ def _mixed_without_a_copy(weights: Array, value: Array, visible: Array | None) -
     is_copied = visible is not None and visible.shape[-2] == 1 < weights.shape[-2]
     if not is_copied or value.size < _LARGE_CACHE:
         return mixed(weights, value, visible)
-    return redone_if_nan(mixed(weights, value, None), lambda: mixed(weights, value, visible))
+
+    def mix(visible: Array | None) -> Array:
+        return mixed(narrow, value, visible).astype(value.dtype)
+
+    narrow = weights.astype(value.dtype)
+    return redone_if_nan(mix(None), lambda: mix(visible))
 
 
 def _plain_attention_grad(*arrays: Array, forward: Forward, **attrs: Any) -> Array:
