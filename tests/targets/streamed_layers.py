@@ -102,22 +102,23 @@ def _store(tables, rows, layer):
     return jax.tree.map(one, tables, rows)
 
 
-def _step(state, saved, x, count):
+def _step(state, saved, x):
     def run(layer, carry):
         saved, x = carry
         return _store(saved, x, layer), _block(_load(state[0], layer), x)
 
-    def adam(weight, m, v):
+    def adam(weight, m, v, count):
         update = m / (1 - 0.9**count) / (jnp.sqrt(v / (1 - 0.999**count)) + 1e-5)
         return (weight - RATE * (update + 0.01 * weight)).astype(weight.dtype)
 
     def update(turn, carry):
         (state, grad), layer = carry, LAYERS - 1 - turn
-        p, m, v = _load(state, layer)
+        p, m, v, counts = _load(state, layer)
         grads, grad = jax.vjp(_block, p, _load(saved, layer))[1](grad)
         m = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g.astype(m.dtype), m, grads)
         v = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g.astype(v.dtype) ** 2, v, grads)
-        return _store(state, (jax.tree.map(adam, p, m, v), m, v), layer), grad
+        counts = jax.tree.map(lambda count: count + 1, counts)
+        return _store(state, (jax.tree.map(adam, p, m, v, counts), m, v, counts), layer), grad
 
     saved, x = lax.fori_loop(0, LAYERS, run, (saved, x))
     return *lax.fori_loop(0, LAYERS, update, (state, x)), saved
@@ -137,5 +138,6 @@ def in_jax(dtype):
         {name: (table(shape, each), table(shape[-1:], each)) for name, shape in shapes.items()}
         for each in (dtype, np.float32, np.float32)
     )
+    state += (dict.fromkeys(shapes, (table((), np.float32),) * 2),)  # As the add-ons count steps.
     jitted = jax.jit(_step, donate_argnums=(0, 1), out_shardings=(host, device, host))
-    return jitted, state, table(ROWS, dtype), jax.ShapeDtypeStruct(ROWS, dtype), np.float32(1)
+    return jitted, state, table(ROWS, dtype), jax.ShapeDtypeStruct(ROWS, dtype)

@@ -12,6 +12,7 @@ copy them, since that is what XLA does with whatever a branch passes on.
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,7 +24,7 @@ from jax import Array, lax
 
 from popxl import dtypes
 from popxl._base.log import Logger
-from popxl.core.op import Spec
+from popxl.core.op import Shape, Spec
 from popxl.lowering.computation import tracing_settings
 from popxl.lowering.target import Target
 from popxl.ssa.rewrite import NoMatch
@@ -68,19 +69,28 @@ def _over_the_fold(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return compute
 
 
-def _largest_squares(*arrays: Array) -> list[Array]:
-    """Return the squared length of each array's longest row. Those of one shape share kernels."""
+def _squares(*arrays: Array) -> list[dict[int, Array]]:
+    """Return the squares by their arrays' positions, in groups that one kernel can reduce."""
+    groups: dict[Shape, dict[int, Array]] = defaultdict(dict)
+    for i, x in enumerate(arrays):
+        groups[x.shape][i] = jnp.square(x.astype(np.float32))
+    return list(groups.values())
+
+
+def _sum_of_squares(*arrays: Array) -> Array:
+    sums = (functools.reduce(lax.add, group.values()).sum() for group in _squares(*arrays))
+    return functools.reduce(lax.add, sums)
+
+
+def _longest_rows(*arrays: Array) -> list[Array]:
+    def reduced(combine: Callable[..., Array], group: Any, axes: Sequence[int]) -> Any:
+        zeros = dict.fromkeys(group, np.float32(0))
+        return lax.reduce(group, zeros, functools.partial(jax.tree.map, combine), axes)
+
     largest = {}
-    for shape in dict.fromkeys(x.shape for x in arrays):
-        alike = {i: x for i, x in enumerate(arrays) if x.shape == shape}
-        squares = {i: jnp.square(x.astype(np.float32)) for i, x in alike.items()}
-        largest |= _reduced(lax.max, _reduced(lax.add, squares, [3]), [0, 1, 2])
-    return [largest[i] for i in range(len(arrays))]
-
-
-def _reduced(combine: Callable[..., Array], tree: Any, axes: Sequence[int]) -> Any:
-    zeros = jax.tree.map(lambda x: np.float32(0), tree)
-    return lax.reduce(tree, zeros, functools.partial(jax.tree.map, combine), axes)
+    for group in _squares(*arrays):
+        largest |= reduced(lax.max, reduced(lax.add, group, [3]), [0, 1, 2])
+    return [jnp.sqrt(largest[i]) for i in range(len(arrays))]
 
 
 def _switch(index: Array, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
@@ -117,9 +127,12 @@ class _Attention:
 
     def first_way_that_will_do(self) -> Array:
         """Return its position, or the number of ways if none is sure to be right."""
-        query, key, value = _largest_squares(*self.factors)
-        largest_score = jnp.sqrt(query * key) * scale_of(self._form.on_scores)
-        spread = jnp.where(jnp.isfinite(value), 2 * largest_score, np.inf)
+        scale = scale_of(self._form.on_scores)
+        if self.ways[0].is_exact:  # Any bound will do, and this one takes fewer kernels.
+            spread = _sum_of_squares(*self.factors) * scale
+        else:
+            query, key, value = _longest_rows(*self.factors)
+            spread = jnp.where(jnp.isfinite(value), 2 * query * key * scale, np.inf)
 
         def starting_at(i: int) -> Array:
             will_do = spread - _UNDERFLOW < self.ways[i].margin()
@@ -176,7 +189,7 @@ def _cudnn_attention_grad(
 
     conditions = []
     if masks_of(form):
-        conditions.append(jnp.isfinite(jnp.square(grad.astype(np.float32)).sum()))
+        conditions.append(jnp.isfinite(_sum_of_squares(grad)))
     if form.shape[-1] % _BLOCK or len(branches) > 1:
         conditions.append(logs.min() > _LOWEST_LOG)
     if conditions:

@@ -88,6 +88,7 @@ class Implicit:
     Attributes:
         diagonal: The mask that cuDNN's own causal one can stand for.
         others: The rest of the masks.
+        is_exact: Whether the margin is infinite, whatever the operands are.
     """
 
     def __init__(self, form: Form, sides: Sequence[Array], layout: Layout) -> None:
@@ -95,6 +96,7 @@ class Implicit:
         self.diagonal = next(filter(self._is_the_diagonal, masks), None)
         self.others = [mask for mask in masks if mask is not self.diagonal]
         self._future = _fill(form, self.diagonal) if self.diagonal else -math.inf
+        self.is_exact = not self.others and self._future == -math.inf
 
     def margin(self) -> Any:
         """Return the margin, which is not above 0 if this way will not do."""

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from popxl import dtypes
 from popxl.lowering.functionalise import faults, tables
 from popxl.lowering.functionalise.scope import _full
+from popxl.lowering.replicas.widening import convert
 from popxl.ops.arithmetic import _add, _mul, _sub
 from popxl.ops.cast import _cast
 from popxl.ops.copies import _identity, _io_tile_copy
@@ -24,7 +25,7 @@ from popxl.ssa.rewrite import Rewriter, pattern, rewrite
 
 # They wrap alike, so a sum that is small and not negative is right however its terms wrapped.
 _COUNTERS = (dtypes.int32, dtypes.uint32)
-_COPIES = (_cast, _identity, _io_tile_copy, _reshape)
+_COPIES = (_cast, _identity, _io_tile_copy, _reshape, convert)
 # What lies further back is taken as unknown, to keep clear of Python's limit on recursion.
 _DEEPEST = 100
 
@@ -108,12 +109,15 @@ def settle_offsets(main: Function) -> Function:
         return step.inputs[:2] if holds else None
 
     @pattern(tables.load_entry, tables.store_entry)
-    def simplify_access(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
+    def simplify_access(rewriter: Rewriter, step: Step) -> Sequence[Temp]:
         table, offset, *others = step.inputs
-        offset = shared.setdefault((rewriter.original, sum_in(rewriter, step, 1)), offset)
+        key = rewriter.original, sum_in(rewriter, step, 1)
+        if key not in shared:  # Otherwise each access would convert it, in a kernel of its own.
+            unsigned = Temp(offset.shape, dtypes.uint32)
+            shared[key] = rewriter.emit(convert, offset, dtype=dtypes.uint32, out=unsigned)
         allowed = rewriter.made_by(others[1], _full) if others[1:] else None
-        inputs = table, offset, *(others[:1] if allowed and allowed.attrs["fill"] else others)
-        return None if inputs == step.inputs else rewriter.copy(step, inputs)
+        others = others[:1] if allowed and allowed.attrs["fill"] else others
+        return rewriter.copy(step, [table, shared[key], *others])
 
     return rewrite(main, drop_check, simplify_access)
 

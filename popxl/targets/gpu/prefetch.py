@@ -15,6 +15,7 @@ Outside loops, XLA's scheduler starts loads early by itself. Only a store to the
 it, so there each load moves ahead of the store before it.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -38,6 +39,7 @@ from popxl.ssa.ir import (
     internal_op,
 )
 from popxl.ssa.rewrite import NoMatch, Rewriter, pattern, rewrite
+from popxl.targets.attention.chain import PRODUCTS, forward_op
 from popxl.targets.gpu.in_place import functions_with, order_accesses
 from popxl.targets.gpu.offsets import Sums, settle_offsets
 
@@ -160,7 +162,7 @@ def _offset_arithmetic(rewriter: Rewriter, temps: Iterable[Temp]) -> set[Step]:
 def _pipeline_loop(rewriter: Rewriter, site: Step) -> Sequence[Temp] | None:
     loop = _Loop(site.functions[0])
     loads = [step for step in loop.body.steps if step.op is tables.load_entry]
-    loads = [load for load in loads if loop.can_load_ahead(load)]
+    loads = [load for load in loads if loop.is_needed_early(load) and loop.can_load_ahead(load)]
     if not loads:
         return None
     firsts = loop.loads_given(rewriter, loads, site.inputs)
@@ -179,6 +181,21 @@ class _Loop:
         self._builder = Rewriter(body)
         for step in body.steps:
             self._builder.append(step)
+
+    def is_needed_early(self, load: Step) -> bool:
+        """A row that is read only after the last product, as by an optimizer, has a turn to come."""
+        readers = self.body.users[load.outputs[0]]
+        return not self._until_last_product or not self._until_last_product.isdisjoint(readers)
+
+    @functools.cached_property
+    def _until_last_product(self) -> set[Step]:
+        steps, multiplying = self.body.steps, functions_with(self.body, *PRODUCTS)
+        ends = (
+            i + 1
+            for i, step in enumerate(steps)
+            if {step.op, forward_op(step)} & {*PRODUCTS} or multiplying.intersection(step.functions)
+        )
+        return set(steps[: max(ends, default=0)])
 
     def can_load_ahead(self, load: Step) -> bool:
         """Whether the offset changes, and that of the next turn is known when a turn starts."""
