@@ -31,7 +31,8 @@ def test_xla_takes_every_option(target):
     traced = jax.jit(in_a_loop).trace(np.float32(1))
     options = target.xla_options(traced.jaxpr)
     if target is GPU:
-        options |= gpu_options._FOR_LARGE_LOADS
+        options |= gpu_options._FOR_LARGE_LOADS | gpu_options._FOR_COLLECTIVES
+        options |= gpu_options._RECORDED_LOOPS
     assert traced.lower().compile(options)(np.float32(1)) == 512
     with pytest.raises(Exception, match="xla_no_such_option"):
         traced.lower().compile(options | {"xla_no_such_option": True})

@@ -14,9 +14,6 @@ from jax.interpreters import mlir
 
 from popxl.targets.gpu import cudnn
 
-PROBE = cudnn.probe
-# Each kind of call that was compiled for a CPU: the name of its mask, and the shape of its bias.
-CALLS = set()
 
 
 def _per_query_head(x, query):
@@ -29,11 +26,9 @@ def _has_key(key, lengths, mask_type):
 
 
 def _scores(query, key, bias, lengths, *, scale, variadic_args, mask_type, **settings):
-    has_bias, has_its_gradient = variadic_args
-    CALLS.add((mask_type.name, bias.shape if has_bias else None))
     products = jnp.einsum("btnh,bsnh->bnts", query.astype(np.float32), _per_query_head(key, query))
     scores = products * np.float32(scale)
-    if has_bias:
+    if variadic_args[0]:
         assert bias.dtype == query.dtype and bias.shape[2:] == scores.shape[2:]
         assert bias.shape[0] in (1, len(scores)) and bias.shape[1] in (1, scores.shape[1])
         scores += jnp.where(bias.astype(np.float32) < -(2.0**20), np.nan, bias.astype(np.float32))
@@ -79,12 +74,11 @@ mlir.register_lowering(wrapper._dot_product_attention_bwd_p, mlir.lower_fun(_bac
 
 @contextlib.contextmanager
 def as_on_an_h100():
-    """Let JAX's wrapper find cuDNN, and skip popxl's probe of it. Yields `CALLS`."""
+    """Let JAX's wrapper find cuDNN, and skip popxl's probe of it."""
     with pytest.MonkeyPatch.context() as patch:
         versions = types.SimpleNamespace(cudnn_get_version=lambda: 91000)
         patch.setattr(wrapper, "cuda_versions", versions)
         patch.setattr(wrapper, "check_compute_capability", lambda wanted: float(wanted) <= 9)
         patch.setattr(wrapper, "is_cuda_compute_capability_equal", lambda wanted: wanted == "9.0")
         patch.setattr(cudnn, "probe", lambda *arguments: None)
-        CALLS.clear()
-        yield CALLS
+        yield

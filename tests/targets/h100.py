@@ -126,21 +126,20 @@ def _compiled(traced, gpus, options, dumps):
     return Compiled(executable.hlo_modules()[0].to_string(), ptx, thunks, options)
 
 
-def compile_for_h100(ir, placement=None, target=None, root=None, options=None, **settings):
+def compile_for_h100(ir, placement=None, target=None, options=None, dumps=False, **floats):
     """Compile `ir` as a Session would on a host with eight H100s.
 
-    `settings` are `saturates`, and `dumps` for the PTX and the thunks.
+    `dumps` asks for the PTX and the thunks, and `floats` are the fields of a `FloatMode`.
     """
     target = target or target_for("gpu")
-    floats = FloatMode(saturates=settings.get("saturates", False))
     # Devices that only compile have no kinds of memory, so the program is traced on CPUs.
     layout, mesh = select_devices(ir._program, DeviceInfo("cpu", 1), placement)
-    lowered = lower_roots(ir._program, layout, floats)[root]
+    lowered = lower_roots(ir._program, layout, FloatMode(**floats))[None]
     with as_on_an_h100():
         traced = Computation(lowered, mesh, target).trace("program")
     options = target.xla_options(traced.jaxpr.jaxpr) | (options or {})
     with tracing_settings(target):
-        return _compiled(traced, mesh.size, options, settings.get("dumps"))
+        return _compiled(traced, mesh.size, options, dumps)
 
 
 def compile_jax_for_h100(jitted, *arguments, options=None):

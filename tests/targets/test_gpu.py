@@ -29,6 +29,9 @@ from tests.targets.gpu_programs import (
 )
 
 
+long = pytest.mark.long
+
+
 @pytest.fixture(autouse=True)
 def as_gpu(monkeypatch):
     use_target(monkeypatch, GPU_ON_A_CPU)
@@ -174,6 +177,63 @@ def test_float8_is_gathered_bit_for_bit(dtype):
     encoded = host_pow2scale_cast_to_fp8(np.array([[1, np.nan], [-0.5, 96]]), dtype, 0, True)
     gathered = run(ops.collectives.replicated_all_gather, encoded, replicas=2, placement="spread")
     assert gathered.tobytes() == encoded.tobytes() * 2
+
+
+@pytest.mark.parametrize(
+    ("replicas", "placement", "sent"),
+    [(2, "spread", "f16"), (4, "spread", "f32"), pytest.param(4, "mixed", "f32", marks=long)],
+)
+def test_only_a_sum_of_two_terms_travels_in_half_precision(replicas, placement, sent):
+    def build(x):
+        collectives = ops.collectives
+        return collectives.replicated_all_reduce(x), collectives.replicated_reduce_scatter(x)
+
+    x = np.random.default_rng(0).normal(size=(replicas, 4095)).astype(np.float16)
+    total, pieces = run(build, x, replicas=replicas, placement=placement)
+    expected = x.sum(0, np.float64).astype(np.float16)
+    np.testing.assert_array_equal(total, [expected] * replicas)
+    np.testing.assert_array_equal(pieces.ravel()[:-1], expected)
+    text = "\n".join(for_cuda(program(build, x[0], replicas=replicas), placement))
+    sums = re.findall(r'"stablehlo.(?:all_reduce|reduce_scatter)".*\n.*tensor<(\w+)>', text)
+    assert sums == [sent] * 2
+
+
+@pytest.mark.parametrize("position", [0, 6, pytest.param(7, marks=long)])
+def test_one_row_is_written_only_where_it_belongs(position):
+    def build(cache, i, row):
+        return ops.dynamic_update(cache, i, row, [1], [1], True)
+
+    cache, row = np.zeros((2, 7, 3), np.float32), np.ones((2, 1, 3), np.float32)
+    if position == 7:
+        with pytest.raises(popxl.errors.PopxlError, match="7"):
+            run(build, cache, np.int32([position]), row)
+        return
+    written = run(build, cache, np.int32([position]), row)
+    cache[:, position] = 1
+    np.testing.assert_array_equal(written, cache)
+
+
+@pytest.mark.parametrize("width", [1024, pytest.param(768, marks=long)])
+def test_a_norm_keeps_its_values_with_the_gpus_own_division(width):
+    x = np.random.default_rng(0).normal(3, 2, (64, width)).astype(np.float32)
+    ones = np.ones(width, np.float32)
+    centred = x - x.mean(1, np.float64, keepdims=True)
+    expected = centred / np.sqrt(centred.var(1, keepdims=True) + 1e-5) + 1
+    np.testing.assert_allclose(run(ops.layer_norm, x, ones, ones), expected, atol=2e-6)
+
+
+def test_the_floating_point_checks_undo_a_store_to_host_memory():
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        buffer = popxl.remote_buffer((4,), popxl.float32, 2)
+        weight = popxl.remote_variable(np.ones(4), buffer, 1)
+        factors, factor = load(np.float32(0))
+        ops.remote_store(buffer, 1, ops.remote_load(buffer, 1) * factor)
+    with popxl.Session(ir, check_nans=True) as session:
+        session.run({factors: np.float32(3e38)})
+        with pytest.raises(popxl.errors.ApplicationRuntimeError, match="mul"):
+            session.run({factors: np.float32(2)})
+        np.testing.assert_array_equal(session.get_tensor_data(weight), np.float32([3e38] * 4))
 
 
 def test_no_tuning_for_the_cpu_reaches_the_gpu():

@@ -18,8 +18,9 @@ from popxl.targets.gpu import options
 from tests.lowering.test_limits import MAX_NESTING, in_a_branch, nested
 from tests.ops import test_table as table
 from tests.programs import PLACEMENTS, load, store
+from tests.targets.attentions import training
 from tests.targets.gpu_programs import ENTRIES, FLOAT8, Bump, program
-from tests.targets.h100 import compile_for_h100, needs_the_plugin
+from tests.targets.h100 import ONLY_CUBLAS, compile_for_h100, needs_the_plugin
 
 pytestmark = [pytest.mark.long, needs_the_plugin]
 
@@ -50,10 +51,17 @@ def types_of(instructions):
 # Every op.
 
 
-def build_row(row):
-    """Add the op and its gradient to the current graph, for up to three combinations of dtypes."""
-    cases = [*{tuple(a.dtype for a in case.operands): case for case in row.cases}.values()]
-    for case in cases[:2] + cases[2:][-1:]:
+def by_dtypes(row):
+    return [*{tuple(a.dtype for a in case.operands): case for case in row.cases}.values()]
+
+
+def in_float16(row):
+    return [case for case in by_dtypes(row) if any(a.dtype == np.float16 for a in case.operands)]
+
+
+def build_cases(row, cases):
+    """Add the op and its gradient to the current graph."""
+    for case in cases:
         tensors = [load(a.view(table.popxl_dtype(a).as_numpy()))[1] for a in case.operands]
         graph = table.graph_of(popxl.gir(), row, case)
         is_differentiable = table.is_differentiable(row) and table.has_gradient(row, case)
@@ -68,10 +76,18 @@ def build_row(row):
 
 @pytest.mark.parametrize("row", table.ROWS, ids=lambda row: row.op.__name__)
 def test_an_op_and_its_gradient_compile(row):
+    ir, cases = popxl.Ir(), by_dtypes(row)
+    with ir.main_graph, popxl.in_sequence():
+        build_cases(row, cases[:2] + cases[2:][-1:])
+    compiled(ir)
+
+
+@pytest.mark.parametrize("row", [*filter(in_float16, table.ROWS)], ids=lambda row: row.op.__name__)
+def test_an_op_and_its_gradient_compile_with_saturation(row):
     ir = popxl.Ir()
     with ir.main_graph, popxl.in_sequence():
-        build_row(row)
-    compiled(ir)
+        build_cases(row, in_float16(row)[:1])
+    compiled(ir, saturates=True)
 
 
 @pytest.mark.parametrize("placement", ["spread", "mixed"])
@@ -185,12 +201,28 @@ def test_arithmetic_is_not_regrouped(build, instruction, count):
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, BFLOAT16])
 def test_no_division_or_root_is_approximate(dtype):
     def build(x, y):
-        return x / y, x / 41.0, 1.0 / x, ops.sqrt(x), ops.mean(x), ops.softmax(x, -1)
+        return x / y, x / 41.0, 1.0 / x, ops.sqrt(x), ops.mean(x[1:])
 
     x = X.astype(dtype).reshape(128, 128)
     ptx = compiled(program(build, x, x), dumps=True).ptx
     assert "div.rn.f64" in ptx and "sqrt.rn.f64" in ptx
     assert not re.search(r"(div|rcp|sqrt)\.(full|approx)\S*\.f32", ptx)
+
+
+def test_a_division_by_a_power_of_two_takes_no_float64():
+    ir = program(lambda x: collectives.replicated_all_reduce(x, "mean"), X, replicas=8)
+    assert "f64" not in types_of(compiled(ir, "spread").instructions())
+
+
+@pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])
+@pytest.mark.parametrize("shape", [(1, 1024), (1024,)])
+def test_the_terms_of_a_product_with_one_row_are_not_rounded(dtype, shape):
+    def build(x, weight):
+        return x @ weight, x @ x.T
+
+    result = compiled(program(build, np.ones(shape, dtype), MATRIX.astype(dtype)))
+    assert types_of(result.instructions("multiply")) <= {"f32"}
+    assert result.bytes_moved() < 1.1 * MATRIX.nbytes
 
 
 def test_a_product_is_rounded_before_it_is_added():
@@ -219,7 +251,7 @@ def test_half_precision_is_summed_in_float32(dtype):
         (grad,) = ops.call(info.graph, site.outputs[0], inputs_dict=info.inputs_dict(site))
         return ops.sum(x), collectives.replicated_all_reduce(grad)
 
-    ir = program(build, np.ones((512, 64), dtype), np.zeros(512, np.int32), replicas=2)
+    ir = program(build, np.ones((512, 64), dtype), np.zeros(512, np.int32), replicas=4)
     sums = ("reduce", "reduce-window", "scatter", "all-reduce", "all-reduce-start")
     assert types_of(compiled(ir, "spread").instructions(*sums)) - {"pred", "u32"} == {"f32"}
 
@@ -277,6 +309,69 @@ def test_tf32_is_used_only_if_it_is_allowed(allow_tf32):
     calls = compiled(ir, target=target_for("gpu", allow_tf32)).library_calls()
     assert len(calls) == 2
     assert all(("highest" in call.text.lower()) != allow_tf32 for call in calls)
+
+
+# Attention.
+
+
+def test_a_softmax_is_one_pass():
+    scores = np.zeros((24, 1024, 1024), BFLOAT16)
+    result = compiled(program(lambda x: ops.softmax(x, -1), scores))
+    assert len(result.kernels()) == 1 and result.bytes_moved() == 2 * scores.nbytes
+
+
+def attention_step(*mask, depth=64, replicas=1):
+    def attend(m, q, k, v, *mask):
+        return ops.attention(q, k, v, *mask, is_causal=True)
+
+    x = np.zeros((2, 4, 1024, depth), BFLOAT16)
+    return program(training(attend), x, x, x, *mask, replicas=replicas)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "ways"),
+    [(None, None, 1), ((2, 1, 1, 1024), bool, 2), ((2, 1, 1024, 1024), np.float32, 1)],
+    ids=["causal", "padded", "float32 mask"],
+)
+def test_cudnn_runs_once_in_each_direction_and_the_host_never_waits(shape, dtype, ways):
+    masks = [np.zeros(shape, dtype)] if shape else []
+    result = compiled(attention_step(*masks, replicas=2), "folded", dumps=True)
+    calls = [each for each in result.instructions() if each.is_attention]
+    # Each way has a result and its log-sum-exps, or three gradients, and then scratch space.
+    assert sorted(len(call.arrays) for call in calls) == [3] * ways + [4] * ways
+    assert sum(each.is_attention for each in result.kernels()) == 2
+    outermost = re.findall(r"^\d+: (\w+)", result.thunks, re.MULTILINE)
+    assert outermost == ["kCommandBuffer"]
+
+
+def test_the_programs_own_loops_are_not_recorded():
+    def build(x):
+        graph = popxl.gir().create_graph(lambda x: ops.attention(x, x, x, is_causal=True), x)
+        return ops.repeat(graph, 3, x)
+
+    result = compiled(program(build, np.zeros((16, 1024, 64), BFLOAT16)))
+    assert "xla_gpu_enable_command_buffer" not in result.options
+
+
+def test_attention_that_cudnn_refuses_still_multiplies_in_half_precision():
+    result = compiled(attention_step(np.zeros((1024, 1024), np.float32), depth=60))
+    products = [each for each in result.instructions() if each.is_a_product]
+    assert len(products) >= 6 and not any(each.is_attention for each in result.instructions())
+    assert types_of(x for each in products for x in each.operands) == {"bf16"}
+
+
+@pytest.mark.parametrize("settings", [{}, ONLY_CUBLAS], ids=["triton", "cublas"])
+@pytest.mark.parametrize("groups", [8, 32])
+def test_decoding_reads_the_cache_once(groups, settings):
+    query, cache = np.zeros((8, 32, 1, 128), BFLOAT16), np.zeros((8, groups, 4096, 128), BFLOAT16)
+    ir = program(ops.attention, query, cache, cache, np.ones((8, 1, 1, 4096), bool))
+    assert compiled(ir, options=settings).bytes_moved() < 1.25 * 2 * cache.nbytes
+
+
+def test_a_chunk_of_a_prompt_goes_to_cudnn():
+    query, cache = np.zeros((9, 48, 64), BFLOAT16), np.zeros((3, 2048, 64), BFLOAT16)
+    ir = program(ops.attention, query, cache, cache, np.ones((48, 2048), bool))
+    assert any(each.is_attention for each in compiled(ir).kernels())
 
 
 # Remote buffers.
@@ -339,8 +434,18 @@ def test_a_layer_is_loaded_while_the_one_before_it_runs(is_loop, stores):
     assert overlapped == (1 if is_loop else 2)
 
 
+def test_the_floating_point_checks_compile_with_a_remote_buffer():
+    def build(x, i):
+        buffer = popxl.remote_buffer(x.shape, x.dtype, ENTRIES)
+        ops.remote_store(buffer, i, ops.remote_load(buffer, i) * x)
+        return ops.remote_load(buffer, 0)
+
+    assert "S(5)" in compiled(program(build, X, np.int32(0)), is_checked=True).hlo
+
+
 def test_every_pass_that_is_disabled_exists_in_the_plugin():
     (folder,) = importlib.util.find_spec("jax_plugins").submodule_search_locations
     with next(Path(folder).rglob("xla_cuda_plugin.so")).open("rb") as file:
         library = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    assert [name for name in options._DISABLED_PASSES if library.find(name.encode()) < 0] == []
+    names = options._DISABLED_PASSES + options._HOST_OFFSET_PASSES
+    assert [name for name in names if library.find(name.encode()) < 0] == []

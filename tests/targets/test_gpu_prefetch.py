@@ -154,6 +154,81 @@ def test_a_loop_carries_the_entries_whose_offsets_are_known_early(turn, rows):
     assert carried_rows(turn) == rows
 
 
+def counted(start, step, offset_of, turns=TURNS, store_at=lambda i: i):
+    """Return what builds a loop whose counter starts at a constant."""
+
+    def turn(buffer, x, i):
+        x = x * 3 + buffer.load(offset_of(i))
+        buffer.store(store_at(offset_of(i)), x)
+        return x, i + step
+
+    def build(rows):
+        buffer, x, i = InPopXL(rows), rows[0], popxl.constant(start)
+        graph = popxl.gir().create_graph(popxl.in_sequence()(lambda x, i: turn(buffer, x, i)), x, i)
+        return ops.repeat(graph, turns, x, i)[0], *map(buffer.load, range(ENTRIES))
+
+    def in_numpy(rows):
+        buffer, x, i = InNumPy(rows), rows[0], start
+        for _ in range(turns):
+            x, i = turn(buffer, x, i)
+        return x, *buffer.rows
+
+    return build, in_numpy
+
+
+def op_names(build):
+    return [step.op.name for step in all_steps(optimise(lowered(program(build, ROWS[0])), GPU))]
+
+
+@pytest.mark.parametrize(
+    ("loop", "is_forwarded"),
+    [
+        (counted(0, 1, lambda i: ENTRIES - 1 - i), False),
+        pytest.param(counted(2, -1, lambda i: i * 2, turns=3), False, marks=pytest.mark.long),
+        (counted(0, 1, lambda i: i, turns=4, store_at=lambda i: i + 1), True),
+    ],
+)
+def test_offsets_that_a_counter_keeps_in_range_are_not_checked(loop, is_forwarded):
+    build, in_numpy = loop
+    assert "check" not in op_names(build) and ("overwrite_if" in op_names(build)) == is_forwarded
+    np.testing.assert_array_equal(run(build, ROWS[0]), in_numpy(ROWS[0]))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("loop", "offset"),
+    [
+        (counted(1, 1, lambda i: i), ENTRIES),
+        (counted(3, -1, lambda i: i), -1),
+        (counted(0, 1, lambda i: i, store_at=lambda i: i + 1), ENTRIES),
+        (counted(0, 1, lambda i: i * i), 9),
+        (counted(0, 2**30, lambda i: i * 2), -(2**31)),
+    ],
+)
+def test_an_offset_that_a_counter_takes_out_of_range_still_raises(loop, offset):
+    with pytest.raises(PopartRuntimeError, match=f"is {offset}, which"):
+        run(loop[0], ROWS[0])
+
+
+@pytest.mark.long
+def test_a_loop_is_checked_if_any_of_its_sites_needs_that():
+    def build(rows):
+        buffer, x = InPopXL(rows), rows[0]
+        turn = popxl.gir().create_graph(lambda x, i: (x + buffer.load(i), i + 1), x, popxl.constant(0))
+        return [ops.repeat(turn, 3, x, start)[0] for start in (0, 3, 1)]
+
+    with pytest.raises(PopartRuntimeError, match=f"is {ENTRIES}, which"):
+        run(build, ROWS[0])
+
+
+def test_a_row_that_is_read_after_the_last_product_is_not_carried():
+    def turn(buffer, x, i):
+        x = x + x @ buffer.load(i)
+        return x + buffer.load((i + 2) % ENTRIES), (i + 1) % ENTRIES
+
+    assert carried_rows(turn) == 1
+
+
 def test_small_entries_are_loaded_where_they_were(monkeypatch):
     monkeypatch.setattr(prefetch, "LARGE_ENTRY_BYTES", ROWS[0, 0].nbytes + 1)
     assert carried_rows(only_loads) == 0

@@ -1,5 +1,6 @@
 """The liberties that a GPU takes inside one op's own formula, where the rules for values allow."""
 
+import math
 from collections.abc import Sequence
 
 from jax import lax
@@ -13,7 +14,8 @@ from popxl.ssa.ir import Function, Step, Temp
 from popxl.ssa.rewrite import Pattern, Rewriter, pattern, rewrite
 from popxl.targets.attention.chain import forward_op
 from popxl.targets.attention.form import Form
-from popxl.xla.primitives import DOT, INEXACT, Bindable
+from popxl.xla.fences import simplify_numbers
+from popxl.xla.primitives import BROADCAST, DOT, INEXACT, LITERAL, MUL, REDUCE_SUM, Bindable
 from popxl.xla.tracing import apply
 
 
@@ -22,7 +24,8 @@ def amend(step: Step, formula: Function) -> Function:
     is_fused = isinstance(step.attrs.get("form"), Form)
     patterns = []
     if is_fused or any(op in APPROXIMATING for op in (step.op, *ops_in(step.attrs))):
-        patterns.append(_loose)
+        formula = simplify_numbers(formula)
+        patterns += [_loose, _scaled_before_the_sum]
     if (is_fused or _attention in (step.op, forward_op(step))) and step.inputs[0].dtype in HALVES:
         patterns.append(_on_tensor_cores(step.inputs[0].dtype))
     return rewrite(formula, *patterns) if patterns else formula
@@ -35,6 +38,20 @@ def _loose(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
     if step.outputs[0].dtype is not dtypes.float32:
         return None
     return rewriter.emit_all(step.op.loose(), step.inputs, step.outputs, step.attrs)
+
+
+@pattern(MUL)
+def _scaled_before_the_sum(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
+    """A norm's mean over a power of two is then a reduction's result, and takes no kernel more."""
+    sums, factor = step.inputs
+    literal, view = rewriter.made_by(factor, LITERAL), rewriter.made_by(sums, BROADCAST)
+    reduction = rewriter.made_by(view.inputs[0] if view else sums, REDUCE_SUM)
+    if not (literal and reduction) or factor.shape or factor.dtype is not dtypes.float32:
+        return None
+    if math.frexp(literal.attrs["data"])[0] != 0.5:
+        return None
+    means = rewriter.copy(reduction, apply(rewriter, lax.mul, *reduction.inputs, factor))
+    return rewriter.copy(view, means) if view else means
 
 
 def _on_tensor_cores(half: dtypes.dtype) -> Pattern:

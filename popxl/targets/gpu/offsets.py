@@ -12,24 +12,32 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+from jax import Array
+
 from popxl import dtypes
 from popxl.lowering.functionalise import faults, tables
 from popxl.lowering.functionalise.scope import _full
-from popxl.lowering.replicas.widening import convert
 from popxl.ops.arithmetic import _add, _mul, _sub
 from popxl.ops.cast import _cast
 from popxl.ops.copies import _identity, _io_tile_copy
 from popxl.ops.shape import _reshape
-from popxl.ssa.ir import CONSTANT, LOOP, Function, Step, Temp, arguments_of, callees_first
+from popxl.ssa.ir import CONSTANT, LOOP, Function, Step, Temp, arguments_of, callees_first, internal_op
 from popxl.ssa.rewrite import Rewriter, pattern, rewrite
 
 # They wrap alike, so a sum that is small and not negative is right however its terms wrapped.
 _COUNTERS = (dtypes.int32, dtypes.uint32)
-_COPIES = (_cast, _identity, _io_tile_copy, _reshape, convert)
+_COPIES = (_cast, _identity, _io_tile_copy, _reshape)
 # What lies further back is taken as unknown, to keep clear of Python's limit on recursion.
 _DEEPEST = 100
 
 Bounds = tuple[int, int]  # The lowest value and the highest.
+
+
+@internal_op
+def _offset(x: Array, *, bounds: Bounds | None) -> Array:
+    """Convert an offset once, where each access would take a kernel for that."""
+    return x.astype(np.uint32)
 
 
 class Sum(NamedTuple):
@@ -70,17 +78,12 @@ class Sums:
             self._sums[temp] = found or Sum(0, frozenset({(temp, 1)}))
         return self._sums[temp]
 
-    def surely_differ(self, first: Temp, second: Temp) -> bool:
-        """Whether the two are never equal."""
-        difference = self.of(first).plus(self.of(second), -1)
-        return not difference.terms and difference.number % 2**32 != 0
-
     def _made_by(self, step: Step, depth: int) -> Sum | None:
         if not all(t.nelms == 1 and t.dtype in _COUNTERS for t in (*step.inputs, *step.outputs)):
             return None
         if step.op is CONSTANT:
             return Sum(int(step.attrs["value"].data.item()))
-        if step.op in _COPIES:
+        if step.op in (*_COPIES, _offset):
             return self.of(step.inputs[0], depth)
         if step.op not in (_add, _sub, _mul):
             return None
@@ -90,6 +93,19 @@ class Sums:
         if lhs.terms and rhs.terms:
             return None
         return Sum().plus(lhs, rhs.number) if lhs.terms else Sum().plus(rhs, lhs.number)
+
+
+def are_different_entries(rewriter: Rewriter, first: Temp, second: Temp, entries: int) -> bool:
+    """Whether two settled offsets never meet. One that is out of range is clamped, and so may."""
+    steps = [rewriter.made_by(offset, _offset) for offset in (first, second)]
+    sums = Sums(rewriter.producer)
+    difference = sums.of(first).plus(sums.of(second), -1)
+    are_in_range = all(step and _is_within(step.attrs["bounds"], range(entries)) for step in steps)
+    return are_in_range and not difference.terms and difference.number % 2**32 != 0
+
+
+def _is_within(bounds: Bounds | None, allowed: range) -> bool:
+    return bounds is not None and all(0 <= end < 2**31 and end in allowed for end in bounds)
 
 
 def settle_offsets(main: Function) -> Function:
@@ -105,16 +121,15 @@ def settle_offsets(main: Function) -> Function:
     @pattern(faults.check)
     def drop_check(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
         ends = sum_in(rewriter, step, 2).bounds(bounds[rewriter.original])
-        holds = ends and all(0 <= end < 2**31 and end in step.attrs["allowed"] for end in ends)
-        return step.inputs[:2] if holds else None
+        return step.inputs[:2] if _is_within(ends, step.attrs["allowed"]) else None
 
     @pattern(tables.load_entry, tables.store_entry)
     def simplify_access(rewriter: Rewriter, step: Step) -> Sequence[Temp]:
         table, offset, *others = step.inputs
         key = rewriter.original, sum_in(rewriter, step, 1)
-        if key not in shared:  # Otherwise each access would convert it, in a kernel of its own.
-            unsigned = Temp(offset.shape, dtypes.uint32)
-            shared[key] = rewriter.emit(convert, offset, dtype=dtypes.uint32, out=unsigned)
+        if key not in shared:
+            ends, unsigned = key[1].bounds(bounds[key[0]]), Temp(offset.shape, dtypes.uint32)
+            shared[key] = rewriter.emit(_offset, offset, bounds=ends, out=unsigned)
         allowed = rewriter.made_by(others[1], _full) if others[1:] else None
         others = others[:1] if allowed and allowed.attrs["fill"] else others
         return rewriter.copy(step, [table, shared[key], *others])

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 
 from popxl.targets.gpu import prefetch
+from popxl.targets.gpu.collectives import COLLECTIVES
 from popxl.xla.control_flow import SCAN, SWITCH, WHILE
 from popxl.xla.jaxprs import nested, primitives_in
 from popxl.xla.primitives import DYNAMIC_SLICE, names
@@ -39,8 +40,12 @@ _RECORDED_LOOPS = {
 }
 _LOOPS = SCAN, WHILE
 _CUDNN = names("dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper")
+_OVERLAPPING = {"xla_gpu_enable_latency_hiding_scheduler": True}
 # A load overlaps arithmetic only with both options.
-_FOR_LARGE_LOADS = {"xla_gpu_enable_latency_hiding_scheduler": True} | _NO_COMMAND_BUFFERS
+_FOR_LARGE_LOADS = _OVERLAPPING | _NO_COMMAND_BUFFERS
+# XLA merges collectives up to 30 MB of results. For reduce-scatters that is so many gradients that
+# they would all wait for the end of the backward pass.
+_FOR_COLLECTIVES = _OVERLAPPING | {"xla_gpu_reduce_scatter_combine_threshold_bytes": 2**23}
 # Branches nested 32 deep compile in seconds, but were not seen to finish on an H100. The suspect is
 # the recording of graphs within graphs, which is what a command buffer makes of branches.
 _DEEPEST_RECORDED_BRANCH = 8
@@ -54,6 +59,8 @@ def xla_options(jaxpr: Any) -> dict[str, Any]:
     for equation in nested(jaxpr):
         if equation.name == DYNAMIC_SLICE and _is_a_large_load(equation.result):
             options |= _FOR_LARGE_LOADS
+        if equation.name in COLLECTIVES:
+            options |= _FOR_COLLECTIVES
         if equation.branches > _DEEPEST_RECORDED_BRANCH:
             options |= _NO_COMMAND_BUFFERS
     return options

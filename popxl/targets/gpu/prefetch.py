@@ -41,7 +41,7 @@ from popxl.ssa.ir import (
 from popxl.ssa.rewrite import NoMatch, Rewriter, pattern, rewrite
 from popxl.targets.attention.chain import PRODUCTS, forward_op
 from popxl.targets.gpu.in_place import functions_with, order_accesses
-from popxl.targets.gpu.offsets import Sums, settle_offsets
+from popxl.targets.gpu.offsets import are_different_entries, settle_offsets
 
 # A program with no entry of this size waits too little for its loads to gain from overlapping them.
 LARGE_ENTRY_BYTES = 1 << 20
@@ -135,7 +135,7 @@ def _move_up(builder: Builder, position: int, steps: set[Step]) -> None:
 def _forwarded(rewriter: Rewriter, row: Temp, offset: Temp, store: Step) -> Temp:
     """Return what the entry at `offset` holds after `store`, given the `row` that it held."""
     table, stored_offset, stored_row = store.inputs
-    if Sums(rewriter.producer).surely_differ(offset, stored_offset):
+    if are_different_entries(rewriter, offset, stored_offset, table.shape[0]):
         return row
     is_hit = rewriter.emit(_same_entry, offset, stored_offset, entries=table.shape[0], out=FLAG)
     return rewriter.emit(_overwrite_if, is_hit, row, stored_row, out=row)
