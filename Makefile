@@ -4,7 +4,7 @@ CUDA ?= cuda
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
 
-.PHONY: demo chat test test-long test-cuda test-gpu lint bench docs
+.PHONY: demo chat test test-long test-cuda test-gpu gpu-check lint bench docs
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/demo.installed
@@ -20,11 +20,18 @@ test-long: $(VENV)/dev.installed
 	$(PYTEST) -n 2 -m long $(TESTS)
 
 test-cuda: $(VENV)/cuda.compiler
-	JAX_PLATFORMS=cpu PYTHONPATH=$(VENV)/cuda-compiler $(PYTEST) -n 2 tests/targets/test_gpu_cuda.py
+	JAX_PLATFORMS=cpu PYTHONPATH=$(VENV)/cuda-compiler $(PYTEST) -n 2 \
+		tests/targets/test_gpu_budgets.py tests/targets/test_gpu_cuda.py
 
 test-gpu: $(VENV)/dev.installed $(VENV)/$(CUDA).installed
 	$(PYTEST) --gpu -m "not long" tests/ops tests/values tests/transforms tests/lowering \
 		tests/addons tests/examples tests/random_programs tests/test_parallel_training.py
+	$(PYTEST) --gpu tests/targets/test_gpu.py tests/targets/test_gpu_attention.py \
+		tests/targets/test_gpu_prefetch.py
+
+# It installs nothing, so it takes the environment's Python only if that is there.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

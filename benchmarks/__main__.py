@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks import gpu_rows
 from benchmarks.kernel_rows import KERNEL_ROWS
-from benchmarks.measure import in_fresh_process
+from benchmarks.measure import check_agreement, in_fresh_process
 from benchmarks.rows import ROWS
 
 
@@ -27,13 +27,7 @@ def measure(contenders, rounds):
         for i in np.roll(np.arange(len(contenders)), turn):
             samples[i].append(in_fresh_process(contenders[i].function, **contenders[i].arguments))
         for contender, own in zip(contenders, samples, strict=True):
-            compares_tokens = contender.function.startswith(("gpt2", "chat"))
-            np.testing.assert_allclose(
-                own[-1].get("results", []),
-                samples[0][-1].get("results", []),
-                rtol=own[-1].get("tolerance", 1e-5 if compares_tokens else 1e-3),
-                err_msg=f"{contender.label} and {contenders[0].label} disagree",
-            )
+            check_agreement(contender, own[-1], samples[0][-1])
     return samples
 
 

@@ -36,7 +36,7 @@ def _shapes(sizes):
 
 
 def _filled(shapes):
-    """Repeat a short run of random numbers, since drawing a billion would take longer than all else."""
+    """Repeat a short run of random numbers, since drawing a billion would take too long."""
     import ml_dtypes
 
     noise = np.random.default_rng(0).standard_normal(10007) / 50

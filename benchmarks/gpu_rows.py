@@ -10,9 +10,9 @@ def gpt(sequences, length):
         f"GPU: training step of a GPT, bfloat16, {sequences} x {length} tokens",
         [
             Contender("popxl", "gpu_gpt.in_popxl", sizes),
-            Contender("JAX with cuDNN attention", "gpu_gpt.in_jax", sizes, 1.0),
+            Contender("JAX with cuDNN attention", "gpu_gpt.in_jax", sizes, 0.9),
             Contender("PyTorch eager", "gpu_gpt.in_torch", sizes),
-            Contender("torch.compile", "gpu_gpt.in_torch", sizes | {"compiled": True}),
+            Contender("torch.compile", "gpu_gpt.in_torch", sizes | {"compiled": True}, 0.9),
         ],
     )
 
@@ -32,6 +32,15 @@ def to_the_host(way):
 GPU_ROWS = [
     gpt(8, 1024),
     gpt(1, 8192),
+    Row(
+        "gpu-decoding",
+        "GPU: one token from a model of 1.2 billion weights, bfloat16",
+        [
+            Contender("popxl", "gpu_decoding.in_popxl", {}),
+            Contender("JAX", "gpu_decoding.in_jax", {}),
+            Contender("reading the weights and the cache", "gpu_decoding.reading", {}, 2.0),
+        ],
+    ),
     pair(
         "gpu-float8",
         "GPU: eight products, 8192 square",

@@ -9,6 +9,8 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
+
 CHECKED_STEPS = 3
 
 
@@ -21,6 +23,19 @@ def time_steps(step, seconds=1.5):
         step()
         times.append(time.perf_counter() - start)
     return {"seconds": statistics.median(times), "results": results}
+
+
+def check_agreement(contender, sample, first):
+    """Raise unless a contender's results are those of its row's first. A limit computes none."""
+    if sample.get("is_a_limit"):
+        return
+    compares_tokens = contender.function.startswith(("gpt2", "chat"))
+    np.testing.assert_allclose(
+        sample.get("results", []),
+        first.get("results", []),
+        rtol=sample.get("tolerance", 1e-5 if compares_tokens else 1e-3),
+        err_msg=f"{contender.label} disagrees with the first of its row",
+    )
 
 
 def memory_mb(field="VmHWM"):

@@ -160,8 +160,8 @@ def cudnn_attention_grads(
     with _cudnn(is_causal, lengths is not None) as (wrapper, kind):
         unused = jax.numpy.zeros(0, factors[0].dtype)
         optional = unused if bias is None else bias, *(lengths or [unused] * 2), *[unused] * 4
-        settings = {"scale": scale, "seed": 0, "dropout_rate": 0.0, "sliding_window_length": None}
-        settings |= {"mask_type": kind, "layout": wrapper.AttentionLayout.BTNH.value}
+        settings = {"scale": scale, "mask_type": kind, "layout": wrapper.AttentionLayout.BTNH.value}
+        settings |= {"seed": 0, "dropout_rate": 0.0, "sliding_window_length": None}
         settings["variadic_args"] = bias is not None, False
         if "score_mod" in inspect.signature(wrapper.dot_product_attention).parameters:
             settings["score_mod"] = None

@@ -15,7 +15,6 @@ from jax.interpreters import mlir
 from popxl.targets.gpu import cudnn
 
 
-
 def _per_query_head(x, query):
     return jnp.repeat(x.astype(np.float32), query.shape[2] // x.shape[2], 2)
 

@@ -21,6 +21,12 @@ def use_target(monkeypatch, target):
     monkeypatch.setattr(entry_points, "target_for", lambda platform, allow_tf32: target)
 
 
+def use_the_gpu_target(monkeypatch, request):
+    """With `--gpu` it is in use anyway. Otherwise the CPU runs its programs."""
+    if not request.config.getoption("--gpu"):
+        use_target(monkeypatch, GPU_ON_A_CPU)
+
+
 def program(build, *arrays, replicas=1):
     """Return the Ir that streams in tensors like `arrays`, and streams out what `build` returns."""
     ir = popxl.Ir(replicas)

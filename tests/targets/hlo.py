@@ -86,7 +86,9 @@ class Compiled:
                 name, typed, opcode, rest = match.groups()
                 inside, after = (re.findall(r"%([\w.-]+)", text) for text in rest.split(")", 1))
                 called = [computations[each] for each in after if each in computations]
-                known[name] = Instruction(name, typed, opcode, [*map(known.get, inside)], called, line)
+                known[name] = Instruction(
+                    name, typed, opcode, [*map(known.get, inside)], called, line
+                )
                 current.append(known[name])
         return computations
 

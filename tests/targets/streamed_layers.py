@@ -19,7 +19,7 @@ from popxl_addons.optimizers import AdamOptimizerStep
 from tests.addons.gpt import call, for_each_layer
 from tests.programs import store
 
-LAYERS, SEQUENCES, LENGTH, WIDTH, HEADS, RATE = 4, 4, 1024, 1024, 16, 1e-3
+LAYERS, SEQUENCES, LENGTH, WIDTH, HEADS, RATE = 4, 6, 1024, 1024, 16, 1e-3
 ROWS = SEQUENCES * LENGTH, WIDTH
 BY_HEAD = SEQUENCES, LENGTH, HEADS, WIDTH // HEADS
 
@@ -55,7 +55,10 @@ def in_popxl(dtype):
         for layer in range(LAYERS):
             factories.init_remote(buffers, layer, f"block.{layer}", empty=True)
         load_weights, load_all = map(addons.load_remote_graph, (buffers.fwd, buffers))
-        store_all, saved = addons.store_remote_graph(buffers), popxl.remote_buffer(ROWS, dtype, LAYERS)
+        store_all, saved = (
+            addons.store_remote_graph(buffers),
+            popxl.remote_buffer(ROWS, dtype, LAYERS),
+        )
 
         def run(layer, x):
             ops.remote_store(saved, layer, x)

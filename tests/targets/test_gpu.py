@@ -1,4 +1,4 @@
-"""The GPU's paths, run on the CPU by forcing them, and lowered for CUDA without running."""
+"""The GPU's paths, which a CPU is made to run without `--gpu`, and their lowering for CUDA."""
 
 import dataclasses
 import re
@@ -26,15 +26,15 @@ from tests.targets.gpu_programs import (
     Bump,
     program,
     use_target,
+    use_the_gpu_target,
 )
-
 
 long = pytest.mark.long
 
 
 @pytest.fixture(autouse=True)
-def as_gpu(monkeypatch):
-    use_target(monkeypatch, GPU_ON_A_CPU)
+def as_gpu(monkeypatch, request):
+    use_the_gpu_target(monkeypatch, request)
 
 
 def for_cuda(ir, placement=None):
@@ -51,6 +51,7 @@ def naming(lines, *op_names):
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.on_a_cpu
 def test_remote_buffers_in_host_memory_hold_the_same_values(placement, monkeypatch):
     if placement == "mixed":
         monkeypatch.setattr(table, "_LARGEST_STAGED_BYTES", 0)
@@ -73,6 +74,7 @@ def test_remote_buffers_in_host_memory_hold_the_same_values(placement, monkeypat
 
 
 @pytest.mark.parametrize("target", [CPU, GPU_ON_A_CPU])
+@pytest.mark.on_a_cpu
 def test_a_tiny_loop_can_load_and_store(target, monkeypatch):
     def count_to_three(offset):
         buffer = popxl.remote_buffer((), popxl.int32, 4)
@@ -119,6 +121,7 @@ def test_a_host_buffer_keeps_every_bit(dtype, monkeypatch):
     assert session.get_tensor_data(copy).tobytes() == data.tobytes()
 
 
+@pytest.mark.on_a_cpu
 def test_the_cache_tells_the_two_lowerings_apart(tmp_path, monkeypatch):
     def doubled(x):
         buffer = popxl.remote_buffer(x.shape, x.dtype)
@@ -222,7 +225,9 @@ def test_a_norm_keeps_its_values_with_the_gpus_own_division(width):
     np.testing.assert_allclose(run(ops.layer_norm, x, ones, ones), expected, atol=2e-6)
 
 
-def test_the_floating_point_checks_undo_a_store_to_host_memory():
+def test_the_floating_point_checks_undo_a_store_to_host_memory(request):
+    if jax.__version_info__ >= (0, 11) and not request.config.getoption("--gpu"):
+        pytest.skip("The CPU's client cannot copy a result that lies in pinned memory.")
     ir = popxl.Ir()
     with ir.main_graph, popxl.in_sequence():
         buffer = popxl.remote_buffer((4,), popxl.float32, 2)
@@ -234,6 +239,12 @@ def test_the_floating_point_checks_undo_a_store_to_host_memory():
         with pytest.raises(popxl.errors.ApplicationRuntimeError, match="mul"):
             session.run({factors: np.float32(2)})
         np.testing.assert_array_equal(session.get_tensor_data(weight), np.float32([3e38] * 4))
+
+
+def test_the_terms_of_a_product_with_one_row_may_exceed_float16():
+    x, weight = np.full((1, 512), 300, np.float16), np.full((512, 512), 300, np.float16)
+    weight[::2] *= -1
+    assert not run(ops.matmul, x, weight).any()
 
 
 def test_no_tuning_for_the_cpu_reaches_the_gpu():
@@ -272,6 +283,7 @@ def test_a_float8_product_is_exact_over_the_whole_range(dtype, scale):
     np.testing.assert_array_equal(actual, [expected] * 2)
 
 
+@pytest.mark.on_a_cpu
 def test_tf32_is_allowed_only_on_request_and_has_its_own_cache_entry(tmp_path, monkeypatch):
     def target_for(platform, allow_tf32):
         return dataclasses.replace(targets.target_for("gpu", allow_tf32), xla_options=lambda _: {})

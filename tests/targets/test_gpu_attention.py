@@ -213,7 +213,9 @@ def test_a_row_of_minus_infinity_still_gives_nan():
 @pytest.mark.parametrize("kind", ["bool", "added", "keys only"])
 def test_padding_that_is_not_finite_stays_hidden(kind, monkeypatch):
     monkeypatch.setattr(attention, "_STRIP_SCORES", 0)
-    removed_nan.test_padding_that_is_not_finite_reaches_no_result_and_no_gradient(40, 64, "f2", kind)
+    removed_nan.test_padding_that_is_not_finite_reaches_no_result_and_no_gradient(
+        40, 64, "f2", kind
+    )
 
 
 @long

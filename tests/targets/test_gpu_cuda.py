@@ -34,9 +34,9 @@ def compiled(ir, placement=None, **settings):
     result = compile_for_h100(ir, placement, **settings)
     for call in result.library_calls():
         assert not any("f8e" in each.type for each in (call, *call.operands)), call.text
-    # `S(5)` marks the host's memory. A buffer stays there, and only slices of it move.
+    # `S(5)` marks the host's memory. A buffer stays there, and only single entries of it move.
     for each in result.instructions():
-        reads_a_buffer = any(re.match(r"\w+\[.*S\(5\)", operand.type) for operand in each.operands)
+        reads_a_buffer = any(re.match(r"\w+\[(?!1[],]).*S\(5\)", x.type) for x in each.operands)
         assert not reads_a_buffer or re.fullmatch(IN_PLACE, each.opcode), each.text
     return result
 

@@ -13,14 +13,14 @@ from popxl.targets import GPU
 from popxl.targets.gpu import prefetch
 from tests.lowering.helpers import lowered
 from tests.programs import load, run, store
-from tests.targets.gpu_programs import GPU_ON_A_CPU, program, use_target
+from tests.targets.gpu_programs import program, use_the_gpu_target
 
 ENTRIES, REPLICAS, TURNS = 5, 4, 5
 
 
 @pytest.fixture(autouse=True)
-def prefetching(monkeypatch):
-    use_target(monkeypatch, GPU_ON_A_CPU)
+def prefetching(monkeypatch, request):
+    use_the_gpu_target(monkeypatch, request)
     monkeypatch.setattr(prefetch, "LARGE_ENTRY_BYTES", 0)
 
 
@@ -214,7 +214,9 @@ def test_an_offset_that_a_counter_takes_out_of_range_still_raises(loop, offset):
 def test_a_loop_is_checked_if_any_of_its_sites_needs_that():
     def build(rows):
         buffer, x = InPopXL(rows), rows[0]
-        turn = popxl.gir().create_graph(lambda x, i: (x + buffer.load(i), i + 1), x, popxl.constant(0))
+        turn = popxl.gir().create_graph(
+            lambda x, i: (x + buffer.load(i), i + 1), x, popxl.constant(0)
+        )
         return [ops.repeat(turn, 3, x, start)[0] for start in (0, 3, 1)]
 
     with pytest.raises(PopartRuntimeError, match=f"is {ENTRIES}, which"):

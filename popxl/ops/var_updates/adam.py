@@ -22,8 +22,8 @@ from popxl.ops._shared.factors import (
     split_factors,
     update_dtype,
 )
-from popxl.ops._shared.rounding import rounds_stochastically
 from popxl.ops._shared.precision import approximates
+from popxl.ops._shared.rounding import rounds_stochastically
 from popxl.ops._shared.rules import require_combinable, require_floats, same_as_input
 from popxl.tensor import Tensor
 

@@ -4,10 +4,19 @@ from dataclasses import replace
 
 from popxl.lowering.target import HOST_MEMORY, Target
 from popxl.targets.attention.fusion import fuse_attention
-from popxl.targets.gpu import (arithmetic, attention, collectives, formulas, host_memory, options, plain_attention, prefetch, scatters)
+from popxl.targets.gpu import (
+    arithmetic,
+    attention,
+    collectives,
+    formulas,
+    host_memory,
+    options,
+    plain_attention,
+    prefetch,
+    scatters,
+)
 from popxl.targets.sparse_gradients import add_sparse_gradients
 from popxl.xla.fences import simplify_numbers
-
 
 GPU = Target(
     name="gpu",

@@ -44,7 +44,10 @@ def _float8_cast(x: Array, *, new_dtype: Any, **attrs: Any) -> Array:
 
 def _before_widening(rewriter: Rewriter, step: Step) -> tuple[Sequence[Temp], dict[str, Any]]:
     cast = rewriter.made_by(step.inputs[0], CONVERT)
-    return (cast or step).inputs, {"axes": step.attrs["axes"], "dtype": step.outputs[0].dtype._native}
+    return (cast or step).inputs, {
+        "axes": step.attrs["axes"],
+        "dtype": step.outputs[0].dtype._native,
+    }
 
 
 def _is_widened(x: Array, *, axes: Sequence[int], dtype: Any) -> bool:

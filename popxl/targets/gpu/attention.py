@@ -87,7 +87,7 @@ def _longest_rows(*arrays: Array) -> list[Array]:
         zeros = dict.fromkeys(group, np.float32(0))
         return lax.reduce(group, zeros, functools.partial(jax.tree.map, combine), axes)
 
-    largest = {}
+    largest: dict[int, Array] = {}
     for group in _squares(*arrays):
         largest |= reduced(lax.max, reduced(lax.add, group, [3]), [0, 1, 2])
     return [jnp.sqrt(largest[i]) for i in range(len(arrays))]
@@ -182,7 +182,7 @@ def _cudnn_attention_grad(
     attention = _Attention(form, operands)
     logs, result, grad = map(attention.layout.merged, (logs, result, grad))
     logs, index = logs[..., 0].mT, index.ravel()[0]
-    branches = [way.backward for way in attention.ways]
+    branches: list[Callable[..., Any]] = [way.backward for way in attention.ways]
 
     def otherwise(factors: Sequence[Array], logs: Array, result: Array, grad: Array) -> Any:
         return jax.vjp(attention.as_written, factors)[1](grad)[0]

@@ -121,7 +121,7 @@ def probe(dtype: np.dtype, depths: tuple[int, int], has_gradient: bool) -> None:
         weights = visible / visible.sum(-1, keepdims=True)
         expected += [weights @ column, *[column @ weights] * has_gradient]
     for device in _one_device_of_each_kind():
-        found = attend(*jax.device_put((key, value, bias, np.int32([half])), device))
+        found = attend(*jax.device_put((key, value, bias, np.full(1, half, np.int32)), device))
         if not np.allclose(np.float32(found), np.array(expected)[:, :half], rtol=0.02, atol=1e-3):
             raise RuntimeError(f"cuDNN's attention gives wrong values on {device.device_kind}.")
 

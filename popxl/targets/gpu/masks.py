@@ -3,7 +3,7 @@
 | Way | For | cuDNN skips |
 |---|---|---|
 | `Implicit` | No mask, or a constant causal one | The blocks of the future |
-| `Lengths` | Also masks of the keys alone, if they turn out to hide just the end | The padding too |
+| `Lengths` | Also masks of the keys alone, if they hide just the end | The padding too |
 | `Bias` | Any masks | The future, if its mask is -inf |
 
 None is quite what the program wrote: cuDNN leaves out a score that the program only lowers, and
@@ -136,7 +136,9 @@ class Lengths(Implicit):
         """As in `Implicit`."""
         offsets, is_kept = self._offsets(1, self.diagonal), self._is_kept()
         highest = jnp.where(is_kept, self._future, offsets).max()
-        is_padding = ((offsets == 0) == is_kept).all() & is_kept[..., 0].all() & (highest <= _HIDING)
+        is_padding = (
+            ((offsets == 0) == is_kept).all() & is_kept[..., 0].all() & (highest <= _HIDING)
+        )
         return jnp.where(is_padding, jnp.minimum(-highest, super().margin()), 0)
 
     def backward(self, factors: Sequence[Array], *saved: Array) -> list[Array]:

@@ -22,7 +22,16 @@ from popxl.ops.arithmetic import _add, _mul, _sub
 from popxl.ops.cast import _cast
 from popxl.ops.copies import _identity, _io_tile_copy
 from popxl.ops.shape import _reshape
-from popxl.ssa.ir import CONSTANT, LOOP, Function, Step, Temp, arguments_of, callees_first, internal_op
+from popxl.ssa.ir import (
+    CONSTANT,
+    LOOP,
+    Function,
+    Step,
+    Temp,
+    arguments_of,
+    callees_first,
+    internal_op,
+)
 from popxl.ssa.rewrite import Rewriter, pattern, rewrite
 
 # They wrap alike, so a sum that is small and not negative is right however its terms wrapped.

@@ -183,7 +183,7 @@ class _Loop:
             self._builder.append(step)
 
     def is_needed_early(self, load: Step) -> bool:
-        """A row that is read only after the last product, as by an optimizer, has a turn to come."""
+        """A row that is read after the last product, as by an optimizer, has time to arrive."""
         readers = self.body.users[load.outputs[0]]
         return not self._until_last_product or not self._until_last_product.isdisjoint(readers)
 
@@ -224,7 +224,7 @@ class _Loop:
     def _offsets_given(
         self, builder: Rewriter, loads: Sequence[Step], arguments: Sequence[Temp]
     ) -> dict[Temp, Temp]:
-        """Emit the offsets of `loads` for a turn with these `arguments`, and map the old to them."""
+        """Emit the offsets of `loads` for a turn with these `arguments`. Map the old to them."""
         known = dict(zip(self.body.params, arguments, strict=True))
         offsets = [load.inputs[1] for load in loads]
         needed = _offset_arithmetic(self._builder, offsets)
