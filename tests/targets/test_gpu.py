@@ -244,7 +244,11 @@ def test_the_floating_point_checks_undo_a_store_to_host_memory(request):
 def test_the_terms_of_a_product_with_one_row_may_exceed_float16():
     x, weight = np.full((1, 512), 300, np.float16), np.full((512, 512), 300, np.float16)
     weight[::2] *= -1
-    assert not run(ops.matmul, x, weight).any()
+    weight[0] = np.arange(512) % 5 - 300
+    products = run(lambda x, w: (x @ w, w.T @ x[0], x[0] @ w[:, 1], x @ w[:, :9]), x, weight)
+    expected = 300 * (np.arange(512) % 5)
+    for found, wanted in zip(products, (expected, expected, 300, expected[:9]), strict=True):
+        np.testing.assert_array_equal(found.squeeze(), wanted)
 
 
 def test_no_tuning_for_the_cpu_reaches_the_gpu():

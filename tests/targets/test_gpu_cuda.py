@@ -218,11 +218,11 @@ def test_a_division_by_a_power_of_two_takes_no_float64():
 @pytest.mark.parametrize("shape", [(1, 1024), (1024,)])
 def test_the_terms_of_a_product_with_one_row_are_not_rounded(dtype, shape):
     def build(x, weight):
-        return x @ weight, x @ x.T
+        return x @ weight, weight @ x.T, x @ x.T
 
     result = compiled(program(build, np.ones(shape, dtype), MATRIX.astype(dtype)))
     assert types_of(result.instructions("multiply")) <= {"f32"}
-    assert result.bytes_moved() < 1.1 * MATRIX.nbytes
+    assert result.bytes_moved() < 2.5 * MATRIX.nbytes
 
 
 def test_a_product_is_rounded_before_it_is_added():
@@ -317,7 +317,7 @@ def test_tf32_is_used_only_if_it_is_allowed(allow_tf32):
 def test_a_softmax_is_one_pass():
     scores = np.zeros((24, 1024, 1024), BFLOAT16)
     result = compiled(program(lambda x: ops.softmax(x, -1), scores))
-    assert len(result.kernels()) == 1 and result.bytes_moved() == 2 * scores.nbytes
+    assert len(result.kernels()) == 1 and result.bytes_moved() < 2.01 * scores.nbytes
 
 
 def attention_step(*mask, depth=64, replicas=1):

@@ -13,6 +13,7 @@ from popxl.targets.gpu import (
     options,
     plain_attention,
     prefetch,
+    products,
     scatters,
 )
 from popxl.targets.sparse_gradients import add_sparse_gradients
@@ -29,6 +30,7 @@ GPU = Target(
         attention.KERNEL,
         *plain_attention.KERNELS,
         *arithmetic.KERNELS,
+        products.KERNEL,
         scatters.KERNEL,
         *host_memory.KERNELS,
         collectives.KERNEL,

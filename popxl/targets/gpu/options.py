@@ -17,8 +17,6 @@ _DISABLED_PASSES = (
     "while-loop-all-reduce-code-motion",
     # This one moves the widening of float8 after a collective, which hands the float8 to NCCL.
     "collective-quantizer",
-    # This one rounds each term of a product with one row to half precision, and may store them all.
-    "dot-strength-reduction",
 )
 _ALWAYS = {
     "xla_disable_hlo_passes": ",".join(_DISABLED_PASSES),
