@@ -46,7 +46,7 @@ Bounds = tuple[int, int]  # The lowest value and the highest.
 @internal_op
 def _offset(x: Array, *, bounds: Bounds | None) -> Array:
     """Convert an offset once, where each access would take a kernel for that."""
-    return x.astype(np.uint32)
+    return tables.reinterpreted(x, np.uint32) if x.dtype == np.int32 else x.astype(np.uint32)
 
 
 class Sum(NamedTuple):
