@@ -55,9 +55,15 @@ $(VENV)/%.installed: pyproject.toml | $(BIN)/python
 	touch $@
 
 # XLA's CUDA compiler, without CUDA's libraries. In the environment itself, JAX would try to start it.
+# Where a release of JAX has no plugin yet, the newest that has one is installed beside it.
+BESIDE := $(BIN)/python -m pip install --quiet --no-deps --target $(VENV)/cuda-compiler
+version_of = $$(PYTHONPATH=$(VENV)/cuda-compiler $(BIN)/python -c \
+	"import importlib.metadata as m; print(m.version('$(1)'))")
 $(VENV)/cuda.compiler: $(VENV)/dev.installed
-	version=$$($(BIN)/python -c "import jaxlib.version as v; print(v.__version__)") && \
-	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/cuda-compiler \
-		jax-cuda12-plugin==$$version jax-cuda12-pjrt==$$version \
-		nvidia-cuda-nvcc-cu12 nvidia-cuda-runtime-cu12
+	rm -rf $(VENV)/cuda-compiler
+	own=$(call version_of,jaxlib) && \
+	$(BESIDE) "jax-cuda12-plugin<=$$own" "jax-cuda12-pjrt<=$$own" \
+		nvidia-cuda-nvcc-cu12 nvidia-cuda-runtime-cu12 && \
+	found=$(call version_of,jax-cuda12-plugin) && \
+	if [ $$found != $$own ]; then $(BESIDE) jax==$$found jaxlib==$$found; fi
 	touch $@

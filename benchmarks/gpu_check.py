@@ -53,6 +53,7 @@ class Report:
         """Add a line. `failure` is the output of a process, whose end is quoted below it."""
         if failure is not None:
             self.failures += 1
+        if failure:
             quoted = [each[:200] for each in failure.strip().splitlines()[-QUOTED_LINES:]]
             line += "".join(f"\n  {each}" for each in ("```", *quoted, "```"))
         for file in (self.file, sys.stdout):
@@ -204,6 +205,8 @@ def main(argv=None):
                 f"\n**JAX finds no GPU** in {sys.executable}. {advice}", gpu if problem else ""
             )
             return 1
+        if args.tiny:
+            report.write("- `--tiny`: the sizes are shrunk, so the times measure nothing")
         if not gpu["has_torch"]:
             rows = list(map(gpu_rows.without_torch, rows))
         check_values(report, groups, options, seconds_until(FOR_TESTS))

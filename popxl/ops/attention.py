@@ -128,8 +128,9 @@ def attention(
 ) -> Tensor:
     """Return `softmax(query @ key.T * scale + mask) @ value` for each head.
 
-    Half precision is computed in float32. A query that may attend to no key gives zeros. On a CPU,
-    the keys after the last one that a bool mask allows cost next to nothing, as in a long cache.
+    Half precision is computed in float32, except that a GPU rounds the probabilities and the
+    gradient of the scores. A query that may attend to no key gives zeros. On a CPU, the keys after
+    the last one that a bool mask allows cost next to nothing, as in a long cache.
     What a query may not attend to has no effect on its result or its gradients, even if it is NaN.
 
     Args:

@@ -277,7 +277,7 @@ def test_a_mask_that_hides_too_little_becomes_a_bias(only):
 
 def test_a_gpu_that_is_too_old_is_not_asked(capfd, monkeypatch):
     old = types.SimpleNamespace(device_kind="Tesla T4", compute_capability="7.5")
-    monkeypatch.setattr(jax, "local_devices", lambda: [old])
+    monkeypatch.setattr(cudnn, "local_gpus", lambda: [old])
     monkeypatch.setenv("POPART_LOG_LEVEL", "INFO")
     assert kernels_of(training(causal), *factors(), target=EAGER) == []
     assert "Tesla T4 is older" in capfd.readouterr().err

@@ -45,6 +45,7 @@ def test_a_product_with_one_may_change_the_type():
     assert_array_equal(run(widen, x), x.astype(np.float32), strict=True)
 
 
+@pytest.mark.on_a_cpu
 def test_the_divisions_of_adam_are_divisions():
     def updates(m, v, root, k, beta):
         return (

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from popxl._base.jax_internals import cudnn_attention, cudnn_attention_grads
+from popxl._base.jax_internals import cudnn_attention, cudnn_attention_grads, local_gpus
 from popxl.core.op import Shape
 
 _OLDEST_ARCHITECTURE = 8.0
@@ -127,4 +127,5 @@ def probe(dtype: np.dtype, depths: tuple[int, int], has_gradient: bool) -> None:
 
 
 def _one_device_of_each_kind() -> list[Any]:
-    return list({device.device_kind: device for device in jax.local_devices()[::-1]}.values())
+    devices = local_gpus() or jax.local_devices()
+    return list({device.device_kind: device for device in reversed(devices)}.values())
