@@ -1,4 +1,4 @@
-"""The GPU's paths, run on the CPU by forcing them, and lowered for CUDA without running."""
+"""The GPU's paths, which a CPU is made to run without `--gpu`, and their lowering for CUDA."""
 
 import dataclasses
 import re
@@ -26,12 +26,15 @@ from tests.targets.gpu_programs import (
     Bump,
     program,
     use_target,
+    use_the_gpu_target,
 )
+
+long = pytest.mark.long
 
 
 @pytest.fixture(autouse=True)
-def as_gpu(monkeypatch):
-    use_target(monkeypatch, GPU_ON_A_CPU)
+def as_gpu(monkeypatch, request):
+    use_the_gpu_target(monkeypatch, request)
 
 
 def for_cuda(ir, placement=None):
@@ -48,6 +51,7 @@ def naming(lines, *op_names):
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.on_a_cpu
 def test_remote_buffers_in_host_memory_hold_the_same_values(placement, monkeypatch):
     if placement == "mixed":
         monkeypatch.setattr(table, "_LARGEST_STAGED_BYTES", 0)
@@ -70,6 +74,7 @@ def test_remote_buffers_in_host_memory_hold_the_same_values(placement, monkeypat
 
 
 @pytest.mark.parametrize("target", [CPU, GPU_ON_A_CPU])
+@pytest.mark.on_a_cpu
 def test_a_tiny_loop_can_load_and_store(target, monkeypatch):
     def count_to_three(offset):
         buffer = popxl.remote_buffer((), popxl.int32, 4)
@@ -116,6 +121,7 @@ def test_a_host_buffer_keeps_every_bit(dtype, monkeypatch):
     assert session.get_tensor_data(copy).tobytes() == data.tobytes()
 
 
+@pytest.mark.on_a_cpu
 def test_the_cache_tells_the_two_lowerings_apart(tmp_path, monkeypatch):
     def doubled(x):
         buffer = popxl.remote_buffer(x.shape, x.dtype)
@@ -176,6 +182,75 @@ def test_float8_is_gathered_bit_for_bit(dtype):
     assert gathered.tobytes() == encoded.tobytes() * 2
 
 
+@pytest.mark.parametrize(
+    ("replicas", "placement", "sent"),
+    [(2, "spread", "f16"), (4, "spread", "f32"), pytest.param(4, "mixed", "f32", marks=long)],
+)
+def test_only_a_sum_of_two_terms_travels_in_half_precision(replicas, placement, sent):
+    def build(x):
+        collectives = ops.collectives
+        return collectives.replicated_all_reduce(x), collectives.replicated_reduce_scatter(x)
+
+    x = np.random.default_rng(0).normal(size=(replicas, 4095)).astype(np.float16)
+    total, pieces = run(build, x, replicas=replicas, placement=placement)
+    expected = x.sum(0, np.float64).astype(np.float16)
+    np.testing.assert_array_equal(total, [expected] * replicas)
+    np.testing.assert_array_equal(pieces.ravel()[:-1], expected)
+    text = "\n".join(for_cuda(program(build, x[0], replicas=replicas), placement))
+    sums = re.findall(r'"stablehlo.(?:all_reduce|reduce_scatter)".*\n.*tensor<(\w+)>', text)
+    assert sums == [sent] * 2
+
+
+@pytest.mark.parametrize("position", [0, 6, pytest.param(7, marks=long)])
+def test_one_row_is_written_only_where_it_belongs(position):
+    def build(cache, i, row):
+        return ops.dynamic_update(cache, i, row, [1], [1], True)
+
+    cache, row = np.zeros((2, 7, 3), np.float32), np.ones((2, 1, 3), np.float32)
+    if position == 7:
+        with pytest.raises(popxl.errors.PopxlError, match="7"):
+            run(build, cache, np.int32([position]), row)
+        return
+    written = run(build, cache, np.int32([position]), row)
+    cache[:, position] = 1
+    np.testing.assert_array_equal(written, cache)
+
+
+@pytest.mark.parametrize("width", [1024, pytest.param(768, marks=long)])
+def test_a_norm_keeps_its_values_with_the_gpus_own_division(width):
+    x = np.random.default_rng(0).normal(3, 2, (64, width)).astype(np.float32)
+    ones = np.ones(width, np.float32)
+    centred = x - x.mean(1, np.float64, keepdims=True)
+    expected = centred / np.sqrt(centred.var(1, keepdims=True) + 1e-5) + 1
+    np.testing.assert_allclose(run(ops.layer_norm, x, ones, ones), expected, atol=2e-6)
+
+
+def test_the_floating_point_checks_undo_a_store_to_host_memory(request):
+    if jax.__version_info__ >= (0, 11) and not request.config.getoption("--gpu"):
+        pytest.skip("The CPU's client cannot copy a result that lies in pinned memory.")
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        buffer = popxl.remote_buffer((4,), popxl.float32, 2)
+        weight = popxl.remote_variable(np.ones(4), buffer, 1)
+        factors, factor = load(np.float32(0))
+        ops.remote_store(buffer, 1, ops.remote_load(buffer, 1) * factor)
+    with popxl.Session(ir, check_nans=True) as session:
+        session.run({factors: np.float32(3e38)})
+        with pytest.raises(popxl.errors.ApplicationRuntimeError, match="mul"):
+            session.run({factors: np.float32(2)})
+        np.testing.assert_array_equal(session.get_tensor_data(weight), np.float32([3e38] * 4))
+
+
+def test_the_terms_of_a_product_with_one_row_may_exceed_float16():
+    x, weight = np.full((1, 512), 300, np.float16), np.full((512, 512), 300, np.float16)
+    weight[::2] *= -1
+    weight[0] = np.arange(512) % 5 - 300
+    products = run(lambda x, w: (x @ w, w.T @ x[0], x[0] @ w[:, 1], x @ w[:, :9]), x, weight)
+    expected = 300 * (np.arange(512) % 5)
+    for found, wanted in zip(products, (expected, expected, 300, expected[:9]), strict=True):
+        np.testing.assert_array_equal(found.squeeze(), wanted)
+
+
 def test_no_tuning_for_the_cpu_reaches_the_gpu():
     ir = popxl.Ir(4)
     with ir.main_graph, popxl.in_sequence():
@@ -212,6 +287,7 @@ def test_a_float8_product_is_exact_over_the_whole_range(dtype, scale):
     np.testing.assert_array_equal(actual, [expected] * 2)
 
 
+@pytest.mark.on_a_cpu
 def test_tf32_is_allowed_only_on_request_and_has_its_own_cache_entry(tmp_path, monkeypatch):
     def target_for(platform, allow_tf32):
         return dataclasses.replace(targets.target_for("gpu", allow_tf32), xla_options=lambda _: {})

@@ -15,6 +15,7 @@ Outside loops, XLA's scheduler starts loads early by itself. Only a store to the
 it, so there each load moves ahead of the store before it.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -38,7 +39,9 @@ from popxl.ssa.ir import (
     internal_op,
 )
 from popxl.ssa.rewrite import NoMatch, Rewriter, pattern, rewrite
+from popxl.targets.attention.chain import PRODUCTS, forward_op
 from popxl.targets.gpu.in_place import functions_with, order_accesses
+from popxl.targets.gpu.offsets import are_different_entries, settle_offsets
 
 # A program with no entry of this size waits too little for its loads to gain from overlapping them.
 LARGE_ENTRY_BYTES = 1 << 20
@@ -55,7 +58,7 @@ def prefetch_entries(main: Function) -> Function:
 
     accessing = functions_with(main, tables.load_entry, tables.store_entry)
     main = inline(main, lambda site: site.functions[0] in accessing)
-    main = rewrite(main, _drop_ordering, _unmask_store)
+    main = rewrite(settle_offsets(main), _drop_ordering, _unmask_store)
     main = _merge_equal_loads(main)
     main = rewrite(main, _pass_store, _pipeline_loop)
     return order_accesses(main)
@@ -132,17 +135,10 @@ def _move_up(builder: Builder, position: int, steps: set[Step]) -> None:
 def _forwarded(rewriter: Rewriter, row: Temp, offset: Temp, store: Step) -> Temp:
     """Return what the entry at `offset` holds after `store`, given the `row` that it held."""
     table, stored_offset, stored_row = store.inputs
-    entries = range(table.shape[0])
-    first, second = (_constant_value(rewriter, temp) for temp in (offset, stored_offset))
-    if first != second and first in entries and second in entries:
+    if are_different_entries(rewriter, offset, stored_offset, table.shape[0]):
         return row
-    is_hit = rewriter.emit(_same_entry, offset, stored_offset, entries=len(entries), out=FLAG)
+    is_hit = rewriter.emit(_same_entry, offset, stored_offset, entries=table.shape[0], out=FLAG)
     return rewriter.emit(_overwrite_if, is_hit, row, stored_row, out=row)
-
-
-def _constant_value(rewriter: Rewriter, temp: Temp) -> int | None:
-    step = rewriter.producer(temp)
-    return int(step.attrs["value"].data.item()) if step and step.op is CONSTANT else None
 
 
 def _offset_arithmetic(rewriter: Rewriter, temps: Iterable[Temp]) -> set[Step]:
@@ -166,10 +162,10 @@ def _offset_arithmetic(rewriter: Rewriter, temps: Iterable[Temp]) -> set[Step]:
 def _pipeline_loop(rewriter: Rewriter, site: Step) -> Sequence[Temp] | None:
     loop = _Loop(site.functions[0])
     loads = [step for step in loop.body.steps if step.op is tables.load_entry]
-    loads = [load for load in loads if loop.can_load_ahead(load)]
+    loads = [load for load in loads if loop.is_needed_early(load) and loop.can_load_ahead(load)]
     if not loads:
         return None
-    firsts = [loop.load_given(rewriter, load, site.inputs) for load in loads]
+    firsts = loop.loads_given(rewriter, loads, site.inputs)
     body, carried = loop.pipelined(loads), len(site.outputs)
     inputs = [*site.inputs[:carried], *firsts, *site.inputs[carried:]]
     return rewriter.emit_all(LOOP, inputs, body.results, site.attrs, (body,))[:carried]
@@ -185,6 +181,21 @@ class _Loop:
         self._builder = Rewriter(body)
         for step in body.steps:
             self._builder.append(step)
+
+    def is_needed_early(self, load: Step) -> bool:
+        """A row that is read after the last product, as by an optimizer, has time to arrive."""
+        readers = self.body.users[load.outputs[0]]
+        return not self._until_last_product or not self._until_last_product.isdisjoint(readers)
+
+    @functools.cached_property
+    def _until_last_product(self) -> set[Step]:
+        steps, multiplying = self.body.steps, functions_with(self.body, *PRODUCTS)
+        ends = (
+            i + 1
+            for i, step in enumerate(steps)
+            if {step.op, forward_op(step)} & {*PRODUCTS} or multiplying.intersection(step.functions)
+        )
+        return set(steps[: max(ends, default=0)])
 
     def can_load_ahead(self, load: Step) -> bool:
         """Whether the offset changes, and that of the next turn is known when a turn starts."""
@@ -210,40 +221,47 @@ class _Loop:
             raise NoMatch("the buffer is stored to before it, or in an inner loop or branch")
         return stores[::-1]
 
-    def _offset_given(self, builder: Rewriter, load: Step, known: dict[Temp, Temp]) -> Temp:
-        """Emit the offset of `load` again, from other values of the parameters."""
-        needed = _offset_arithmetic(self._builder, load.inputs[1:])
+    def _offsets_given(
+        self, builder: Rewriter, loads: Sequence[Step], arguments: Sequence[Temp]
+    ) -> dict[Temp, Temp]:
+        """Emit the offsets of `loads` for a turn with these `arguments`. Map the old to them."""
+        known = dict(zip(self.body.params, arguments, strict=True))
+        offsets = [load.inputs[1] for load in loads]
+        needed = _offset_arithmetic(self._builder, offsets)
         for step in self.body.steps:
             if step in needed:
                 outputs = builder.copy(step, [known[temp] for temp in step.inputs])
                 known.update(zip(step.outputs, outputs, strict=True))
-        return known[load.inputs[1]]
+        return {offset: known[offset] for offset in offsets}
 
-    def load_given(self, builder: Rewriter, load: Step, arguments: Sequence[Temp]) -> Temp:
-        """Emit `load` as a turn with these `arguments` would do it."""
-        known = dict(zip(self.body.params, arguments, strict=True))
-        builder.node = load.node
-        return _load(builder, known[load.inputs[0]], self._offset_given(builder, load, known))
+    def loads_given(
+        self, builder: Rewriter, loads: Sequence[Step], arguments: Sequence[Temp]
+    ) -> list[Temp]:
+        """Emit `loads` as a turn with these `arguments` would do them."""
+        builder.node = loads[0].node
+        offsets = self._offsets_given(builder, loads, arguments)
+        buffers = dict(zip(self.body.params, arguments, strict=True))
+        return [_load(builder, buffers[load.inputs[0]], offsets[load.inputs[1]]) for load in loads]
 
     def pipelined(self, loads: Sequence[Step]) -> Function:
         """Return the body with the rows of `loads` carried, after the values that it had."""
         body, builder = self.body, self._builder
         builder.node = loads[0].node
-        next_turn = {param: self._next.get(param, param) for param in body.params}
-        offsets = [self._offset_given(builder, load, dict(next_turn)) for load in loads]
-        arithmetic, end = _offset_arithmetic(builder, offsets), len(builder.steps)
+        offsets = self._offsets_given(builder, loads, [self._next.get(x, x) for x in body.params])
+        arithmetic, end = _offset_arithmetic(builder, offsets.values()), len(builder.steps)
 
         # This turn's rows wait for the next offsets. Otherwise XLA may update a counter in place
         # after its last reader, which is too late for the loads.
         rows = [load.outputs[0] for load in loads]
-        given, early = (list(map(replace, temps)) for temps in (rows, offsets))
-        builder.append(Step(tables.IN_ORDER, (*given, *offsets), (*rows, *early), {}, builder.node))
-        ahead = [_load(builder, load.inputs[0], at) for load, at in zip(loads, early, strict=True)]
+        given, early = list(map(replace, rows)), {old: replace(old) for old in offsets}
+        inputs, outputs = (*given, *offsets.values()), (*rows, *early.values())
+        builder.append(Step(tables.IN_ORDER, inputs, outputs, {}, builder.node))
+        ahead = [_load(builder, load.inputs[0], early[load.inputs[1]]) for load in loads]
         _move_up(builder, 0, {*arithmetic, *builder.steps[end:]})
 
         for i, load in enumerate(loads):
             for store in self._stores(load.inputs[0]):
-                ahead[i] = _forwarded(builder, ahead[i], early[i], store)
+                ahead[i] = _forwarded(builder, ahead[i], offsets[load.inputs[1]], store)
         builder.steps = [step for step in builder.steps if step not in loads]
         carried = len(body.results)
         params = [*body.params[:carried], *given, *body.params[carried:]]
