@@ -47,7 +47,10 @@ class Mapping(NamedTuple):
 
     def require_room(self, array: np.ndarray, is_written: bool) -> None:
         """Raise unless the disk has room for all of `array`, which may lie in a sparse file."""
-        skipped, advice = array.ctypes.data % mmap.PAGESIZE, _POPULATE_WRITE if is_written else _POPULATE_READ
+        skipped, advice = (
+            array.ctypes.data % mmap.PAGESIZE,
+            _POPULATE_WRITE if is_written else _POPULATE_READ,
+        )
         failed = libc().madvise(array.ctypes.data - skipped, skipped + array.nbytes, advice)
         if failed and ctypes.get_errno() == errno.EFAULT:
             raise OSError(errno.ENOSPC, "The disk is full. Free some space for", str(self.path))

@@ -273,7 +273,7 @@ def optimise(
     placement, dumps = lowered.placement, dumps or Dumps()
 
     def fuse(main: Function) -> Function:
-        return target.fuse(main, target.kernels)
+        return target.fuse(main, target.kernels, placement.fold)
 
     def fold(main: Function) -> Function:
         return _folded(main, lowered)

@@ -17,7 +17,7 @@ class Target:
     Attributes:
         name: Identifies the target in the cache key.
         early: The passes before folding, which see one replica's shapes.
-        fuse: One more such pass, given the kernels, for those that stand for several ops.
+        fuse: One more such pass, given the kernels and the fold, for those that stand for several ops.
         late: The last passes over ops, after sums have been hoisted.
         amend: Given a step and the primitives of its op, returns those to use. This is the last
             moment at which it is known what op a primitive is part of.
@@ -40,7 +40,7 @@ class Target:
 
     name: str
     early: tuple[Pass, ...] = ()
-    fuse: Callable[[Function, Sequence[Kernel]], Function] = lambda main, kernels: main
+    fuse: Callable[[Function, Sequence[Kernel], int], Function] = lambda main, kernels, fold: main
     late: tuple[Pass, ...] = ()
     amend: Callable[[Step, Function], Function] = lambda step, formula: formula
     layouts: tuple[Pass, ...] = ()

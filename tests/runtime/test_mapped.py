@@ -185,10 +185,11 @@ import os, sys, numpy as np, popxl, pytest
 from tests.runtime.test_mapped import SHAPE, trainer
 
 small, roomy = sys.argv[1:]
-ir, _, _, _, step = trainer(np.memmap(f"{small}/w", np.float32, "w+", shape=SHAPE), True)
+ir, *_ = trainer(np.memmap(f"{roomy}/w", np.float32, "w+", shape=SHAPE), True)
 os.environ["POPXL_SCRATCH_DIR"] = small
 with pytest.raises(OSError, match="No space .*small cannot take"), popxl.Session(ir, "cpu"):
     pass
+ir, *_ = trainer(np.memmap(f"{small}/w", np.float32, "w+", shape=SHAPE), True)
 os.environ["POPXL_SCRATCH_DIR"] = roomy
 with pytest.raises(OSError, match="disk is full.*small/w"), popxl.Session(ir, "cpu"):
     pass

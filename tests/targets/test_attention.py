@@ -1,4 +1,4 @@
-"""Finding attention, and the CPU's kernel. Most tests shrink its tiles to keep the sizes small."""
+"""Finding attention, and the CPU's kernel."""
 
 import dataclasses
 
@@ -13,8 +13,8 @@ from popxl.lowering.pipeline import optimise
 from popxl.ssa.ir import all_steps
 from popxl.targets import CPU
 from popxl.targets.attention import redo
-from popxl.targets.attention.form import AttentionKernel, Causal
-from popxl.targets.cpu import attention, attention_tiles
+from popxl.targets.attention.form import Causal
+from popxl.targets.cpu import attention
 from popxl.targets.cpu.tuning import TUNING
 from tests.lowering.helpers import lowered, scratch_bytes
 from tests.programs import PLACEMENTS, load, run, store
@@ -36,25 +36,20 @@ from tests.targets.attentions import (
 )
 
 long = pytest.mark.long
-FUSED = ["blockwise_attention", "blockwise_attention_grad"]
+FUSED = ["fused_attention", "fused_attention_grad"]
 SMALL = dataclasses.replace(attention.KERNEL, fewest_tokens=16, fewest_scores=0)
-OTHERS = tuple(kernel for kernel in CPU.kernels if not isinstance(kernel, AttentionKernel))
+OTHERS = tuple(kernel for kernel in CPU.kernels if kernel not in attention.KERNELS)
 AS_WRITTEN = dataclasses.replace(CPU, kernels=OTHERS, xla_options=attentions.quick_to_compile)
-EAGER = dataclasses.replace(AS_WRITTEN, kernels=(SMALL, *OTHERS))
+EAGER = dataclasses.replace(AS_WRITTEN, kernels=(SMALL, *attention.KERNELS[1:], *OTHERS))
 
 
 def is_a_kernel(step):
     return "form" in step.attrs and step.op not in (redo.redone, redo.redone_grads)
 
 
-@pytest.fixture(autouse=True)
-def few_keys_will_do(monkeypatch):
-    monkeypatch.setattr(attention, "_pays", lambda form, depth: True)
-
-
 @pytest.fixture
 def fused(monkeypatch):
-    """Fuse even small attentions, in tiles that do not divide them. Gives the kernels that ran."""
+    """Fuse even small attentions. Gives the kernels that ran."""
     kernels = []
 
     def recording(*arguments):
@@ -62,8 +57,7 @@ def fused(monkeypatch):
         kernels.extend(s.op.name for s in all_steps(function) if is_a_kernel(s))
         return function
 
-    monkeypatch.setattr(TUNING, "tile_side", 16)
-    monkeypatch.setattr(TUNING, "tile_scores", 2 * 16 * 16)
+    monkeypatch.setattr(TUNING, "fewest_skipped_keys", 0)
     monkeypatch.setattr(targets, "CPU", EAGER)
     monkeypatch.setattr(computation, "optimise", recording)
     return kernels
@@ -152,15 +146,6 @@ def test_at_a_real_size(queries, keys, dtype):
     arrays = normal((*queries, 64), *[(*keys, 64)] * 2, dtype=dtype)
     assert kernels_of(training(attend), *arrays, target=CPU) == FUSED
     assert_close(in_popxl(attend, arrays), in_torch(attend, arrays))
-
-
-def test_tiles_cover_the_scores_in_whole_vectors_of_keys():
-    for queries in (1, 100, 128, 170, 197, 256, 257, 512, 513, 3000):
-        for keys in range(512, 2200):
-            tiling = attention_tiles.Tiling((12, queries, keys))
-            assert tiling.sizes[-1] % attention_tiles.VECTOR == 0
-            for size, part, count in zip(tiling.shape, tiling.sizes, tiling.counts, strict=True):
-                assert part <= size and (count - 1) * part < size <= count * part
 
 
 @long

@@ -1,5 +1,6 @@
 """Updates in place stay right, and cost no more than the part that they change."""
 
+import math
 import re
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.testing import assert_array_equal
 import popxl
 from popxl import ops
 from popxl.runtime.compile.compiler import obtain_executable
+from popxl.targets.cpu.tuning import TUNING
 from tests.lowering.helpers import computation, graph_of, scratch_bytes
 from tests.programs import load, run, store
 
@@ -79,7 +81,8 @@ def test_a_spread_weight_is_updated_without_a_copy():
     assert "all-reduce(" in hlo and not re.search(r"64,96\]\S* copy\(", hlo)
 
 
-def test_transfers_at_constant_offsets_share_their_kernels():
+def test_transfers_at_constant_offsets_share_their_kernels(monkeypatch):
+    monkeypatch.setattr(TUNING, "addressed_bytes", math.inf)
     ir, rows = popxl.Ir(), np.arange(6 * N, dtype=np.float32).reshape(6, N)
     with ir.main_graph, popxl.in_sequence():
         buffer = popxl.remote_buffer((N,), popxl.float32, len(rows))

@@ -70,7 +70,9 @@ class Entries(Storage):
             return
         for weight in weights:
             if (mapping := weight.host_copy.mapping) and _offset(weight) in self._written:
-                mapping.require_room(weight.host, is_written=False)  # In memory, even a read needs it.
+                mapping.require_room(
+                    weight.host, is_written=False
+                )  # In memory, even a read needs it.
         if is_fresh := self.array is None:
             self.release()
             self.in_a_file |= any(weight.host_copy.mapping for weight in weights)

@@ -162,7 +162,7 @@ class AttentionKernel(Kernel):
         gradient: `(grad, *residuals, *operands, form)` to the gradients of query, key and value.
         residuals: `(*types, form)` to the types of the residuals.
         fewest_tokens, fewest_scores: An attention with fewer queries or keys, or with fewer scores
-            on one replica, is left as it was written.
+            on one device, is left as it was written.
         keeps_hidden_nan: Whether it may give a NaN that the program removes. See `redo.py`.
     """
 

@@ -13,6 +13,7 @@ followed, and their attention stays as it is.
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -38,11 +39,11 @@ from popxl.transforms.autodiff._gradient_ops import copy, gradient
 _COPIES = (copy, _identity, _ipu_copy, _io_tile_copy, _detach)
 
 
-def fuse_attention(main: Function, kernels: Sequence[Kernel]) -> Function:
-    """Give each attention to the first of `kernels` that takes it."""
+def fuse_attention(main: Function, kernels: Sequence[Kernel], fold: int) -> Function:
+    """Give each attention to the first of `kernels` that takes it. A device has `fold` replicas."""
     for kernel in kernels:
         if isinstance(kernel, AttentionKernel):
-            main = _fused_by(kernel, main)
+            main = _fused_by(replace(kernel, fewest_scores=kernel.fewest_scores // fold), main)
     return main
 
 

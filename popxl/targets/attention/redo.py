@@ -25,14 +25,12 @@ _QUERIES = 32
 
 
 def may_keep_nan(form: Form) -> bool:
-    """Whether a kernel could give a NaN that the program would not."""
+    """Whether a kernel could give a NaN that the program would not. It hides what a mask of the op does."""
 
     def replaces(stage: Stage) -> bool:
         is_mask = isinstance(stage, Select) or (isinstance(stage, Causal) and not stage.is_added)
         return is_mask or (isinstance(stage, Dropout) and stage.p == 1)
 
-    if form.is_one_op:
-        return len(form.on_scores) > 1
     # The program's cast may saturate.
     return any(map(replaces, form.on_probabilities)) or Round(dtypes.float16) in form.on_scores
 

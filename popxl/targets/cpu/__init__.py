@@ -5,7 +5,6 @@ from popxl.targets.attention.fusion import fuse_attention
 from popxl.targets.cpu import (
     attention,
     bits,
-    cached_attention,
     convolutions,
     in_place,
     layouts,
@@ -32,8 +31,7 @@ CPU = Target(
     late=(offsets.hide_offsets, in_place.order_partial_updates),
     layouts=(read_in_place, bits.hold_as_bits, views.sink_views, layouts.simplify_layouts),
     kernels=(
-        attention.KERNEL,
-        cached_attention.KERNEL,
+        *attention.KERNELS,
         convolutions.KERNEL,
         in_place.KERNEL,
         pooling.KERNEL,

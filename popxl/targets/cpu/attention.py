@@ -1,65 +1,313 @@
-"""Attention one tile of scores at a time, so that they stay in the cache and are never stored.
+"""Giving attentions to the native kernel: those that `attention/fusion.py` finds, and `ops.attention`.
 
-The forward pass keeps a running maximum and sum for each query, and rescales its result as the
-maximum grows. The backward pass computes each tile again from those two. This is the algorithm of
-FlashAttention (Dao et al., 2022). Everything is computed in float32.
+An op expands to one primitive, so that its kernel can later see where the operands lie.
 
-The tiles that a causal mask hides are skipped, but only if that changes nothing. A mask of -1e4
-does not hide a score of 2e4, nor one in a row that another mask pushes just as low, and 0 times NaN
-is NaN. So each run bounds the hidden scores, and visits them after all if they could count.
+The keys behind a causal mask that is written out are skipped, but only if that changes nothing. A
+mask of -1e4 does not hide a score of 2e4, nor one in a row that another mask pushes just as low, and
+0 times NaN is NaN. So each run bounds the hidden scores, and visits them after all if they count.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend import core
 
 from popxl import dtypes
 from popxl.core.op import Shape, Spec
-from popxl.ssa.rewrite import NoMatch
-from popxl.targets.attention.form import ATTENTION, AttentionKernel, Causal, Form, Stage
-from popxl.targets.cpu.attention_tiles import KEYS, QUERIES, VECTOR, Tile, Tiling, flat
+from popxl.lowering.kernel import Kernel
+from popxl.ops._shared.random_bits import GAMMA, states_at
+from popxl.ops.attention import _attention
+from popxl.ssa.ir import Step, Temp
+from popxl.ssa.rewrite import NoMatch, Rewriter
+from popxl.targets.attention.form import (
+    ATTENTION,
+    AttentionKernel,
+    Causal,
+    Combine,
+    Dropout,
+    Form,
+    Scale,
+    Select,
+    Stage,
+)
+from popxl.targets.cpu.native import isa
+from popxl.targets.cpu.native.attention.backward import gradients
+from popxl.targets.cpu.native.attention.forward import attend
+from popxl.targets.cpu.native.attention.rows import FIRST_SIDE, Drawn, Kind, Layout, Placed, Sizes
+from popxl.targets.cpu.native.attention.tiles import whole_vectors
+from popxl.targets.cpu.native.vectors import READABLE
+from popxl.targets.cpu.strides import Run, View, joined, offsets_of, view_in, whole
 from popxl.targets.cpu.tuning import TUNING
 
-# The `exp` of anything lower is subnormal in float32, which XLA flushes to 0.
-_UNDERFLOW = -87.4
+_LARGEST_HEAD = 256  # The kernel's blocks are on the stack.
 
-_State = tuple[Array, Array, Array]
-
-
-def _over_keys(reduce: Callable[..., Array], x: Array) -> Array:
-    """Reduce a tile in two short stages, so that XLA does not store `x` for the first."""
-    groups = reduce(x.reshape(*x.shape[:-2], -1, VECTOR, x.shape[-1]), -2)
-    return reduce(lax.optimization_barrier(groups), -2, keepdims=True)
+# From operands of one rank, and in a gradient the two residuals, to results of the given `types`.
+_native = core.Primitive(NATIVE_ATTENTION := "native_attention")
+_native.multiple_results = True
+_native.def_abstract_eval(
+    lambda *operands, types, **attrs: [ShapedArray(shape, np.float32) for shape in types]
+)
 
 
-def _exp(x: Array) -> Array:
-    """Return `exp(x)` for `x <= 0`, in half the time of XLA's own and to within a rounding.
+class _Heads(NamedTuple):
+    """The batch axes of an attention, and those along which its keys and values are shared."""
 
-    It is `2**n * exp(r)`, where `n` is the whole number nearest to `x / ln 2`.
-    """
-    # Adding 1.5 * 2**23 rounds to a whole number, and leaves it in the lowest bits.
-    biased = lax.bitcast_convert_type(x * math.log2(math.e) + (1.5 * 2**23 + 127), np.int32)
-    n = ((biased & 255) - 127).astype(np.float32)
-    high = 355 / 512  # This much of ln 2 has so few digits that its multiples are exact.
-    r = x - n * high - n * (math.log(2) - high)
-    series = jnp.full_like(r, 1 / math.factorial(7))
-    for k in reversed(range(7)):
-        series = series * r + 1 / math.factorial(k)
-    power = series * lax.bitcast_convert_type(biased << 23, np.float32)
-    # XLA takes all of this to be cheap, and would repeat it for each reader.
-    return lax.optimization_barrier(jnp.where(x < _UNDERFLOW, 0, power))
+    batch: Shape
+    shared: tuple[int, ...]
+
+    @classmethod
+    def of(cls, batch: Sequence[int], key: Array, value: Array) -> "_Heads":
+        return cls(
+            tuple(batch), tuple(i for i in range(len(batch)) if key.shape[i] == value.shape[i] == 1)
+        )
+
+    @property
+    def own(self) -> list[int]:
+        return [axis for axis in range(len(self.batch)) if axis not in self.shared]
+
+    @property
+    def groups(self) -> Shape:
+        return tuple(self.batch[axis] for axis in self.own)
+
+    @property
+    def members(self) -> Shape:
+        return tuple(self.batch[axis] for axis in self.shared)
+
+    def from_rows(self, x: Array, depth: int) -> Array:
+        """Return `(*batch, queries, depth)` from the kernel's `(*groups, rows, whole vectors)`."""
+        x = x[..., :depth].reshape(*self.groups, -1, *self.members, depth)
+        last = len(self.batch)
+        return x.transpose(np.argsort([*self.own, last, *self.shared, last + 1]))
+
+    def from_keys(self, x: Array, depth: int) -> Array:
+        """Likewise from `(*groups, keys, whole vectors)`."""
+        return jnp.expand_dims(x[..., :depth], self.shared)
+
+    def in_front(self, size: int) -> "_Heads":
+        return _Heads((size, *self.batch), tuple(axis + 1 for axis in self.shared))
 
 
-def _staged(stages: Sequence[Stage], tile: Tile, x: Array) -> Array:
-    for stage in stages:
-        x = stage(x, tile)
-    return x
+def _bind(heads: _Heads, types: Sequence[Shape], *operands: Array, **attrs: Any) -> Sequence[Array]:
+    """Apply the primitive. The folded replicas are further groups. `types` follow the groups."""
+
+    @jax.custom_batching.custom_vmap
+    def bound(*arrays: Array) -> Sequence[Array]:
+        return _native.bind(
+            *arrays, heads=heads, types=tuple(heads.groups + shape for shape in types), **attrs
+        )
+
+    @bound.def_vmap
+    def for_a_fold(size: int, are_mapped: Sequence[bool], *arrays: Array) -> Any:
+        pairs = zip(arrays, are_mapped, strict=True)
+        stacked = (x if is_mapped else lax.broadcast(x, [size]) for x, is_mapped in pairs)
+        return _bind(heads.in_front(size), types, *stacked, **attrs), [True] * len(types)
+
+    return bound(*operands)
+
+
+def _prepared(
+    form: Form, operands: Sequence[Array], bound: Array | None
+) -> tuple[list[Array], Kind]:
+    """Return the operands that the kernel takes, and its kind but for their layouts."""
+    arrays = list(operands)
+
+    def native(stage: Stage) -> Any:
+        if (
+            isinstance(stage, Combine)
+            and (x := arrays[FIRST_SIDE + stage.side]).dtype not in READABLE
+        ):
+            arrays.append(x.astype(np.float32))
+            return replace(stage, side=len(arrays) - 1 - FIRST_SIDE)
+        if not isinstance(stage, Dropout):
+            return stage
+        *strides, step = map(np.uint64, stage.strides)
+        places = sum(
+            lax.broadcasted_iota(np.uint64, (*form.shape[:-1], 1), i) * n
+            for i, n in enumerate(strides)
+        )
+        arrays.append(states_at(operands[FIRST_SIDE + stage.seed], jnp.asarray(places)))
+        return Drawn(len(arrays) - 1 - FIRST_SIDE, int(step) * int(GAMMA) % 2**64, stage.p)
+
+    stages = [tuple(map(native, stages)) for stages in (form.on_scores, form.on_probabilities)]
+    position = None if bound is None else len(arrays) - FIRST_SIDE
+    arrays += [] if bound is None else [bound]
+    depths = operands[0].shape[-1], operands[2].shape[-1]
+    kind = Kind((), *depths, stages[0], stages[1], form.is_one_op, position)
+    return [lax.broadcast_to_rank(x, len(form.shape)) for x in arrays], kind
+
+
+def _in_vectors(depth: int) -> int:
+    return whole_vectors(depth, isa.current().lanes)
+
+
+def _skips_hidden_keys(form: Form) -> bool:
+    return (
+        not form.is_one_op
+        and _causal(form) is not None
+        and form.shape[-1] >= TUNING.fewest_skipped_keys
+    )
+
+
+def _fused_attention(*operands: Array, form: Form, has_gradient: bool) -> Sequence[Array]:
+    """Return the result, and then the residuals: the kernel's own two results, and the bound."""
+    query, key, value = operands[:3]
+    bound = None
+    if _skips_hidden_keys(form):
+        bound = _highest_hidden_score(
+            form, *(x.astype(np.float32) for x in operands[:3]), operands[3:]
+        )
+    (arrays, kind), heads = _prepared(form, operands, bound), _Heads.of(form.shape[:-2], key, value)
+    types = [spec.shape[len(heads.groups) :] for spec in _residuals(*operands, form=form)[:2]]
+    saved = _bind(
+        heads, types, *arrays, kind=kind, queries=form.shape[-2], has_gradient=has_gradient
+    )
+    result = heads.from_rows(saved[0], kind.value_depth).astype(form.dtype._native)
+    return result, *saved, *([] if bound is None else [bound])
+
+
+def _residuals(query: Any, key: Any, value: Any, *sides: Any, form: Form) -> list[Spec]:
+    heads = _Heads.of(form.shape[:-2], key, value)
+    rows = *heads.groups, form.shape[-2] * math.prod(heads.members)
+    shapes = [(*rows, _in_vectors(value.shape[-1])), (*rows, 2), *[()] * _skips_hidden_keys(form)]
+    return [Spec(shape, dtypes.float32) for shape in shapes]
+
+
+def _fused_attention_grad(
+    grad: Array, result: Array, statistics: Array, *operands: Array, form: Form
+) -> Sequence[Array]:
+    bound, operands = (operands[0], operands[1:]) if _skips_hidden_keys(form) else (None, operands)
+    (arrays, kind), heads = (
+        _prepared(form, operands, bound),
+        _Heads.of(form.shape[:-2], *operands[1:3]),
+    )
+    depths = kind.depth, kind.depth, kind.value_depth
+    types = [
+        (n, _in_vectors(depth))
+        for n, depth in zip((result.shape[-2], *form.shape[-1:] * 2), depths, strict=True)
+    ]
+    grads = _bind(
+        heads,
+        types,
+        *arrays,
+        grad,
+        result,
+        statistics,
+        kind=kind,
+        queries=form.shape[-2],
+        has_gradient=True,
+    )
+    arranged = heads.from_rows(grads[0], depths[0]), *map(heads.from_keys, grads[1:], depths[1:])
+
+    def like(grad: Array, x: Array) -> Array:
+        broadcast = [axis for axis, size in enumerate(x.shape) if size != grad.shape[axis]]
+        return (grad.sum(broadcast, keepdims=True) if broadcast else grad).astype(x.dtype)
+
+    return [*map(like, arranged, operands)]
+
+
+def _fits(query: Any, key: Any, value: Any) -> bool:
+    is_typed = all(
+        x.dtype in READABLE and x.size and x.shape[-1] <= _LARGEST_HEAD for x in (query, key, value)
+    )
+    return is_typed and bool(isa.current().lanes)
+
+
+def _applies(*operands: Any, form: Form, has_gradient: bool) -> bool:
+    if not _fits(*operands[:3]):
+        raise NoMatch(
+            f"its heads are empty or over {_LARGEST_HEAD} wide, or this CPU has no kernel"
+        )
+    return True
+
+
+def _is_large(query: Any, key: Any, value: Any, *mask: Any, is_causal: bool, scale: float) -> bool:
+    return key.size >= TUNING.large_array and _fits(query, key, value)
+
+
+def _decoding_attention(
+    query: Array, key: Array, value: Array, *masks: Array, is_causal: bool, scale: float
+) -> Array:
+    """`ops.attention` with too few queries for fusion, as when it continues a cache."""
+    *batch, heads, queries, _ = query.shape
+    groups, keys = key.shape[-3:-1]
+
+    def by_groups(x: Array) -> Array:
+        *leading, size, tokens, last = lax.broadcast_to_rank(x, query.ndim).shape
+        return x.reshape(*leading, min(size, groups), -1, tokens, last)
+
+    stages: list[Stage] = [Scale(scale)]
+    stages += [
+        Select(0, True, -math.inf) if mask.dtype == bool else Combine("add", 0) for mask in masks
+    ]
+    stages += [Causal(0, -math.inf, is_added=False)] * is_causal
+    shape = *batch, groups, heads // groups, queries, keys
+    form = Form(shape, tuple(stages), (), dtypes._BY_NUMPY[query.dtype], is_one_op=True)
+    result, *_ = _fused_attention(
+        *map(by_groups, (query, key, value, *masks)), form=form, has_gradient=False
+    )
+    return result.reshape(*query.shape[:-1], value.shape[-1])
+
+
+def _where_they_lie(rewriter: Rewriter, step: Step) -> tuple[Sequence[Temp], dict[str, Any]]:
+    count = len(step.inputs) - 2 * (len(step.outputs) == 3)
+    arrays, views = [], []
+    for i, x in enumerate(step.inputs[:count]):
+        view, own = view_in(rewriter, step.outputs[0], i)
+        tokens, last = (joined(view, axis) for axis in view.axes[-2:])
+        strides = [[], [1], *[[0]] * (FIRST_SIDE <= i < count - (len(step.outputs) == 3))]
+        if (
+            len(tokens) > 1
+            or [run.stride for run in last] not in strides
+            or view.dtype == np.int8
+            or any(run.stride >= view.span for run in tokens + last)
+        ):
+            view, own = whole(x.shape, x.dtype._native), [x]
+        arrays += own
+        views.append((view, len(own)))
+    return [*arrays, *step.inputs[count:]], {"views": views, **step.attrs}
+
+
+def _placed(view: View, arrays: Sequence[Array], heads: _Heads) -> Placed:
+    runs = (view.axes[axis] or (Run(heads.batch[axis], 0),) for axis in (*heads.own, *heads.shared))
+    records, starts = view.locate(arrays, offsets_of(run for axis in runs for run in axis))
+    (tokens,), (last,) = (joined(view, axis) or [Run(1, 0)] for axis in view.axes[-2:])
+    return Placed(
+        Layout(view.dtype, bool(view.rows), not last.stride),
+        arrays[0],
+        starts,
+        records,
+        tokens.stride,
+    )
+
+
+def _native_attention(
+    *arrays: Array,
+    views: Sequence[tuple[View, int]],
+    heads: _Heads,
+    types: Sequence[Shape],
+    kind: Kind,
+    queries: int,
+    has_gradient: bool,
+) -> Sequence[Array]:
+    placed = []
+    for view, count in views:
+        placed.append(_placed(view, arrays[:count], heads))
+        arrays = arrays[count:]
+    kind, members = kind._replace(layouts=tuple(x.layout for x in placed)), math.prod(heads.members)
+    sizes = Sizes(math.prod(heads.groups), members, members * queries, views[1][0].shape[-2], 0, 0)
+    results = (
+        gradients(kind, sizes, placed, *arrays)
+        if arrays
+        else attend(kind, sizes, placed, has_gradient)
+    )
+    return [*map(jnp.reshape, results, types)]
 
 
 def _reduced(
@@ -120,169 +368,20 @@ def _causal(form: Form) -> Causal | None:
     return next((stage for stage in form.on_scores if isinstance(stage, Causal)), None)
 
 
-def _is_visible(form: Form, tile: Tile) -> Array:
-    """Whether the causal mask leaves any of the keys that `tile` is the first to cover."""
-    if (causal := _causal(form)) is None:
-        return jnp.bool_(True)
-    queries, keys = tile.tiling.sizes[QUERIES:]
-    return tile.numbers[KEYS] * keys < tile.start(QUERIES) + (queries + causal.offset)
-
-
-def _is_near(hidden: Array, maxima: Array, axes: Sequence[int] | None = None) -> Array:
-    """Whether a score of `hidden` would have a probability above 0 for some query, or is NaN."""
-    return _reduced(lax.bitwise_or, ~(hidden - maxima < _UNDERFLOW), False, axes)
-
-
-def _one_replica_at_a_time(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """Mapped over a fold, a loop whose length is not known would copy its state at every turn."""
-
-    @functools.wraps(kernel)
-    def compute(*arrays: Array, form: Form, **attrs: Any) -> Any:
-        return jax.custom_batching.sequential_vmap(lambda *xs: kernel(form, *xs))(*arrays)
-
-    return compute
-
-
-@_one_replica_at_a_time
-def _blockwise_attention(form: Form, *operands: Array) -> tuple[Array, ...]:
-    """Return the result, and then the residuals.
-
-    They are the flat result in float32, each query's maximum and reciprocal sum, and the bound on
-    the hidden scores.
-    """
-    (query, key, value), sides = (x.astype(np.float32) for x in operands[:3]), operands[3:]
-    tiling, depth = Tiling(form.shape), value.shape[-1]
-    hidden = _highest_hidden_score(form, query, key, value, sides)
-    query, key, value_t = flat(query), flat(key), tiling.transposed_blocks(value, KEYS)
-
-    def strip(number: Array, results: tuple[Array, ...]) -> tuple[Array, ...]:
-        first = tiling.first_tile(number, KEYS, sides)
-        q = first.block(query, QUERIES)
-
-        def is_due(state: _State) -> Array:
-            column, maxima, _ = state
-            is_inside = column < tiling.counts[KEYS]
-            if _causal(form) is None:
-                return is_inside
-            tile = first.at(KEYS, column)
-            return is_inside & (_is_visible(form, tile) | _is_near(hidden, maxima))
-
-        def visit(state: _State) -> _State:
-            column, earlier, totals = state
-            tile = first.at(KEYS, column)
-            scores = _staged(form.on_scores, tile, tile.block(key, KEYS) @ q.mT)
-            maxima = jnp.maximum(earlier, _over_keys(jnp.max, scores))
-            powers = tile.without_overlap(_exp(scores - maxima), KEYS)
-            v_t = tile.block(value_t, KEYS, transposed=True)
-            if form.on_probabilities:
-                weights = _staged(form.on_probabilities, tile, powers)
-                added = jnp.concatenate([v_t @ weights, _over_keys(jnp.sum, powers)], -2)
-            else:  # A row of ones makes the product sum the powers too, which saves a pass.
-                added = jnp.concatenate([v_t, jnp.ones_like(v_t[..., :1, :])], -2) @ powers
-            return column + 1, maxima, totals * jnp.exp(earlier - maxima) + added
-
-        # The maxima start finite, so that a tile whose scores are all -inf adds zeros.
-        rows = tiling.sizes[QUERIES]
-        lowest = jnp.full(first.shape(1, rows), np.finfo(np.float32).min)
-        start = jnp.int32(0), lowest, jnp.zeros(first.shape(depth + 1, rows), np.float32)
-        _, maxima, totals = lax.while_loop(is_due, visit, start)
-        mixed, sums = jnp.split(totals, [depth], -2)
-        reciprocals = jnp.where(sums == 0, form.empty_rows, 1 / sums)
-        blocks = lax.optimization_barrier(mixed * reciprocals).mT, maxima, reciprocals
-        return tuple(first.with_block(x, QUERIES, b) for x, b in zip(results, blocks, strict=True))
-
-    empty = [jnp.zeros(shape, np.float32) for shape in _flat_shapes(form, depth)]
-    result, maxima, reciprocals = lax.fori_loop(0, tiling.strips(KEYS), strip, tuple(empty))
-    output = result.reshape(*form.shape[:KEYS], depth).astype(form.dtype._native)
-    return output, result, maxima, reciprocals, hidden
-
-
-@_one_replica_at_a_time
-def _blockwise_attention_grad(form: Form, grad: Array, *saved: Array) -> tuple[Array, ...]:
-    """A strip keeps its keys here. So only one gradient, the query's, is added to in memory."""
-    result, maxima, reciprocals, hidden, *operands = saved
-    tiling, sides = Tiling(form.shape), operands[3:]
-    grad, query, key, value = (flat(x.astype(np.float32)) for x in (grad, *operands[:3]))
-    # This is the softmax gradient's sum over the keys, with the two products swapped.
-    terms = grad.reshape(*maxima.shape, -1) * reciprocals[..., None]
-    means = _reduced(lax.add, terms * result.reshape(terms.shape), 0, [maxima.ndim])
-    tiles = tiling.counts[QUERIES]  # In a strip.
-    positions = jnp.arange(tiles, dtype=np.int32)
-    # A gradient that is not finite spreads behind the mask as well.
-    peaks = jnp.where(jnp.isfinite(means), maxima, np.nan)
-    peaks = tiling.transposed_blocks(peaks[..., None], QUERIES)
-    is_near = _is_near(hidden, peaks.reshape(*peaks.shape[:-1], tiles, -1), [peaks.ndim])
-
-    def strip(number: Array, grads: tuple[Array, ...]) -> tuple[Array, ...]:
-        first = tiling.first_tile(number, QUERIES, sides)
-        # Copying blocks out while they are transposed would be slower than doing it first.
-        k, v = lax.optimization_barrier([first.block(x, KEYS) for x in (key, value)])
-        k_t = k.mT
-        are_due = _is_visible(form, first.at(QUERIES, positions)) | first.of_its_heads(is_near)
-
-        def next_due(row: Array | int) -> Array:
-            later = jnp.where(are_due & (positions > row), positions, tiles)
-            return _reduced(lax.min, later, tiles)
-
-        def visit(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            row, dq_t, dk, dv = state
-            tile = first.at(QUERIES, row)
-            on_scores = functools.partial(_staged, form.on_scores, tile)
-            on_powers = functools.partial(_staged, form.on_probabilities, tile)
-            # Dividing the gradient by the sums saves dividing every power.
-            g = tile.block(grad, QUERIES) * tile.block(reciprocals, QUERIES)
-            q, g = lax.optimization_barrier((tile.block(query, QUERIES), g))
-            highest, mean = (tile.block(x, QUERIES).mT for x in (maxima, means))
-            scores, to_products = jax.vjp(on_scores, k @ q.mT)
-            powers = tile.without_overlap(_exp(scores - highest), QUERIES, KEYS)
-            weights, to_powers = jax.vjp(on_powers, powers)
-            (d_powers,) = to_powers(v @ g.mT)
-            (d_products,) = to_products(powers * (d_powers - mean))
-            dq_t = tile.plus_block(dq_t, QUERIES, k_t @ d_products, transposed=True)
-            return next_due(row), dq_t, dk + d_products @ q, dv + weights @ g
-
-        start: tuple[Array, ...] = next_due(-1), grads[0], jnp.zeros_like(k), jnp.zeros_like(v)
-        _, dq_t, dk, dv = lax.while_loop(lambda state: state[0] < tiles, visit, start)
-        return dq_t, first.plus_block(grads[1], KEYS, dk), first.plus_block(grads[2], KEYS, dv)
-
-    query_t = tiling.transposed_blocks(operands[0], QUERIES)
-    zeros = tuple(jnp.zeros(x.shape, np.float32) for x in (query_t, key, value))
-    dq_t, dk, dv = lax.fori_loop(0, tiling.strips(QUERIES), strip, zeros)
-    grads = tiling.joined(dq_t, QUERIES), dk, dv
-    return tuple(g.reshape(x.shape).astype(x.dtype) for g, x in zip(grads, operands, strict=False))
-
-
-def _flat_shapes(form: Form, depth: int) -> list[Shape]:
-    """Return the shapes of the flat result, the maxima and the reciprocal sums."""
-    *batch, queries, _ = form.shape
-    return [(*batch, queries * size) for size in (depth, 1, 1)]
-
-
-def _pays(form: Form, depth: int) -> bool:
-    """Whether storing the scores would cost more than computing them twice, as measured."""
-    return form.shape[KEYS] >= max(TUNING.tile_side, depth * (4 if _causal(form) else 8))
-
-
-def _applies(*operands: Array, form: Form, has_gradient: bool) -> bool:
-    keys, depth = form.shape[KEYS], max(x.shape[-1] for x in operands[:3])
-    if not all(x.size for x in operands[:3]):
-        raise NoMatch("its heads are empty")
-    if not _pays(form, depth):
-        raise NoMatch(f"with {keys} keys of depth {depth}, storing the scores is as fast")
-    return True
-
-
-def _residuals(*operands: Array, form: Form) -> list[Spec]:
-    shapes = _flat_shapes(form, operands[2].shape[-1])
-    return [Spec(shape, dtypes.float32) for shape in (*shapes, ())]
-
-
 KERNEL = AttentionKernel(
     ATTENTION,
-    _blockwise_attention,
+    _fused_attention,
     _applies,
-    gradient=_blockwise_attention_grad,
+    gradient=_fused_attention_grad,
     residuals=_residuals,
     fewest_tokens=TUNING.fewest_tokens,
     fewest_scores=TUNING.fewest_scores,
+    is_vendor=True,
 )
+KERNELS = [
+    KERNEL,
+    Kernel(_attention, _decoding_attention, _is_large, is_vendor=True),
+    Kernel(
+        NATIVE_ATTENTION, _native_attention, reads=_where_they_lie, is_vendor=True, is_required=True
+    ),
+]

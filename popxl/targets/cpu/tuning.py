@@ -92,17 +92,14 @@ class Tuning:
 
     # Attention.
     # With fewer queries or keys, or fewer scores, storing the scores is as fast as any kernel.
-    fewest_tokens: int = 128
-    fewest_scores: int = 1 << 20
-    # The side of a square tile of scores, and the most in any tile. A larger one leaves the cache,
-    # and XLA's sharing of a smaller one between threads can cost more than it gains.
-    tile_side: int = 512
-    tile_scores: int = 512 * 512
-    # For a few queries the cost is in reading the cache, so a short block wastes least on its empty
-    # part. For more, a long one rescales the results less often.
-    few_queries: int = 64
-    short_block: int = 64
-    long_block: int = 128
+    fewest_tokens: int = 32
+    fewest_scores: int = 1 << 16
+    # With fewer keys, bounding the scores behind a causal mask costs more than skipping them gains.
+    fewest_skipped_keys: int = 256
+    # Up to this many queries for each key, reading the keys where they lie beats widening them.
+    streamed_queries: int = 12
+    # With fewer queries in a task, widening the keys for each would take too much of the time.
+    fewest_task_queries: int = 48
 
 
 TUNING = Tuning()

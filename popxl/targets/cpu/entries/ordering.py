@@ -56,10 +56,9 @@ def _ordered(
 
     def hold_back(table: Temp, last: Step | None) -> None:
         readers = {step for step in function.users[table] if step and step is not last}
-        if last and not last.functions:
-            readers -= _ancestors(
-                function, last, places, min(map(places.__getitem__, readers), default=places[last])
-            )
+        first = min(map(places.__getitem__, readers), default=0)
+        if last and not last.functions and readers and readers <= _ancestors(function, last, places, first):
+            return
         awaited = [y for step in sorted(readers, key=places.__getitem__) for y in step.outputs]
         if awaited:
             rewriter.substitute(

@@ -138,6 +138,15 @@ def exp(x: Value) -> Value:
     return select(x < UNDERFLOW, 0, series * (biased.view(np.int32) << 23).view(FLOAT))
 
 
+def tanh(x: Value) -> Value:
+    """Return `tanh(x)`, to within a few roundings. Near 0 that takes its series."""
+    power, square = exp(-2 * select(x < 0, -x, x)), x * x
+    far = (1 - power) / (1 + power)
+    terms = 62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1
+    near = functools.reduce(lambda sum_, term: fma(sum_, square, term), terms, zeros())
+    return select(square < 1 / 16, x * near, select(x < 0, -far, far))
+
+
 def tile_products(
     sums: Tile,
     rows: Sequence[Pointer],
@@ -146,11 +155,13 @@ def tile_products(
     column_step: Number,
     depth: Value,
     add: Callable[[Value, Value, Value], Value] = fma,
+    dtype: np.dtype | None = None,
     unrolled: int = 4,
 ) -> Tile:
     """Return `sums` plus a product that stays in registers: the heart of every large kernel.
 
-    At each step of `depth`, one number of each of `rows` multiplies the vectors of `columns`.
+    At each step of `depth`, one number of each of `rows` multiplies the vectors of `columns`,
+    which are widened from `dtype` if that is given.
     """
     held = [[Variable(x) for x in row] for row in sums]
 
@@ -161,6 +172,7 @@ def tile_products(
             vectors = [
                 (at + k * column_step + v * lanes()).load(lanes()) for v in range(len(tile[0]))
             ]
+            vectors = [widened(v, dtype) for v in vectors] if dtype else vectors
             for start, row in zip(starts, tile, strict=True):
                 factor = start[k * row_step].spread(lanes())
                 row[:] = [add(factor, v, x) for v, x in zip(vectors, row, strict=True)]
