@@ -51,6 +51,7 @@ from popxl.graph import Graph
 from popxl.ir import Ir
 from popxl.module import Module
 from popxl.ops._custom import custom_op
+from popxl.quantization import dequantize, quantize
 from popxl.random_seed import create_seeds
 from popxl.remote_buffer import RemoteBuffer, remote_buffer, replica_sharded_buffer
 from popxl.replica_grouping import ReplicaGrouping
@@ -92,6 +93,7 @@ __all__ = [
     "create_seeds",
     "custom_op",
     "d2h_stream",
+    "dequantize",
     "double",
     "dtype",
     "dtypes",
@@ -124,6 +126,7 @@ __all__ = [
     "name_scope",
     "ops",
     "optim",
+    "quantize",
     "remote_buffer",
     "remote_replica_sharded_variable",
     "remote_variable",

@@ -12,7 +12,7 @@ import popxl
 
 PACKAGE = Path(popxl.__file__).parent
 
-LEAVES = "dtypes errors utils fp8_utils random_seed replica_grouping testing"
+LEAVES = "dtypes errors utils fp8_utils quantization random_seed replica_grouping testing"
 HANDLES = "context tensor tensor_location graph ir module streams remote_buffer"
 LAYERS = {
     "leaves": ["_base", *LEAVES.split()],

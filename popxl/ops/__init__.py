@@ -28,6 +28,7 @@ from popxl.ops.negative_log_likelihood import *
 from popxl.ops.norm import *
 from popxl.ops.pool import *
 from popxl.ops.print_tensor import *
+from popxl.ops.quantized import *
 from popxl.ops.random import *
 from popxl.ops.random_seed import *
 from popxl.ops.reductions import *

@@ -87,6 +87,7 @@ class Row:
             once for each other tensor.
         alias: How the result shares storage, if it does.
         slack: Multiplies the tolerance, which is a few units in the last place.
+        floor: The least tolerance of the values, for an op that may round its operands.
     """
 
     op: Callable[..., Any]
@@ -98,6 +99,7 @@ class Row:
     saves: Sequence[int | str] = ()
     alias: Alias | None = None
     slack: float = 1
+    floor: float = 0
 
 
 def in_place(op, row):

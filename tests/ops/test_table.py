@@ -157,7 +157,7 @@ def test_values_shapes_and_dtypes(row):
         expected = expected_results(row, case)
         dtypes = expected_dtypes(row, case, len(expected))
         for result, wanted, dtype in zip(actual, expected, dtypes, strict=True):
-            assert_close(result, wanted, dtype, row.slack, repr(case))
+            assert_close(result, wanted, dtype, row.slack, repr(case), row.floor)
 
 
 @for_rows(is_differentiable)
