@@ -11,7 +11,7 @@ demo: $(VENV)/demo.installed
 	$(BIN)/python examples/digits.py
 
 chat: $(VENV)/chat.installed
-	POPXL_CACHE_DIR=$${POPXL_CACHE_DIR-build/executables} $(BIN)/python examples/chat.py $(ARGS)
+	$(BIN)/popxl-chat $(ARGS)
 
 test: $(VENV)/dev.installed
 	$(PYTEST) -n 2 -m "not long"
@@ -24,7 +24,7 @@ test-cuda: $(VENV)/cuda.compiler
 
 test-gpu: $(VENV)/dev.installed $(VENV)/$(CUDA).installed
 	$(PYTEST) --gpu -m "not long" tests/ops tests/values tests/transforms tests/lowering \
-		tests/addons tests/examples tests/random_programs tests/test_parallel_training.py
+		tests/addons tests/examples tests/models tests/random_programs tests/test_parallel_training.py
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

@@ -5,18 +5,20 @@ from pathlib import Path
 
 import numpy as np
 from gpt2_model import DEFAULT_MODEL, GPT2, Pretrained, split_axis
-from pretrained import InputError, positive, read_text, run_script
 from tqdm import tqdm
 
 import popxl
 from popxl import ops
+from popxl_models import InputError
+from popxl_models.scripts import positive, read_tokens, run_script
 
 
 def mean_gradients(model, text_stream, loss_stream):
     """Return the gradient of each weight, averaged over this replica's micro-batches in a run."""
 
     def loss_of(w, text):
-        logits = model.logits(w, model.hidden(w, text[:, :-1]))
+        hidden = model.hidden(text[:, :-1], w=w)
+        logits = model.logits(hidden.reshape((-1, hidden.shape[-1])), w)
         return ops.cross_entropy(logits, text[:, 1:].flatten())
 
     def micro_batch(totals, _):
@@ -31,14 +33,6 @@ def mean_gradients(model, text_stream, loss_stream):
     # units. The optimizer takes their mean, which this turns into their sum.
     terms = {name: model.parts if split_axis(name) is None else 1 for name in totals}
     return {name: total * (terms[name] / count) for name, total in totals.items()}
-
-
-def read_tokens(path, tokenizer):
-    """Return the tokens of a text file, without its byte order mark and carriage returns."""
-    text = read_text(path)
-    if "\0" in text:
-        raise InputError(f"'{path}' has NUL characters, so it is not plain text. Save it as UTF-8.")
-    return np.array(tokenizer.encode(text), np.int32)
 
 
 def draw_batch(tokens, step, args):

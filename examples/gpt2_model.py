@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-from pretrained import Generation, InputError, ModelFiles, TextCodec, parse_json, read_bytes
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
 import popxl
 from popxl import ops
 from popxl.ops import collectives
+from popxl_models import InputError, ModelFiles, Span, Tokenizer
 
 DEFAULT_MODEL = "openai-community/gpt2"
 
@@ -28,10 +28,6 @@ ALIASES |= {"num_attention_heads": "n_head", "num_hidden_layers": "n_layer"}
 ACTIVATIONS = dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], ops.gelu)
 ACTIVATIONS |= {"gelu": ops.geluerf, "relu": ops.relu, "silu": ops.swish, "swish": ops.swish}
 
-# The files that training does not change, but that the trained model needs to behave the same.
-COMPANIONS = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
-COMPANIONS += ["added_tokens.json", "generation_config.json"]
-
 # The axis along which a weight is split, by the end of its name. Other weights stay whole.
 SPLIT_AXES = {EMBEDDING: 0, HEAD: 0, "c_proj.weight": 0} | dict.fromkeys(
     ["c_attn.weight", "c_attn.bias", "c_fc.weight", "c_fc.bias"], -1
@@ -43,7 +39,8 @@ class Pretrained:
     """A model as Hugging Face stores it."""
 
     config: dict
-    tokenizer: TextCodec
+    files: ModelFiles
+    tokenizer: Tokenizer
     weights: dict[str, np.ndarray]
     companions: dict[str, bytes] = field(default_factory=dict)
 
@@ -57,7 +54,7 @@ class Pretrained:
     def load(cls, source):
         """Read the model in the folder `source`, or download the one of that name."""
         files = ModelFiles(source)
-        model = cls(files.config("gpt2", {}), TextCodec(files), {})
+        model = cls(files.config(["gpt2"]), files, Tokenizer(files), {}, files.companions())
         if (activation := model.config["activation_function"]) not in [*ACTIVATIONS]:
             raise InputError(
                 f"'{source}' has activation_function={activation!r} in its config.json. Choose a "
@@ -71,16 +68,7 @@ class Pretrained:
                 )
         model.weights = read_weights(files, model.config)
         model.config["tie_word_embeddings"] = HEAD not in model.weights
-        found = {name: files.read(name, read_bytes, required=False) for name in COMPANIONS}
-        model.companions = {name: data for name, data in found.items() if data is not None}
         return model
-
-    def generation(self):
-        stored = self.companions.get("generation_config.json")
-        try:
-            return Generation(self.config, None if stored is None else parse_json(stored))
-        except (TypeError, ValueError) as error:
-            raise InputError(f"Cannot read the model's generation_config.json: {error}") from None
 
     def save(self, folder):
         """Write a folder that `load` and `transformers` can read."""
@@ -92,16 +80,13 @@ class Pretrained:
 
 def read_weights(files, config):
     """Return the weights in float32. They include a head only if it is not the embedding."""
-    stored = files.read("model.safetensors", load_file)
-    stored = {name.removeprefix("transformer."): array for name, array in stored.items()}
-    names = weight_names(config["n_layer"])
-    # A tied model shares whichever table is stored, unless it has two that differ.
-    if not config["tie_word_embeddings"] or (
-        HEAD in stored
-        and not np.array_equal(stored.setdefault(EMBEDDING, stored[HEAD]), stored[HEAD])
-    ):
-        names.append(HEAD)
-    where = f"model.safetensors of '{files.source}'"
+    prefix = "transformer." * any(name.startswith("transformer.") for name in files.tensors)
+    embedding, head = files.tables(prefix + EMBEDDING, HEAD, config["tie_word_embeddings"])
+    stored = {name.removeprefix(prefix): tensor for name, tensor in files.tensors.items()}
+    if embedding == HEAD:
+        stored[EMBEDDING] = stored[HEAD]
+    names = weight_names(config["n_layer"]) + [HEAD] * (head != embedding)
+    where = f"{files.checkpoint.name} of '{files.source}'"
     if missing := [name for name in names if name not in stored]:
         raise InputError(f"{where} lacks {', '.join(missing[:4])}.")
     for name, key in (EMBEDDING, "vocab_size"), (HEAD, "vocab_size"), ("wpe.weight", "n_positions"):
@@ -110,7 +95,7 @@ def read_weights(files, config):
                 f"{where} has {name} of shape {stored[name].shape}, but config.json has "
                 f"{key}={config[key]} and n_embd={config['n_embd']}. Make them agree."
             )
-    return {name: stored[name].astype(np.float32, copy=False) for name in names}
+    return {name: stored[name][...].astype(np.float32, copy=False) for name in names}
 
 
 def weight_names(depth):
@@ -134,7 +119,7 @@ class GPT2:
     """The model in the current Ir, split over each `parts` consecutive replicas.
 
     Each of them holds some of the attention heads, of the MLP's units and of the vocabulary.
-    The methods that compute take the weights as a dict `w`, so that they work in any graph.
+    It is a `popxl_models.Network`. For a gradient, the methods take the weights as a dict `w`.
     """
 
     def __init__(self, pretrained, parts):
@@ -146,6 +131,8 @@ class GPT2:
         self.heads, self.head_size = heads // parts, self.config["n_embd"] // heads
         self.group = popxl.gir().replica_grouping(group_size=parts)
         self.weights = {name: self._variable(name) for name in pretrained.weights}
+        self.vocab_size, self.dtype = self.config["vocab_size"], popxl.float32
+        self.cache_shape = self.config["n_layer"], self.heads, self.head_size
 
     def _variable(self, name):
         array, axis = self.pretrained.weights[name], split_axis(name)
@@ -169,46 +156,31 @@ class GPT2:
             weights[name] = array
         return replace(self.pretrained, weights=weights)
 
-    def new_cache(self, length):
-        """Return room for the keys and for the values of one sequence, for each layer in turn."""
-        shape = (self.heads, length, self.head_size)
-        return [ops.init(shape, popxl.float32) for _ in range(2 * self.config["n_layer"])]
+    def load(self, session):
+        """Do nothing: the variables were made with their values."""
 
-    def hidden(self, w, tokens, start=0, cache=None, window=None):
-        """Return a row for each of `tokens` (sequences, length), which begin at position `start`.
-
-        With a `cache`, they are added to it, and also attend to the tokens that it holds.
-        With a `window`, each sees only that many positions, the last of which is its own.
-        """
-        sequences, length = tokens.shape
-        positions = popxl.constant(np.arange(length)) + start
-        known = popxl.constant(np.arange(cache[0].shape[1] if cache else length))
-        is_masked = ops.greater(known, positions.reshape((length, 1)))
-        if window:
-            is_masked = is_masked | ops.less_equal(known, positions.reshape((length, 1)) - window)
+    def hidden(self, tokens, span=None, w=None):
+        """Return the features of `tokens` (sequences, length). With no `span`, they start a text."""
+        span, w = span or Span(tokens.shape[1]), w or self.weights
         activation = ACTIVATIONS[self.config["activation_function"]]
 
         # A token in another replica's part of the vocabulary is out of range, which gives zeros.
         first = ops.replica_index(self.group) * w[EMBEDDING].shape[0]
         x = self._sum(ops.gather(w[EMBEDDING], tokens - first, zero_OOR=True))
-        x = (x + ops.gather(w["wpe.weight"], positions)).reshape((sequences * length, -1))
+        x = x + ops.gather(w["wpe.weight"], span.positions)
         for i in range(self.config["n_layer"]):
             qkv = self._widen(w, f"h.{i}.attn.c_attn", self._norm(w, f"h.{i}.ln_1", x))
-            q, k, v = (self._by_head(t, length) for t in ops.split(qkv, 3, axis=1))
-            if cache:
-                k = ops.dynamic_update_(cache[2 * i], start, k, [1], [length], True)
-                v = ops.dynamic_update_(cache[2 * i + 1], start, v, [1], [length], True)
-            scores = q @ k.transpose((0, 2, 1)) / self._score_divisor(i)
-            scores = ops.where(is_masked, -np.inf, scores)
-            attended = self._by_token(ops.softmax(scores, axis=-1) @ v, length)
+            q, k, v = map(self._by_head, ops.split(qkv, 3, axis=2))
+            attended = span.view().attend(q, k, v, span.cache(i), 1 / self._score_divisor(i))
             x = x + self._narrow(w, f"h.{i}.attn.c_proj", attended)
 
             units = self._widen(w, f"h.{i}.mlp.c_fc", self._norm(w, f"h.{i}.ln_2", x))
             x = x + self._narrow(w, f"h.{i}.mlp.c_proj", activation(units))
         return self._norm(w, "ln_f", x)
 
-    def logits(self, w, hidden):
+    def logits(self, hidden, w=None):
         """Return the scores of the whole vocabulary, for each row of `hidden`."""
+        w = w or self.weights
         own = hidden @ w.get(HEAD, w[EMBEDDING]).T
         padded = collectives.replicated_all_gather(own, axis=1, group=self.group)
         return padded[:, : self.config["vocab_size"]]
@@ -217,14 +189,8 @@ class GPT2:
         divisor = math.sqrt(self.head_size) if self.config["scale_attn_weights"] else 1
         return divisor * (layer + 1 if self.config["scale_attn_by_inverse_layer_idx"] else 1)
 
-    def _by_head(self, t, length):
-        """Turn a row for each token into a matrix for each head of each sequence."""
-        t = t.reshape((-1, length, self.heads, self.head_size)).transpose((0, 2, 1, 3))
-        return t.reshape((-1, length, self.head_size))
-
-    def _by_token(self, t, length):
-        t = t.reshape((-1, self.heads, length, self.head_size)).transpose((0, 2, 1, 3))
-        return t.reshape((-1, self.heads * self.head_size))
+    def _by_head(self, t):
+        return t.reshape((*t.shape[:2], self.heads, self.head_size)).transpose((0, 2, 1, 3))
 
     def _widen(self, w, layer, x):
         """A linear layer split by columns: each replica computes its own outputs."""
@@ -236,7 +202,7 @@ class GPT2:
 
     def _norm(self, w, layer, x):
         epsilon = self.config["layer_norm_epsilon"]
-        return ops.layer_norm(x, w[f"{layer}.weight"], w[f"{layer}.bias"], epsilon)
+        return ops.layer_norm(x, w[f"{layer}.weight"], w[f"{layer}.bias"], epsilon, flatten=False)
 
     def _sum(self, t):
         return collectives.replicated_all_reduce(t, group=self.group)

@@ -56,6 +56,11 @@ def one_layer(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("one_layer"), layers=1)
 
 
+@pytest.fixture(autouse=True)
+def executables(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("POPXL_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "gpt2_executables"))
+
+
 def reference(source):
     return transformers.GPT2LMHeadModel.from_pretrained(source).eval()
 
@@ -69,8 +74,8 @@ def expected_tokens(source, prompt, count):
 def decoded_tokens(source, prompt, count, replicas=1):
     pretrained = gpt2.Pretrained.load(str(source))
     tokens = pretrained.tokenizer.encode(prompt)
-    with gpt2.generator(pretrained, len(tokens), count, replicas) as generate:
-        return generate(tokens)
+    with gpt2.compiled(pretrained, len(tokens), count, replicas) as model:
+        return [*model.generate(tokens, count, temperature=0)]
 
 
 def edited(folder, copy, file="config.json", **changes):
@@ -129,8 +134,7 @@ def test_a_variant_has_the_scores_of_transformers(two_layers, tmp_path, changes)
     ir = popxl.Ir()
     with ir.main_graph:
         model = gpt2.GPT2(gpt2.Pretrained.load(folder), parts=1)
-        hidden = model.hidden(model.weights, popxl.constant(text))
-        scores = store(model.logits(model.weights, hidden))
+        scores = store(model.logits(model.hidden(popxl.constant(text))[0]))
     with popxl.Session(ir) as session:
         actual = session.run()[scores]
     expected = reference(folder)(torch.tensor(text)).logits[0].detach()
@@ -138,7 +142,7 @@ def test_a_variant_has_the_scores_of_transformers(two_layers, tmp_path, changes)
 
 
 def test_settings_that_are_left_out_have_the_defaults_of_transformers():
-    config = gpt2.Pretrained({}, None, {}).config
+    config = gpt2.Pretrained({}, None, None, {}).config
     assert config == {key: getattr(transformers.GPT2Config(), key) for key in config}
 
 
@@ -168,13 +172,17 @@ def test_a_stored_head_is_used_and_held_once(one_layer, tmp_path, head, tied):
     assert len(gpt2.Pretrained.load(folder).weights) == len([*reference(folder).parameters()])
 
 
-@pytest.mark.parametrize("settings", [{"repetition_penalty": 1.2}, {"num_beams": 4}])
-def test_another_way_to_decode_is_refused(one_layer, tmp_path, settings):
-    folder = edited(one_layer, tmp_path / "model", "generation_config.json", **settings)
+@pytest.mark.long
+def test_a_repetition_penalty_is_applied(one_layer, tmp_path):
+    folder = edited(one_layer, tmp_path / "model", "generation_config.json", repetition_penalty=9.0)
+    expected = expected_tokens(folder, PROMPT, 8)
+    assert decoded_tokens(folder, PROMPT, 8) == expected != expected_tokens(one_layer, PROMPT, 8)
+
+
+def test_another_way_to_decode_is_refused(one_layer, tmp_path):
+    folder = edited(one_layer, tmp_path / "model", "generation_config.json", num_beams=4)
     gpt2.Pretrained.load(folder)  # It can still be trained.
-    with pytest.raises(
-        gpt2.InputError, match=f"generation_config.json has {next(iter(settings))}="
-    ):
+    with pytest.raises(gpt2.InputError, match="generation_config.json has num_beams="):
         decoded_tokens(folder, "A", 8)
 
 
@@ -193,7 +201,7 @@ def test_the_continuation_is_printed(one_layer, capsys):
         (["--prompt", ""], "The prompt is empty"),
         (["--prompt", "x" * 9], "9 tokens and 24 new ones exceed the model's 32 positions"),
         (["--prompt", "caf\udce9"], "not valid Unicode"),
-        (["--model", "/no/such/folder"], "must be a folder or a model on huggingface.co"),
+        (["--model", "/no/such/folder"], "neither a folder nor a model"),
     ],
 )
 def test_bad_arguments_are_explained(one_layer, arguments, message):
@@ -232,8 +240,7 @@ def test_a_script_shows_an_error_without_a_traceback(tmp_path):
 
 
 @pytest.fixture
-def command(one_layer, tmp_path, monkeypatch):
-    monkeypatch.setenv("POPXL_CACHE_DIR", str(one_layer.parent / "gpt2_executables"))
+def command(one_layer, tmp_path):
     (tmp_path / "text").write_text(TEXT, "utf-8")
     paths = [tmp_path / "text", "--model", one_layer, "--output", tmp_path / "out"]
     return [*map(str, paths), "--length=8", "--micro-batch=2", "--learning-rate=0.01", "--steps=5"]
@@ -377,7 +384,7 @@ def test_a_config_beyond_the_limits_is_refused(tmp_path, text, message):
 )
 def test_a_setting_of_another_type_is_refused(one_layer, tmp_path, file, key, value):
     with pytest.raises(gpt2.InputError, match=f"has {key}="):
-        gpt2.Pretrained.load(edited(one_layer, tmp_path / "a", file, **{key: value})).generation()
+        decoded_tokens(edited(one_layer, tmp_path / "a", file, **{key: value}), "A", 1)
 
 
 @pytest.mark.long

@@ -1,6 +1,5 @@
 """What XLA's CUDA compiler makes of our programs, for an H100. Nothing here runs them."""
 
-import importlib
 import importlib.util
 import mmap
 import re
@@ -98,22 +97,11 @@ def test_nested_branches_compile_and_deep_ones_are_not_recorded(depth):
 
 
 @pytest.fixture
-def examples(monkeypatch):
-    """The GPT-2 examples with a small model. `ir_of` stops one at its Session."""
-    pytest.importorskip("tokenizers")
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    model, decoding, training = map(
-        importlib.import_module, ("gpt2_model", "gpt2", "gpt2_finetune")
-    )
-    shapes = {"wte": (100, 64), "wpe": (64, 64), "attn.c_attn": (64, 192), "attn.c_proj": (64, 64)}
-    shapes |= {"mlp.c_fc": (64, 256), "mlp.c_proj": (256, 64)}
-    weights = {}
-    for name in model.weight_names(1):
-        layer, kind = name.removeprefix("h.0.").rsplit(".", 1)
-        shape = shapes.get(layer, (64,))
-        weights[name] = np.ones(shape if kind == "weight" else shape[-1:], np.float32)
-    config = {"n_layer": 1, "n_head": 4, "n_embd": 64, "n_positions": 64, "vocab_size": 100}
-    pretrained = model.Pretrained(config | {"layer_norm_epsilon": 1e-5}, None, weights)
+def examples(monkeypatch, tmp_path):
+    """GPT-2's fine-tuning with a small model. `ir_of` stops it at its Session."""
+    from tests.examples.test_gpt2 import finetune, gpt2, save_tiny_model
+
+    pretrained = gpt2.Pretrained.load(save_tiny_model(tmp_path / "gpt2", layers=1))
 
     class Built(Exception):
         pass
@@ -127,12 +115,21 @@ def examples(monkeypatch):
         return caught.value.args[0]
 
     monkeypatch.setattr(popxl, "Session", stop)
-    return SimpleNamespace(model=pretrained, decoding=decoding, training=training, ir_of=ir_of)
+    return SimpleNamespace(model=pretrained, training=finetune, ir_of=ir_of)
 
 
-def test_the_gpt2_decoder_compiles(examples):
-    generator = examples.decoding.generator(examples.model, 5, 8, 2)
-    assert compiled(examples.ir_of(generator.__enter__), "spread").instructions("while")
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_a_decoder_with_a_cache_compiles(quantize, tmp_path):
+    from popxl_models import Decoder, Span
+    from tests.models.tiny import save_model
+
+    ir = popxl.Ir(3)
+    with ir.main_graph, popxl.in_sequence():
+        decoder = Decoder(save_model(tmp_path), quantize=quantize, split=True)
+        cache = [[popxl.variable(np.zeros((2, 1, 256, 8), BFLOAT16)) for _ in "kv"]]
+        tokens, start = (load(np.zeros(shape, np.int32))[1] for shape in [(2, 4), (2,)])
+        store(decoder.logits(decoder.hidden(tokens, Span(4, cache, start))))
+    assert compiled(ir, "spread").instructions("all-reduce-start")
 
 
 def test_the_gpt2_training_step_compiles(examples):

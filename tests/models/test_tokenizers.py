@@ -1,19 +1,16 @@
-"""The examples' tokenizer against `AutoTokenizer`, on files that say different things."""
+"""The tokenizer against `AutoTokenizer`, on files that say different things."""
 
-import importlib
 import json
-from pathlib import Path
 
 import pytest
+
+from popxl_models import InputError, Tokenizer
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 
-with pytest.MonkeyPatch.context() as patch:
-    patch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    pretrained, chat_template = map(importlib.import_module, ("pretrained", "chat_template"))
-
 TEXTS = ["a b", " ab  12\n", "<s>a</s> b<s>ab", "a<unk>é <x> b<y>a <z> ", "<|endoftext|>ab", ""]
+TEXTS += ["e\N{COMBINING ACUTE ACCENT} it'S 12!\r\n\n a"]
 TEMPLATE = "{{ bos_token }}{{ messages[0].content }}{{ eos_token }}{{ pad_token }}{{ tool_token }}a"
 LLAMA = {"tokenizer_class": "LlamaTokenizer"}
 
@@ -66,12 +63,12 @@ def saved(folder, tokenizer, settings, **others):
 
 def assert_same_as_transformers(folder):
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
-    ours = chat_template.ChatTemplate(pretrained.ModelFiles(folder))
+    ours = Tokenizer(folder)
     for text in TEXTS:
         tokens, messages = theirs.encode(text), [{"role": "user", "content": text}]
-        assert ours.codec.encode(text) == tokens
-        assert ours.codec.decode(tokens) == theirs.decode(tokens, skip_special_tokens=True)
-        assert ours.encode(messages) == theirs.apply_chat_template(messages, return_dict=False)
+        assert ours.encode(text) == tokens
+        assert ours.decode(tokens) == theirs.decode(tokens, skip_special_tokens=True)
+        assert ours.encode_chat(messages) == theirs.apply_chat_template(messages, return_dict=False)
 
 
 @pytest.mark.parametrize("prefix", [{}, *({"add_prefix_space": x} for x in (True, False, None))])
@@ -83,14 +80,14 @@ def test_spaces_around_special_tokens(tmp_path, name, spaces, legacy, prefix):
     assert_same_as_transformers(saved(tmp_path, sentencepiece(spaces), settings))
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "mistral", "qwen2", "qwen3"])
 @pytest.mark.parametrize("place", ["config", "tokenizer_config"])
 @pytest.mark.parametrize(
     ("make", "name"),
     [
         (sentencepiece, "LlamaTokenizerFast"),
         *((byte_level, name) for name in (None, "GPT2Tokenizer", "GPT2TokenizerFast")),
-        *((byte_level, name) for name in ("LlamaTokenizer", "TokenizersBackend")),
+        *((byte_level, name) for name in ("LlamaTokenizer", "TokenizersBackend", "Qwen2Tokenizer")),
     ],
 )
 def test_the_class_decides_what_is_taken_from_the_file(tmp_path, make, name, place, model_type):
@@ -109,6 +106,7 @@ def listed(content, **flags):
         (sentencepiece, "LlamaTokenizer"),
         (sentencepiece, "TokenizersBackend"),
         (byte_level, "GPT2Tokenizer"),
+        (byte_level, "Qwen2Tokenizer"),
         (unigram, "TokenizersBackend"),
     ],
 )
@@ -154,9 +152,7 @@ def test_the_text_of_a_bpe_model_is_not_cleaned_up(tmp_path):
     folder = saved(tmp_path, byte_level(), {"clean_up_tokenization_spaces": True})
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     tokens = theirs.encode("a , b .")
-    assert pretrained.TextCodec(pretrained.ModelFiles(folder)).decode(tokens) == theirs.decode(
-        tokens
-    )
+    assert Tokenizer(folder).decode(tokens) == theirs.decode(tokens)
 
 
 @pytest.mark.parametrize(
@@ -164,8 +160,8 @@ def test_the_text_of_a_bpe_model_is_not_cleaned_up(tmp_path):
     [
         (
             byte_level,
-            {"tokenizer_class": "Qwen2Tokenizer"},
-            "'Qwen2Tokenizer'.*set tokenizer_class",
+            {"tokenizer_class": "GemmaTokenizer"},
+            "'GemmaTokenizer'.*set tokenizer_class",
         ),
         (unigram, LLAMA, "tokenizer_class='LlamaTokenizer'"),
         (unigram, {"clean_up_tokenization_spaces": True}, "clean_up_tokenization_spaces=True"),
@@ -175,5 +171,5 @@ def test_the_text_of_a_bpe_model_is_not_cleaned_up(tmp_path):
     ],
 )
 def test_another_tokenizer_is_refused(tmp_path, make, settings, message):
-    with pytest.raises(pretrained.InputError, match=message):
-        pretrained.TextCodec(pretrained.ModelFiles(saved(tmp_path, make(), settings)))
+    with pytest.raises(InputError, match=message):
+        Tokenizer(saved(tmp_path, make(), settings))
