@@ -1,6 +1,7 @@
 """Run the comparisons, each contender in alternating fresh processes, and print a table."""
 
 import argparse
+import fnmatch
 import importlib.metadata
 import importlib.util
 import os
@@ -11,11 +12,14 @@ import numpy as np
 
 from benchmarks import gpu_rows
 from benchmarks.kernel_rows import KERNEL_ROWS
+from benchmarks.language_rows import LANGUAGE_ROWS
 from benchmarks.measure import in_fresh_process
 from benchmarks.rows import ROWS
 
 
 def is_installed(contender):
+    if "llama_cpp" in contender.function:
+        return all(map(importlib.util.find_spec, ["llama_cpp", "gguf"]))
     needs_torch = "torch" in contender.function or "transformers" in contender.function
     return not needs_torch or importlib.util.find_spec("torch") is not None
 
@@ -42,6 +46,8 @@ def median(samples, metric):
 
 
 def describe(contender, samples, metric):
+    if metric == "divergence":
+        return f"{contender.label}: {median(samples, metric):.2g}"
     if metric != "seconds":
         return f"{contender.label}: {median(samples, metric):.0f} MB"
     seconds = median(samples, metric)
@@ -52,14 +58,16 @@ def describe(contender, samples, metric):
 def print_row(row, rounds):
     contenders = list(filter(is_installed, row.contenders))
     if len(contenders) < 2:
-        print(f"| {row.title} | skipped: needs PyTorch | | | |")
+        print(f"| {row.title} | skipped: its peer is not installed | | | |")
         return
     ours, *others = measure(contenders, rounds)
     first = f"{row.title} | {describe(contenders[0], ours, row.metric)}"
     for contender, samples in zip(contenders[1:], others, strict=True):
         ratio = median(ours, row.metric) / median(samples, row.metric)
-        target = contender.target
-        verdict = "" if target is None else f"{target}" + (", **missed**" * (ratio > target))
+        target, margin, verdict = contender.target, contender.margin, ""
+        if target is not None:
+            is_missed = ratio > target + margin / median(samples, row.metric)
+            verdict = f"{target}" + f", plus {margin}" * bool(margin) + ", **missed**" * is_missed
         print(
             f"| {first} | {describe(contender, samples, row.metric)} | {ratio:.2f} | {verdict} |",
             flush=True,
@@ -82,14 +90,15 @@ def rows_for_the_gpu(wanted, is_tiny):
 
 
 def main():
-    names = [row.name for row in (*gpu_rows.GPU_ROWS, *ROWS, *KERNEL_ROWS)]
+    names = [row.name for row in (*gpu_rows.GPU_ROWS, *ROWS, *KERNEL_ROWS, *LANGUAGE_ROWS)]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(names)}; by default, all")
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(names)}, or patterns; else all")
     parser.add_argument("--rounds", type=int, default=3, help="processes for each contender")
     parser.add_argument("--tiny", action="store_true", help="shrink the GPU rows, for any device")
     args = parser.parse_args()
-    if unknown := [name for name in args.rows if name not in names]:
+    if unknown := [name for name in args.rows if not fnmatch.filter(names, name)]:
         parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(names)}")
+    args.rows = [name for pattern in args.rows for name in fnmatch.filter(names, pattern)]
 
     on_the_gpu = rows_for_the_gpu(args.rows, args.tiny)
     gflops = in_fresh_process("overheads.matmul_speed")["gflops"]
@@ -98,7 +107,7 @@ def main():
         f"{os.cpu_count()} cores, float32 matmul at {gflops:.0f} GFLOP/s\n"
     )
     print("| Workload | Median, peak memory | Against | Ratio | Target |\n|---|---|---|---|---|")
-    for row in (*on_the_gpu, *ROWS, *KERNEL_ROWS):
+    for row in (*on_the_gpu, *ROWS, *KERNEL_ROWS, *LANGUAGE_ROWS):
         if row.name in (args.rows or names):
             print_row(row, args.rounds)
 

@@ -7,7 +7,6 @@ interest, and popxl compiles instead of using its cache of executables.
 import itertools
 import os
 import statistics
-import sys
 import time
 from pathlib import Path
 
@@ -34,22 +33,21 @@ def measured(answer, dtype, token):
 
 def in_popxl(dtype, token=None, temperature=0):
     os.environ["POPXL_CACHE_DIR"] = str(ROOT / "build" / "executables") if token else ""
-    sys.path.insert(0, str(ROOT / "examples"))
-    import chat
+    import popxl_models
 
-    options = [f"--model={MODEL}", f"--dtype={dtype}", f"--temperature={temperature}", "--seed=0"]
-    with chat.started(chat.parse_arguments(options)) as conversation:
-        generator, prompt = conversation.generator, conversation.template.encode(MESSAGES)
+    model = popxl_models.load(MODEL, dtype)
+    prompt = model.tokenizer.encode_chat(MESSAGES)
 
-        def answer(tick):
-            generator.cached, tokens = [], []
+    def answer(tick):
+        next(model.generate([0]))  # The cache then holds nothing of the prompt.
+        tokens = []
+        tick()
+        for new in model.generate(prompt, TOKENS, temperature, top_p=0.9, stop=(), seed=0):
             tick()
-            for new in itertools.islice(generator.continuation(prompt), TOKENS):
-                tick()
-                tokens.append(new)
-            return tokens
+            tokens.append(new)
+        return tokens
 
-        return measured(answer, dtype, token)
+    return measured(answer, dtype, token)
 
 
 def in_transformers(dtype, token=None):

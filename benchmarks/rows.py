@@ -10,6 +10,7 @@ class Contender(NamedTuple):
     function: str
     arguments: dict
     target: float | None = None
+    margin: float = 0  # What the first may take beyond that, in the row's unit.
 
 
 class Row(NamedTuple):

@@ -160,7 +160,7 @@ class GPT2:
         """Do nothing: the variables were made with their values."""
 
     def hidden(self, tokens, span=None, w=None):
-        """Return the features of `tokens` (sequences, length). With no `span`, they start a text."""
+        """Return the features of `tokens` (sequences, length). With no `span`, at position 0."""
         span, w = span or Span(tokens.shape[1]), w or self.weights
         activation = ACTIVATIONS[self.config["activation_function"]]
 

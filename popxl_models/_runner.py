@@ -29,7 +29,7 @@ from popxl_models._weights import zeros
 
 # The numbers of tokens that one run reads, and whether each is compiled before its first use.
 LENGTHS = {1: True, 16: False, 48: True, 256: False}
-RUN_COST = 8  # What it costs to read the weights once more, in tokens.
+RUN_COST = 16  # What it costs to read the weights once more, in tokens.
 SCORED_LENGTH, COPIED_LENGTH = 64, 128
 
 
@@ -190,7 +190,7 @@ class Runner:
         """Make the cache hold `text`, and return one row of scores."""
         self._held = Text(text.tokens[: self._shared(self._held, text)], text.prompt_length)
         while unread := len(text.tokens) - len(self._held.tokens):
-            length = min(self._lengths, key=lambda n: -(-unread // n) * (n + RUN_COST))
+            length = _cheapest_runs(unread, self._lengths)[0]
             _, scores = self._extend(f"read {length}", text, length)
         return scores
 
@@ -242,6 +242,15 @@ class Runner:
         }
         for scores in self.session.run(arrays, entry_point=entry_point).values():
             return scores[0] if replicas > 1 else scores
+
+
+def _cheapest_runs(tokens: int, lengths: Sequence[int]) -> list[int]:
+    """Return runs that cover `tokens`, from `lengths`, which fall to 1. The last may be padded."""
+    whole, left = divmod(tokens, lengths[0])
+    if not left:
+        return [lengths[0]] * whole
+    ends = [lengths[0]], _cheapest_runs(left, lengths[1:])
+    return [lengths[0]] * whole + min(ends, key=lambda runs: sum(runs) + RUN_COST * len(runs))
 
 
 def _load(name: str, *shape: int) -> Tensor:

@@ -25,6 +25,8 @@ TOKENIZER_LIMITS = {
 DEFAULT_CLASSES = {"gpt2": "GPT2Tokenizer", "qwen3": "Qwen2Tokenizer"}
 # For these types of model, `transformers` overrules the class that the files name.
 FIXED_CLASSES = {"mistral": "TokenizersBackend", "qwen2": "Qwen2Tokenizer"}
+PLAIN_SPECIAL = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+PLAIN_SPECIAL["special"] = True
 QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -99,6 +101,11 @@ class Tokenizer:
         named, unnamed = _special_tokens(settings)
         self._special_tokens = {role: token["content"] for role, token in named.items()}
         added = _added_tokens(spec["model"]["vocab"], stored, listed, [*named.values()], unnamed)
+        if kind == "Qwen2Tokenizer":  # It adds its special tokens again, by their text alone.
+            again = {token["content"] for token in (*named.values(), *unnamed)}
+            added = [
+                token | PLAIN_SPECIAL if token["content"] in again else token for token in added
+            ]
         return spec | {"added_tokens": added, "padding": None, "truncation": None}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:

@@ -53,6 +53,7 @@ def trained_in_torch(command):
     args, ir = lora.parse_arguments(command), popxl.Ir()
     with ir.main_graph:
         Decoder(args.model).new_adapters(args.rank, args.targets, args.seed)
+        popxl.ops.zeros(1)  # A Session needs an op.
     first, model = popxl.Session(ir).get_tensor_data, reference(args.model).requires_grad_(False)
     for name, layer in [*model.named_modules()]:
         if name.endswith(tuple(args.targets)):
@@ -127,6 +128,7 @@ def test_an_export_replaces_an_earlier_one_but_never_its_source(base, tmp_path):
     ir = popxl.Ir()
     with ir.main_graph:
         adapters = (decoder := Decoder(base)).new_adapters()
+        popxl.ops.zeros(1)  # A Session needs an op.
     session = popxl.Session(ir)
     (tmp_path / "model.safetensors").write_text("An earlier export, in one file.")
     decoder.export(tmp_path, session, adapters)

@@ -30,6 +30,7 @@ class Handler(BaseHTTPRequestHandler):
                 {} if hub.is_a_mirror else headers | {"X-Error-Code": "EntryNotFound"},
             )
         status, headers = hub.failure(self.command, name) or (status, headers)
+        content = content if status == 200 else b""
         self.send_response(status)
         for header in (headers | {"Content-Length": len(content)}).items():
             self.send_header(*header)

@@ -55,9 +55,9 @@ def load(tmp_path, monkeypatch):
     def load(folder, bits="int8"):
         calls.clear()
         ir = popxl.Ir()
-        ir.options.enableEngineCaching = False
-        with ir.main_graph:
+        with ir.entry_point("never compiled", lazy=True):
             decoder = Decoder(folder, quantize=bits)
+            popxl.ops.zeros(1)
         decoder.load(session := popxl.Session(ir))
         codes = session.get_tensor_data("model.layers.0.mlp.down_proj.weight.codes")
         return codes.tobytes(), bool(calls)
