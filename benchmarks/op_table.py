@@ -14,8 +14,8 @@ from popxl.ops import var_updates
 
 # The ops that have no case, by the reason. One that ends in `_` counts as its plain form.
 UNTIMED = {
-    "It runs a graph. The `scan-` and `-loop` rows of `make bench` time that": """call
-        call_with_info conditional conditional_with_info repeat repeat_while repeat_with_info scan""",
+    "It runs a graph. The `scan-` and `-loop` rows of `make bench` time that": """call scan
+        call_with_info conditional conditional_with_info repeat repeat_while repeat_with_info""",
     "It moves data. The `overhead` and `remote-` rows of `make bench` time that": """host_load
         host_store remote_load remote_store""",
     "It compiles to nothing": "detach identity io_tile_copy ipu_copy remote_code_load",
@@ -108,15 +108,27 @@ def cases(size, dtype):
 
 def elementwise(shape):
     x, positive, mask = floats(*shape), floats(*shape, low=0.5), flags(*shape)
-    for name in "abs ceil cos erf exp floor isfinite isinf isnan relu round".split():
+    for name in [
+        "abs",
+        "ceil",
+        "cos",
+        "erf",
+        "exp",
+        "floor",
+        "isfinite",
+        "isinf",
+        "isnan",
+        "relu",
+        "round",
+    ]:
         yield Case(getattr(ops, name), getattr(torch, name), x)
-    for name in "sigmoid sign sin tanh".split():
+    for name in ["sigmoid", "sign", "sin", "tanh"]:
         yield Case(getattr(ops, name), getattr(torch, name), x)
-    for name in "log log1p log2 rsqrt sqrt".split():
+    for name in ["log", "log1p", "log2", "rsqrt", "sqrt"]:
         yield Case(getattr(ops, name), getattr(torch, name), positive)
-    for name in "add div maximum minimum mul sub".split():
+    for name in ["add", "div", "maximum", "minimum", "mul", "sub"]:
         yield Case(getattr(ops, name), getattr(torch, name), x, positive)
-    for name in "greater greater_equal less less_equal not_equal".split():
+    for name in ["greater", "greater_equal", "less", "less_equal", "not_equal"]:
         yield Case(getattr(ops, name), getattr(torch, name), x, x)
     yield Case(ops.fmod, torch.fmod, x, fixed(positive))
     yield Case(ops.floor_divide, torch.floor_divide, fixed(x), fixed(positive))

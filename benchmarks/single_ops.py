@@ -51,7 +51,7 @@ def with_gradients(case, operands, rng):
 
 
 def in_popxl(case, arrays, has_gradient, rng):
-    """Return the Ir, the variables that it keeps its results in, and the gradient it starts from."""
+    """Return the Ir, the variables that keep its results, and the gradient that it starts from."""
     ir, seed = popxl.Ir(), None
     with ir.main_graph, popxl.in_sequence():
         operands = [*map(variable, arrays)]
@@ -96,7 +96,7 @@ def in_torch(case, arrays, seed):
 
 
 def require_agreement(case, ours, theirs):
-    """The gradients of ties differ, and PyTorch rounds more often, so this is only a rough check."""
+    """The gradients of ties differ, and PyTorch rounds more often, so this check is rough."""
     ours, theirs = ours.astype(np.float64), theirs.detach().double().numpy()
     error = np.linalg.norm(ours - theirs.reshape(ours.shape))
     assert error <= 0.03 * np.linalg.norm(ours), f"popxl and PyTorch disagree on {case.name}"

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections import Counter
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -38,7 +39,7 @@ def _terms(equation: str) -> tuple[list[str], str]:
     return terms, result
 
 
-def _labelled_sizes(term: str, t: Value | Array) -> dict[str, Shape]:
+def _labelled_sizes(term: str, t: Any) -> dict[str, Shape]:
     """Return the axes that each label of `term` stands for: one, or several for the ellipsis."""
     spare = len(t.shape) - len(term.replace(".", ""))
     if spare < 0 or (spare and "." not in term):

@@ -17,11 +17,12 @@ from popxl.targets.cpu import (
     storing,
     views,
 )
+from popxl.targets.rows.lookups import compute_only_used_rows
 from popxl.targets.sparse_gradients import add_sparse_gradients
 
 CPU = Target(
     name="cpu",
-    early=(add_sparse_gradients,),
+    early=(add_sparse_gradients, compute_only_used_rows),
     fuse=fuse_attention,
     late=(offsets.hide_offsets, in_place.order_partial_updates),
     layouts=(bits.hold_as_bits, views.sink_views, layouts.simplify_layouts),

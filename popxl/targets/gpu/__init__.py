@@ -13,6 +13,7 @@ from popxl.lowering.target import HOST_MEMORY, Target
 from popxl.ssa.ir import FoldOp, Varying
 from popxl.targets.attention.fusion import fuse_attention
 from popxl.targets.gpu import arithmetic, attention, host_memory, options, prefetch
+from popxl.targets.rows.lookups import compute_only_used_rows
 from popxl.targets.sparse_gradients import add_sparse_gradients
 
 
@@ -25,7 +26,7 @@ def _gather_across(varying: Varying, x: Array, **attrs: Any) -> Array:
 
 GPU = Target(
     name="gpu",
-    early=(add_sparse_gradients, prefetch.prefetch_entries),
+    early=(add_sparse_gradients, compute_only_used_rows, prefetch.prefetch_entries),
     fuse=fuse_attention,
     kernels=(
         attention.KERNEL,

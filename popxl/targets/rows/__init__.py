@@ -1,0 +1,1 @@
+"""Computing only the rows that a program goes on to use."""
