@@ -295,7 +295,7 @@ def layers(shape, images, classes):
         )
     probabilities = fixed(floats(*classes, low=0.01, high=1))
     yield Case(ops.cross_entropy, functional.cross_entropy, logits, labels)
-    yield Case(ops.nll_loss, functional.nll_loss, logits, labels, log_prob=True)
+    yield Case(ops.nll_loss, functional.nll_loss, floats(16 * rows, 48), ints(16 * rows, below=48), log_prob=True)
 
     def loss_and_gradient(p, labels):
         at = labels[:, None]

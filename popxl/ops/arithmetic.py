@@ -10,8 +10,8 @@ from jax import Array, lax
 
 from popxl import dtypes
 from popxl._build.emit import check_operands, emit, emit_inplace
-from popxl.core.gradient import STOP, Chosen, by_hand, by_vjp
-from popxl.core.ir import Value
+from popxl.core.gradient import STOP, Chosen, GradRule, by_hand, by_vjp
+from popxl.core.ir import Node, Value
 from popxl.core.op import Op, define_op
 from popxl.lowering.replicas.linearity import linear_in
 from popxl.ops._shared.factors import (
@@ -181,6 +181,22 @@ def _base_grad(grad: Array, t: Array, e: Array) -> Array:
     return jnp.where(e == 0, 0, grad * e * t ** (e - 1))
 
 
+@functools.cache
+def _whole_power_rule(e: int) -> GradRule:
+    def formula(grad: Array, t: Array, *unused: Array) -> Array:
+        return as_inexact(grad) * e * as_inexact(t) ** (e - 1)
+
+    formula.__qualname__ += f"[{e}]"  # Rules are told apart by their text.
+    return by_hand(formula, 0, 1, results=(0,))
+
+
+def _base_rule(node: Node, operand: int) -> GradRule:
+    """A small constant exponent is written into the formula, where it becomes products."""
+    e = node.inputs[1]
+    number = e.data.item() if e.data is not None and e.nelms == 1 else 0
+    return _whole_power_rule(int(number.real)) if number in (2, 3, 4) else _saving_all(_base_grad)
+
+
 def _exponent_grad(grad: Array, t: Array, e: Array) -> Array:
     grad, t, e = map(as_inexact, (grad, t, e))
     return jnp.where((t == 0) & (e.real >= 0), 0, grad * t**e * jnp.log(t))
@@ -200,7 +216,7 @@ def _integer_power(t: Array, e: Array) -> Array:
 @define_op(
     infer=elementwise,
     check=require_numbers,
-    grad=(_saving_all(_base_grad), _saving_all(_exponent_grad)),
+    grad=(Chosen(_base_rule), _saving_all(_exponent_grad)),
 )
 def _pow(t: Array, e: Array) -> Array:
     return _integer_power(t, e) if jnp.issubdtype(t.dtype, jnp.integer) else t**e

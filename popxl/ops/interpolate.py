@@ -110,7 +110,8 @@ def _interpolate(
     t: Array, *, scales: tuple[float, ...], mode: str, rounding: str, transformation: str
 ) -> Array:
     y = t if mode == "nearest" else widened(t)
-    for axis, scale in enumerate(scales):
+    # Elements are dearer to move along a later axis, so that goes first, before the tensor grows.
+    for axis, scale in reversed([*enumerate(scales)]):
         if scale == 1:
             continue
         x = _source_coordinates(t.shape[axis], scale, transformation)

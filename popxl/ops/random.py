@@ -1,5 +1,6 @@
 """Random ops. A result depends only on the seed's value, and nothing advances the seed."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -116,11 +117,39 @@ def random_uniform(
     return result
 
 
+def _lower_quantile(p: Array) -> Array:
+    """Return the normal quantile of `p <= 0.5`. In float32, Wichura's PPND7 is enough (AS 241)."""
+    if p.dtype == np.float64:
+        return ndtri(p)
+    q, r = p - 0.5, jnp.sqrt(-jnp.log(p))
+    is_central, is_near = q >= -0.425, r <= 5
+    x = jnp.where(is_central, 0.180625 - q * q, r - jnp.where(is_near, np.float32(1.6), 5))
+
+    def polynomial(*coefficients: Iterable[float]) -> Array:
+        terms = (
+            jnp.where(is_central, central, jnp.where(is_near, near, far))
+            for central, near, far in np.array(coefficients, np.float32).T
+        )
+        return functools.reduce(lambda total, term: total * x + term, terms)
+
+    numerator = polynomial(
+        (59.109374720, 159.29113202, 50.434271938, 3.3871327179),
+        (0.17023821103, 1.3067284816, 2.7568153900, 1.4234372777),
+        (0.017337203997, 0.42869294337, 3.0812263860, 6.6579051150),
+    )
+    denominator = polynomial(
+        (67.187563600, 78.757757664, 17.895169469, 1),
+        (0, 0.12021132975, 0.73700164250, 1),
+        (0, 0.012258202635, 0.24197894225, 1),
+    )
+    return jnp.where(is_central, q, -1) * numerator / denominator
+
+
 @define_op(infer=_requested, check=_check_floats, grad=STOP)
 def _random_normal(seed_tensor: Array, *, spec: Spec, mean: float, std: float) -> Array:
     bits = random_bits(seed_tensor, spec.shape)
     is_upper, dtype = bits >> 63 == 1, jnp.promote_types(spec.dtype._native, jnp.float32)
-    lower = ndtri(_small_fractions(jnp.where(is_upper, ~bits, bits), dtype))
+    lower = _lower_quantile(_small_fractions(jnp.where(is_upper, ~bits, bits), dtype))
     standard = jnp.where(is_upper, -lower, lower)
     return (float(mean) + float(std) * standard).astype(spec.dtype._native)
 

@@ -111,7 +111,25 @@ def var(t: Tensor, axis: Axes = None, keepdims: bool = False, *, ddof: float = 0
     return emit_reduction(_var, t, axis, keepdims, ddof=as_number("ddof", ddof))
 
 
-@define_op(infer=reduced, check=require_numbers, grad=by_vjp(0))
+def _times_the_others(grad: Array, x: Array, axes: Shape) -> Array:
+    """Return `grad` times the product of all but each element, with no division to fail at a 0."""
+    if not axes or not x.size:
+        return jnp.broadcast_to(grad, x.shape)
+    axis, length = axes[0], x.shape[axes[0]]
+    if length == 1:
+        return _times_the_others(grad, x, axes[1:])
+    left, right, odd = jnp.split(x, [length // 2, length // 2 * 2], axis)
+    inner = _times_the_others(grad, jnp.concatenate([left * right, odd], axis), axes)
+    of_pairs, of_odd = jnp.split(inner, [length // 2], axis)
+    return jnp.concatenate([of_pairs * right, of_pairs * left, of_odd], axis)
+
+
+def _prod_grad(grad: Array, t: Array, *, axes: Shape, keepdims: bool) -> Array:
+    kept = reduced_shape(t.shape, axes, keepdims=True)
+    return _times_the_others(as_inexact(grad).reshape(kept), as_inexact(t), axes)
+
+
+@define_op(infer=reduced, check=require_numbers, grad=by_hand(_prod_grad, 0))
 def _prod(t: Array, *, axes: Shape, keepdims: bool) -> Array:
     x = widened(t)
     return x.prod(axes, x.dtype, keepdims=keepdims).astype(t.dtype)

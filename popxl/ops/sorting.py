@@ -32,6 +32,9 @@ from popxl.tensor import Tensor
 
 __all__ = ["argmax", "argmin", "argsort", "histogram", "median", "sort", "topk"]
 
+# Up to this many, a pass over the tensor for each level of a histogram beats a search for its bins.
+_FEW_LEVELS = 64
+
 
 def _position(t: Value, *, axes: Shape, keepdims: bool) -> Spec:
     return Spec(reduced(t, axes=axes, keepdims=keepdims).shape, dtypes.int32)
@@ -208,7 +211,11 @@ def _counts(t: Value, *, levels: tuple[float, ...], absolute: bool) -> Spec:
 @define_op(infer=_counts, grad=STOP)
 def _histogram(t: Array, *, levels: tuple[float, ...], absolute: bool) -> Array:
     edges = np.array([scalar(level, t.dtype) for level in levels], t.dtype)
-    bins = jnp.searchsorted(edges, jnp.abs(t) if absolute else t, "right", method="scan_unrolled")
+    x = (jnp.abs(t) if absolute else t).ravel()
+    if len(levels) <= _FEW_LEVELS:
+        below = (keys_of(x) < keys_of(jnp.asarray(edges))[:, None]).sum(1, jnp.uint32)
+        return jnp.diff(below, prepend=np.uint32(0), append=np.uint32(x.size % 2**32))
+    bins = jnp.searchsorted(edges, x, "right", method="scan_unrolled")
     return jnp.zeros(len(levels) + 1, jnp.uint32).at[bins].add(1)
 
 

@@ -58,11 +58,12 @@ def along(indices: Value, t: Value, axis: int, way_out: str = "") -> IndexRange:
 def first_out_of_range(indices: Array, *, size: int, ignored: int | None, part: slice) -> Array:
     """Return the first index that is out of range, or 0 if there is none."""
     indices = indices.ravel()[part]
-    wide = indices.astype(jnp.int64)
-    is_outside = (wide < 0) | (wide >= size)
+    # A vector holds twice as many of the narrower type. An index that does not fit turns negative.
+    signed = np.int64 if indices.dtype.itemsize == 8 else np.int32
+    wide, compared = indices.astype(jnp.int64), indices.astype(signed if size < 2**31 else np.int64)
+    is_outside = (compared < 0) | (compared >= size)
     if ignored is not None:
         # As in the losses, -100 also matches a -100 that was stored as uint32.
-        signed = np.int64 if indices.dtype.itemsize == 8 else np.int32
         is_outside &= indices.astype(signed) != np.array(ignored).astype(signed)
     if indices.size == 1:
         return jnp.where(is_outside, wide, 0).reshape(())

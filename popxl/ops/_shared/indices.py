@@ -48,10 +48,7 @@ class Selection:
         self._block = block
         self._indexed = tuple(sorted(positions))
         self._whole = tuple(axis for axis in range(len(block)) if axis not in positions)
-        columns = [positions[axis].squeeze(self._whole) for axis in self._indexed]
-        self._coordinates = (
-            jnp.stack(jnp.broadcast_arrays(*columns), -1) if columns else jnp.zeros(0, jnp.int32)
-        )
+        self._columns = [positions[axis].squeeze(self._whole) for axis in self._indexed]
 
     def read(self, t: Array) -> Array:
         """Return the block, with zeros where a coordinate is out of range."""
@@ -72,4 +69,5 @@ class Selection:
         return scatter(t, self._within(t), block, axes, mode=_DROP, **hints)
 
     def _within(self, t: Array) -> Array:
-        return bounded(self._coordinates, max(t.shape, default=0))
+        columns = [bounded(column, max(t.shape)) for column in self._columns]
+        return jnp.stack(jnp.broadcast_arrays(*columns), -1) if columns else jnp.zeros(0, jnp.int32)

@@ -47,7 +47,7 @@ def _among_the_highest(x: Array, k: int, key: Callable[[Array], Array]) -> Array
     keys are computed anew, or XLA would store those of the whole row.
     """
     rows, length = x.shape
-    if not k or length < max(16 * k, 256):
+    if not k or length < max(8 * k, 64 if k > 1 else 256):
         return _by_sorting(key(x), k)
     # Small blocks leave fewer candidates to sort, and large ones fewer maxima.
     size = 32 if length > 4096 * k else 4 if k > 1 else 8

@@ -7,12 +7,11 @@ kernels read. Storing every such array would be slower, since a barrier also fix
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from popxl.lowering.kernel import Kernel, with_primitive
 from popxl.ssa.ir import CALL, CONSTANT, Function, Step, Temp, callees_first
 from popxl.ssa.rewrite import Rewriter, pattern, rewrite
 from popxl.targets.cpu.tuning import TUNING
@@ -140,19 +139,3 @@ def _read_by_several_kernels(function: Function) -> set[Temp]:
         if step.op is CALL:  # The callee may read an argument any number of times.
             forks.update(step.inputs)
     return forks
-
-
-def _stored_result(x: Array, *, primitive: Any, attrs: dict[str, Any]) -> Array:
-    """XLA takes `sin` and `cos` to be cheap, though they have no vector code.
-
-    It would compute a rotary table again in each layer, and for each head.
-    """
-    return stored(*primitive.bind(x, **attrs))
-
-
-KERNELS = [
-    Kernel(
-        name, _stored_result, lambda x, **attrs: x.size >= TUNING.smallest_stored, with_primitive
-    )
-    for name in names("sin cos")
-]

@@ -24,6 +24,10 @@ class Tuning:
     primitive_cost: float = 1 / 16
     # The float32 elements of a vector.
     lanes: int = 16
+    # A gather or a scatter of at least 1 in this many elements may as well pass over all of them.
+    sparsest_flat_block: int = 8
+    # Whether XLA widens bfloat16 even to move it.
+    xla_emulates_bfloat16: bool = _IS_OLD_XLA
 
     # Matmuls.
     # Up to this many rows, XLA's transpose of the matrix costs ten times the product.
@@ -49,6 +53,11 @@ class Tuning:
     # Reductions.
     # Up to this length, adding the halves of a first axis beats XLA's loop.
     short_axis: int = 64
+    # LLVM writes out a shorter loop in full, and then gathers its terms. A longer sum loses accuracy.
+    shortest_loop: int = 128
+    longest_loop: int = 4096
+    # LLVM writes out a reduction of this many terms, and so vectorises it, even if they are dear.
+    unrolled_terms: int = 16
     # From this length on, a running sum goes block by block, which vectorises.
     long_running_sum: int = 257
 
