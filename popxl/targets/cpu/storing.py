@@ -12,11 +12,11 @@ from typing import NamedTuple
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from popxl.ssa.ir import CALL, CONSTANT, Function, Step, Temp, callees_first
+from popxl.ssa.ir import CALL, CONSTANT, LOOP, Function, Step, Temp, callees_first
 from popxl.ssa.rewrite import Rewriter, pattern, rewrite
 from popxl.targets.cpu.tuning import TUNING
 from popxl.xla.control_flow import is_own_site
-from popxl.xla.primitives import BITCAST, ELEMENTWISE, LITERAL, READS, VIEWS, names
+from popxl.xla.primitives import BITCAST, ELEMENTWISE, LITERAL, PRODUCTS, READS, VIEWS, names
 from popxl.xla.tracing import apply
 
 _FUSED = frozenset(
@@ -55,7 +55,7 @@ def store_shared_results(main: Function) -> Function:
     """Put a barrier on each dear array that several kernels would compute again."""
     chosen: set[tuple[Function, Temp]] = set()
     results: dict[Function, list[_Work]] = {}
-    for function in callees_first(main, is_own_site):
+    for function in callees_first(main, _is_left_alone):
         works, shared = _Works(), _read_by_several_kernels(function)
         for step in function.steps:
             for temp, work in zip(step.outputs, works.of_outputs(step, results), strict=False):
@@ -76,7 +76,21 @@ def store_shared_results(main: Function) -> Function:
             for temp, is_chosen in zip(rewriter.copy(step), flags, strict=True)
         ]
 
-    return rewrite(main, store, skips=is_own_site) if chosen else main
+    return rewrite(main, store, skips=_is_left_alone) if chosen else main
+
+
+def _is_left_alone(site: Step) -> bool:
+    """XLA makes one kernel of a small loop, unless any loop of the program has a barrier."""
+    return is_own_site(site) or (site.op is LOOP and _operands_in(site) <= TUNING.small_loop)
+
+
+def _operands_in(step: Step) -> int:
+    """Count the elements that arithmetic reads in one turn of `step`, until they are too many."""
+    count = sum(x.nelms for x in step.inputs) if step.op in (*ELEMENTWISE, *PRODUCTS) else 0
+    for inner in (inner for function in step.functions for inner in function.steps):
+        if (count := count + _operands_in(inner)) > TUNING.small_loop:
+            break
+    return count
 
 
 class _Works(dict[Temp, _Work]):

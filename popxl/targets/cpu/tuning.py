@@ -18,6 +18,8 @@ class Tuning:
     large_array: int = 4096
     # Even a barrier that saves much work slows a loop over fewer elements down.
     smallest_stored: int = 32
+    # A loop whose arithmetic reads no more than this in an iteration is faster with no barrier.
+    small_loop: int = 1 << 15
     # A result with several readers is stored, once computing it costs this many passes over it.
     most_recomputed: float = 3
     # What an elementwise primitive costs, in such passes.
