@@ -6,11 +6,14 @@ from popxl.targets.cpu import (
     attention,
     bits,
     convolutions,
+    halves,
     in_place,
+    indexing,
     layouts,
     matmuls,
     offsets,
     options,
+    periodic,
     pooling,
     products,
     reductions,
@@ -22,14 +25,21 @@ from popxl.targets.cpu.entries.in_place import read_in_place
 from popxl.targets.cpu.entries.ordering import store_after_reading
 from popxl.targets.cpu.native import library
 from popxl.targets.cpu.tuning import TUNING
+from popxl.targets.rows.lookups import compute_only_used_rows
 from popxl.targets.sparse_gradients import add_sparse_gradients
 
 CPU = Target(
     name="cpu",
-    early=(add_sparse_gradients,),
+    early=(add_sparse_gradients, compute_only_used_rows),
     fuse=fuse_attention,
     late=(offsets.hide_offsets, in_place.order_partial_updates),
-    layouts=(read_in_place, bits.hold_as_bits, views.sink_views, layouts.simplify_layouts),
+    layouts=(
+        read_in_place,
+        indexing.flatten_indexing,
+        bits.hold_as_bits,
+        views.sink_views,
+        layouts.simplify_layouts,
+    ),
     kernels=(
         *attention.KERNELS,
         convolutions.KERNEL,
@@ -37,10 +47,12 @@ CPU = Target(
         pooling.KERNEL,
         *copies.KERNELS,
         *bits.KERNELS,
+        *halves.KERNELS,
+        *indexing.KERNELS,
         products.KERNEL,
         *matmuls.KERNELS,
+        *periodic.KERNELS,
         *reductions.KERNELS,
-        *storing.KERNELS,
     ),
     memory=(
         in_place.read_before_patching,

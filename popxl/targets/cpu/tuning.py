@@ -18,12 +18,18 @@ class Tuning:
     large_array: int = 4096
     # Even a barrier that saves much work slows a loop over fewer elements down.
     smallest_stored: int = 32
+    # A loop whose arithmetic reads no more than this in an iteration is faster with no barrier.
+    small_loop: int = 1 << 15
     # A result with several readers is stored, once computing it costs this many passes over it.
     most_recomputed: float = 3
     # What an elementwise primitive costs, in such passes.
     primitive_cost: float = 1 / 16
     # The float32 elements of a vector.
     lanes: int = 16
+    # A gather or a scatter of at least 1 in this many elements may as well pass over all of them.
+    sparsest_flat_block: int = 8
+    # Whether XLA widens bfloat16 even to move it.
+    xla_emulates_bfloat16: bool = _IS_OLD_XLA
 
     # Matmuls.
     # Up to this many rows, XLA's transpose of the matrix costs ten times the product.
@@ -59,6 +65,11 @@ class Tuning:
     # Reductions.
     # Up to this length, adding the halves of a first axis beats XLA's loop.
     short_axis: int = 64
+    # LLVM writes out a shorter loop in full, and then gathers its terms. A longer sum loses accuracy.
+    shortest_loop: int = 128
+    longest_loop: int = 4096
+    # LLVM writes out a reduction of this many terms, and so vectorises it, even if they are dear.
+    unrolled_terms: int = 16
     # From this length on, a running sum goes block by block, which vectorises.
     long_running_sum: int = 257
 

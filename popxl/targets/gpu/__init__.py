@@ -16,12 +16,13 @@ from popxl.targets.gpu import (
     products,
     scatters,
 )
+from popxl.targets.rows.lookups import compute_only_used_rows
 from popxl.targets.sparse_gradients import add_sparse_gradients
 from popxl.xla.fences import simplify_numbers
 
 GPU = Target(
     name="gpu",
-    early=(add_sparse_gradients, prefetch.prefetch_entries),
+    early=(add_sparse_gradients, compute_only_used_rows, prefetch.prefetch_entries),
     fuse=fuse_attention,
     amend=formulas.amend,
     # Without the first, a division by a power of two would be taken in float64.
