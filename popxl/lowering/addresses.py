@@ -1,8 +1,8 @@
 """State that stays outside XLA, and of which a program is given only the addresses.
 
-Its *table* has a record of two addresses for each entry: where its content is now, and where a store
-puts it. They differ only in a run that may have to leave no trace. A store returns the table, so
-that later loads depend on it. A variable is a table of one entry, loaded first and stored last.
+Its *table* has a record of two addresses for each entry: where its content is now, and where a
+store puts it. They differ only in a run that may have to leave no trace. A store returns the table,
+so that later loads depend on it. A variable is a table of one entry, loaded first and stored last.
 
 Loads and stores expand to the primitives `LOAD` and `STORE`, for which the target has kernels.
 """

@@ -17,7 +17,8 @@ class Target:
     Attributes:
         name: Identifies the target in the cache key.
         early: The passes before folding, which see one replica's shapes.
-        fuse: One more such pass, given the kernels and the fold, for those that stand for several ops.
+        fuse: One more such pass, given the kernels and the fold, for those that stand for several
+            ops.
         late: The last passes over ops, after sums have been hoisted.
         amend: Given a step and the primitives of its op, returns those to use. This is the last
             moment at which it is known what op a primitive is part of.

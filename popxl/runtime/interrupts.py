@@ -1,7 +1,7 @@
 """Stopping a `repeat_while` on Ctrl-C, though no Python handler can run while it goes on.
 
-Python's own C handler writes each signal's number to a pipe, if it is given one. A thread that sleeps
-on that pipe raises a flag, which every iteration reads.
+Python's own C handler writes each signal's number to a pipe, if it is given one. A thread that
+sleeps on that pipe raises a flag, which every iteration reads.
 """
 
 import contextlib

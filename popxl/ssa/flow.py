@@ -13,8 +13,8 @@ Passing = Callable[[Step], Iterable[tuple[Temp | None, Temp]]]
 def reached(main: Function, passing: Passing, seeds: Iterable[Temp] = ()) -> set[Hashable]:
     """Return the temporaries that have a property, and `(function, position)` for such results.
 
-    The `seeds` have it anyway. Parameters and results have it at all of a function's sites or at none. Likewise, both sides of
-    a branch agree, and so do the start and the end of an iteration.
+    The `seeds` have it anyway. Parameters and results have it at all of a function's sites or at
+    none. Likewise, both sides of a branch agree, and so do the start and the end of an iteration.
     """
     edges: dict[Hashable, list[Hashable]] = defaultdict(list, {None: list(seeds)})
 

@@ -3,8 +3,9 @@
 An op expands to one primitive, so that its kernel can later see where the operands lie.
 
 The keys behind a causal mask that is written out are skipped, but only if that changes nothing. A
-mask of -1e4 does not hide a score of 2e4, nor one in a row that another mask pushes just as low, and
-0 times NaN is NaN. So each run bounds the hidden scores, and visits them after all if they count.
+mask of -1e4 does not hide a score of 2e4, nor one in a row that another mask pushes just as low,
+and 0 times NaN is NaN. So each run bounds the hidden scores, and visits them after all if they
+count.
 """
 
 import math

@@ -13,8 +13,8 @@ those axes are first merged into one. Where they lie apart, as when tensor repli
 products, the outer one is summed afterwards. Such a gradient is `x.T @ g`, which XLA's library does
 not take, so a small `x` is transposed for it.
 
-A large product of bfloat16 or int8 is brought into the form that XLA's library takes, since XLA would
-otherwise widen both operands. All this is for what the native product does not take.
+A large product of bfloat16 or int8 is brought into the form that XLA's library takes, since XLA
+would otherwise widen both operands. All this is for what the native product does not take.
 """
 
 import functools

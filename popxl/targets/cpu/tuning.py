@@ -65,7 +65,8 @@ class Tuning:
     # Reductions.
     # Up to this length, adding the halves of a first axis beats XLA's loop.
     short_axis: int = 64
-    # LLVM writes out a shorter loop in full, and then gathers its terms. A longer sum loses accuracy.
+    # LLVM writes out a shorter loop in full, and then gathers its terms. A longer sum loses
+    # accuracy.
     shortest_loop: int = 128
     longest_loop: int = 4096
     # LLVM writes out a reduction of this many terms, and so vectorises it, even if they are dear.

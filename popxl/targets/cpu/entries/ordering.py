@@ -1,7 +1,7 @@
 """Making each store wait for the steps that read the memory which it overwrites.
 
-XLA sees only tables, and so knows that a load follows the store that gave its table. Nothing tells it
-that the next store must follow the load.
+XLA sees only tables, and so knows that a load follows the store that gave its table. Nothing tells
+it that the next store must follow the load.
 """
 
 import functools

@@ -32,8 +32,9 @@ class Stage(NamedTuple):
     """Tasks that may run at once.
 
     Attributes:
-        write: Writes the code of one task, given its number, the sizes, and pointers to the operands
-            and then the results. It may be a `functools.partial`, whose arguments' reprs name it.
+        write: Writes the code of one task, given its number, the sizes, and pointers to the
+            operands and then the results. It may be a `functools.partial`, whose arguments' reprs
+            name it.
     """
 
     write: Callable[..., None]

@@ -98,7 +98,8 @@ class Nibbles:
     """Four codes in each uint16, the first in its highest bits, for `code * scale + bias`.
 
     The extras are the scales and the biases, one for each `group` of a line. A group is whole
-    blocks. A block decodes to a vector of each word's first codes, then one of the second, and so on.
+    blocks. A block decodes to a vector of each word's first codes, then one of the second, and so
+    on.
     """
 
     dtype: np.dtype

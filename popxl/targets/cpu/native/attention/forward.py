@@ -1,8 +1,8 @@
 """The result of an attention.
 
-For many rows, a task takes a band of them through all keys, and widens each block of those once. For
-few, the cost is in reading the keys. So a task takes one part of them where they lie, and a second
-stage joins the parts.
+For many rows, a task takes a band of them through all keys, and widens each block of those once.
+For few, the cost is in reading the keys. So a task takes one part of them where they lie, and a
+second stage joins the parts.
 """
 
 import functools

@@ -62,9 +62,11 @@ class Kind(NamedTuple):
     """All that an attention's code depends on.
 
     Attributes:
-        layouts: Those of the query, key, value and sides, and in a gradient last that of the result's.
+        layouts: Those of the query, key, value and sides, and in a gradient last that of the
+            result's.
         hides: Whether a score of -inf hides its key, as in `ops.attention`.
-        bound: Otherwise, the side that bounds the scores behind the causal mask, if they may be skipped.
+        bound: Otherwise, the side that bounds the scores behind the causal mask, if they may be
+            skipped.
     """
 
     layouts: tuple[Layout, ...]
