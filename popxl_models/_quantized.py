@@ -51,7 +51,7 @@ def load(session: popxl.Session, files: ModelFiles, plans: Sequence[Plan], progr
     variables: list[Any] = [t for plan in plans for t in (plan.packed.codes, plan.packed.scales)]
     path = _cached_path(files, plans)
     with contextlib.suppress(OSError, ValueError):  # An absent or damaged file is made again.
-        if path and not session.load_variables(path, strict=False).unused:
+        if path and not session.load_variables(path, strict=False, mmap=True).unused:
             return
 
     threads = min(os.cpu_count() or 1, MOST_THREADS)

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 import popxl
 from popxl import Tensor
 from popxl_models import _quantized
@@ -24,8 +22,8 @@ HEAD_BITS = 8  # The head's errors reach the scores undamped.
 def zeros(name: str, shape: tuple[int, ...], dtype: popxl.dtype, parts: int = 1) -> Tensor:
     """Add a variable of zeros. With several `parts`, each replica has its own of that shape."""
     grouping = popxl.gir().replica_grouping(group_size=1) if parts > 1 else None
-    data = np.zeros((parts,) * (parts > 1) + shape, dtype.as_numpy())
-    return popxl.variable(data, name=name, replica_grouping=grouping)
+    shape = (parts,) * (parts > 1) + shape
+    return popxl.variable(shape=shape, dtype=dtype, name=name, replica_grouping=grouping)
 
 
 class Weights:
@@ -148,6 +146,7 @@ class Weights:
                 rename=lambda name: variables[name].name if name in variables else None,
                 convert=True,
                 split_axes={t.name: self._axis(name) for name, t in variables.items()},
+                mmap=True,
             )
         except ValueError as error:
             raise InputError(str(error)) from None
