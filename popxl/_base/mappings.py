@@ -81,4 +81,4 @@ def scratch(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         ) from None
     pages = (ctypes.c_char * size).from_address(address)
     weakref.finalize(pages, libc().munmap, address, size).atexit = False
-    return np.frombuffer(pages, dtype).reshape(shape)
+    return np.frombuffer(memoryview(pages), dtype).reshape(shape)

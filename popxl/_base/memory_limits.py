@@ -63,14 +63,9 @@ def _limits() -> Iterator[Limit]:
             root, limit, used = _GROUP_FILES[controller]
             for group in Path(path), *Path(path).parents:
                 folder = Path("/sys/fs/cgroup", root, *group.parts[1:])
-                if (folder / limit).exists() and (
-                    total := (folder / limit).read_text().strip()
-                ) != "max":
-                    yield Limit(
-                        "its control group",
-                        int(total) + swap,
-                        _numbers(folder / "memory.stat")[used],
-                    )
+                if (folder / limit).exists() and (text := (folder / limit).read_text()) != "max\n":
+                    taken = _numbers(folder / "memory.stat")[used]
+                    yield Limit("its control group", int(text) + swap, taken)
 
 
 def _numbers(path: Path) -> dict[str, int]:

@@ -65,7 +65,7 @@ class HostCopy:
 
     @property
     def can_be_lent(self) -> bool:
-        """Whether the array is worth lending to a device, and no view that it gave can change it."""
+        """Whether the array is worth lending to a device, and none of its views can change it."""
         return (
             not self._is_exposed and self.suspect is None and self.array.nbytes >= pages.LARGE_BYTES
         )

@@ -129,7 +129,7 @@ def _converted(
 
 
 def _passed_on(step: Step, position: int) -> Temp:
-    """Return the table that a step gives. So that there is one name for it, only a store changes it."""
+    """Return the table that a step gives. Only a store gives a new name for it."""
     if step.op is BARRIER:
         return step.inputs[position]
     for i, table in enumerate(arguments_of(step) if step.functions else ()):

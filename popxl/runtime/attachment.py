@@ -1,6 +1,6 @@
 """A Session's hold on its device, and the state that is there for as long as it lasts."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from jax.sharding import Mesh
 
@@ -193,7 +193,7 @@ class Attachment:
             if is_attached:
                 self.upload(fills)
 
-    def load(self, fills: dict[Weight, Fill | None]) -> None:
+    def load(self, fills: Mapping[Weight, Fill | None]) -> None:
         """Like `write`, but start afresh from state that was lost or dropped.
 
         A fill is None if the host copy has the wanted value already.

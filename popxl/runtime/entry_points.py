@@ -128,7 +128,7 @@ class EntryPoints:
             return_free_memory()
 
     def largest_run(self) -> dict[str, int]:
-        """Return the host's memory that the hungriest of those that are compiled takes, by buffer."""
+        """Return the host's memory that the hungriest compiled one takes, by buffer."""
         ready = [point for point in self if point not in self._orders]
         point = max(ready, key=lambda point: point.host_bytes, default=None)
         return (

@@ -183,7 +183,7 @@ class Runner:
 
 
 def _has_ended(result: Any) -> bool:
-    return not isinstance(result, jax.Array) or result.is_deleted() or result.is_ready()
+    return not isinstance(result, jax.Array) or result.is_deleted() or result.is_ready()  # type: ignore[attr-defined]
 
 
 def refuse_certain_failure(point: EntryPoint) -> None:

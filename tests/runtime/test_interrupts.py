@@ -38,7 +38,8 @@ with popxl.Session(ir, "cpu", placement="spread") as session:
         print("Ctrl-C has stopped this loop" in str(error.__context__) or error.__context__ is None)
     session.weights_from_host()
     run(5)
-    print(session.get_tensor_data(total)[0], os.read(reader, 1)[0], signal.set_wakeup_fd(-1) == writer)
+    is_restored = signal.set_wakeup_fd(-1) == writer
+    print(session.get_tensor_data(total)[0], os.read(reader, 1)[0], is_restored)
 """
 
 
@@ -62,7 +63,8 @@ ir = popxl.Ir()
 with ir.main_graph:
     total = popxl.variable(0)
     arguments = popxl.constant(True), total
-    total += ops.repeat_while(ir.create_graph(lambda _, x: (x < 1000, x + 1), *arguments), *arguments)[1]
+    body = ir.create_graph(lambda _, x: (x < 1000, x + 1), *arguments)
+    total += ops.repeat_while(body, *arguments)[1]
 session = popxl.Session(ir, "cpu")
 point = session._Session__entry_points[None]
 call = point.call

@@ -28,7 +28,7 @@ def scratch_files(folder):
 
 
 def trainer(data, is_remote, replicas=1):
-    """Return a program that outputs `x @ w`, and then adds `x[0, 0]` to `w` and its root to a row."""
+    """Return a program that outputs `x @ w`, then adds `x[0, 0]` to `w` and its root to a row."""
     ir = popxl.Ir(replicas)
     with ir.main_graph, popxl.in_sequence():
         source, x = load(np.ones((1, SHAPE[0]), np.float32))
@@ -239,7 +239,8 @@ folder, kind = sys.argv[1:]
 layers, size = 48, 1536
 ir = popxl.Ir()
 with ir.main_graph, popxl.in_sequence():
-    files = [np.memmap(f"{folder}/{i}", "f", "w+", shape=(size, size)) for i in range(layers * (kind != "buffer"))]
+    names = [f"{folder}/{i}" for i in range(layers * (kind != "buffer"))]
+    files = [np.memmap(name, "f", "w+", shape=(size, size)) for name in names]
     x = popxl.constant(np.ones((4, size), "f"))
     def trained(w, x):
         y = x @ w
@@ -264,7 +265,8 @@ popxl.Session(ir, "cpu")  # The compiler's threads and heap are not what is to b
 used = next(int(line.split()[1]) << 10 for line in open("/proc/self/status") if "VmData" in line)
 resource.setrlimit(resource.RLIMIT_DATA, (used + layers * size * size * 4 // 3,) * 2)
 with popxl.Session(ir, "cpu") as session:
-    print([float(session.run()[sink]) * 1024 for _ in range(2)], {float(f[9, 9]) for f in files} <= {0})
+    results = [float(session.run()[sink]) * 1024 for _ in range(2)]
+    print(results, {float(f[9, 9]) for f in files} <= {0})
 print(all((file == 4 / 1024).all() for file in files))
 """
     process = start_python(script, tmp_path, kind, POPXL_SCRATCH_DIR=str(tmp_path))

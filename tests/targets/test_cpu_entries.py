@@ -1,4 +1,4 @@
-"""Remote buffers and mapped variables that are given by address: their values, and what is copied."""
+"""Remote buffers and mapped variables, given by address: their values, and what is copied."""
 
 import ml_dtypes
 import numpy as np
@@ -22,7 +22,7 @@ def small_numbers(shape, dtype, seed=0):
 
 
 def table_of(arrays, replicas=1):
-    """Return a buffer with a variable in each entry, which has a row for each of several replicas."""
+    """Return a buffer with a variable in each entry, which has a row for each replica."""
     own = popxl.gir().replica_grouping(group_size=1)
     dtype = popxl.dtype.as_dtype(arrays.dtype)
     table = popxl.remote_buffer(arrays.shape[1 + (replicas > 1) :], dtype, len(arrays))

@@ -144,10 +144,10 @@ def _load(cache: CacheFile, computation: Computation) -> Executable | None:
     devices = list(computation.mesh.devices.flat)
     try:
         with tracing_settings(computation.target):
-            serialized, code, working_bytes = pickle.loads(payload)
+            (serialized, inputs, outputs), code, working_bytes = pickle.loads(payload)
             computation.target.link(code)
             compiled = serialize_executable.deserialize_and_load(
-                *serialized, backend=devices[0].client, execution_devices=devices
+                serialized, inputs, outputs, backend=devices[0].client, execution_devices=devices
             )
     except Exception as error:
         cache.warn(f"Could not load the executable in {path}, so it is compiled again: {error}")

@@ -50,9 +50,10 @@ def plan_memory(
         if (total := needed + untouched * limit.counts_untouched) > limit.total:
             largest = sorted(needs, key=needs.__getitem__, reverse=True)[:_MOST_NAMED]
             raise OutOfMemoryError(
-                f"This program needs {with_prefix(total, 'B')} of the host's memory, but {limit.name} "
-                f"allows {with_prefix(limit.total, 'B')}. Use smaller batches or recomputation for "
-                "temporaries, and memory-mapped files for variables. The largest buffers are:"
+                f"This program needs {with_prefix(total, 'B')} of the host's memory, but "
+                f"{limit.name} allows {with_prefix(limit.total, 'B')}. Use smaller batches or "
+                "recomputation for temporaries, and memory-mapped files for variables. The "
+                "largest buffers are:"
                 + "".join(f"\n  {with_prefix(needs[name], 'B'):>8}  {name}" for name in largest)
             )
     left = (memory_limits.free_bytes() - needed) * _SHARE_FOR_ENTRIES

@@ -44,7 +44,7 @@ class Entries(Storage):
         )
         self._written = np.arange(self._entries)
         if None not in written:
-            self._written = self._written[np.isin(self._written, [*written])]
+            self._written = self._written[np.isin(self._written, np.array([*written]))]
         fold = self._placement.fold
         self._holders = [
             device * fold + i for device in self._own_devices for i in holders(self._temp.varying)

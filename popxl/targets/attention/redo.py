@@ -25,7 +25,7 @@ _QUERIES = 32
 
 
 def may_keep_nan(form: Form) -> bool:
-    """Whether a kernel could give a NaN that the program would not. It hides what a mask of the op does."""
+    """Whether a kernel could give a NaN that the program would not. It obeys the op's own mask."""
 
     def replaces(stage: Stage) -> bool:
         is_mask = isinstance(stage, Select) or (isinstance(stage, Causal) and not stage.is_added)

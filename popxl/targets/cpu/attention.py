@@ -1,4 +1,4 @@
-"""Giving attentions to the native kernel: those that `attention/fusion.py` finds, and `ops.attention`.
+"""Giving `ops.attention`, and those that `attention/fusion.py` finds, to the native kernel.
 
 An op expands to one primitive, so that its kernel can later see where the operands lie.
 
@@ -161,9 +161,8 @@ def _fused_attention(*operands: Array, form: Form, has_gradient: bool) -> Sequen
     query, key, value = operands[:3]
     bound = None
     if _skips_hidden_keys(form):
-        bound = _highest_hidden_score(
-            form, *(x.astype(np.float32) for x in operands[:3]), operands[3:]
-        )
+        wide = [x.astype(np.float32) for x in (query, key, value)]
+        bound = _highest_hidden_score(form, wide[0], wide[1], wide[2], operands[3:])
     (arrays, kind), heads = _prepared(form, operands, bound), _Heads.of(form.shape[:-2], key, value)
     types = [spec.shape[len(heads.groups) :] for spec in _residuals(*operands, form=form)[:2]]
     saved = _bind(
@@ -258,7 +257,8 @@ def _decoding_attention(
 
 def _where_they_lie(rewriter: Rewriter, step: Step) -> tuple[Sequence[Temp], dict[str, Any]]:
     count = len(step.inputs) - 2 * (len(step.outputs) == 3)
-    arrays, views = [], []
+    arrays: list[Temp] = []
+    views = []
     for i, x in enumerate(step.inputs[:count]):
         view, own = view_in(rewriter, step.outputs[0], i)
         tokens, last = (joined(view, axis) for axis in view.axes[-2:])

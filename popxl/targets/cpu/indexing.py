@@ -118,7 +118,7 @@ def _scatter_in_order(t: Array, indices: Array, values: Array, *, axis: int) -> 
 def _with_borders(t: Array, *, widths: Sequence[Shape], mode: str, **_: Any) -> Array:
     """Pad with zeros in one pass, and write the borders over those. JAX takes a pass an axis."""
     dtype, t = t.dtype, as_bits(t)
-    padded = lax.pad(t, np.zeros((), t.dtype), [(*pair, 0) for pair in widths])
+    padded = lax.pad(t, np.zeros((), t.dtype), [(before, after, 0) for before, after in widths])
     for axis, (before, after) in enumerate(widths):
         sources = np.pad(np.arange(t.shape[axis]), (before, after), mode)  # type: ignore[call-overload]
         later = [(0, 0)] * (axis + 1) + list(widths[axis + 1 :])

@@ -270,7 +270,7 @@ def _widened_matmul(*operands: Array, primitive: Any, attrs: Any, is_safe: bool)
     return primitive.bind(*(x.astype(attrs["preferred_element_type"]) for x in operands), **attrs)
 
 
-KERNELS = [
+KERNELS: list[Kernel] = [
     Kernel(DOT, _narrow_matmul, _is_for_the_library, functools.partial(_as_stored, is_narrow=True)),
     Kernel(DOT, _matmul, reads=_as_stored),
     Kernel(DOT, _widened_matmul, _may_not_run, _unless_stored, is_required=True),

@@ -1,9 +1,9 @@
 """Where the elements of a view lie, so that a kernel can read them there.
 
-    transpose(load(table, i)[:, 8:])   ->   entry i of the table, from element 8 on, with these strides
+    transpose(load(table, i)[:, 8:])   ->   entry i, from element 8 on, with these strides
 
-An axis that a reshape has merged may take several *runs*, each with a stride of its own. The entries
-that one load gives the fold count as one array, though they lie apart.
+An axis that a reshape has merged may take several *runs*, each with a stride of its own. The
+entries that one load gives the fold count as one array, though they lie apart.
 """
 
 import math
@@ -69,17 +69,17 @@ class View(NamedTuple):
             offsets = offsets + jnp.clip(index.astype(np.int64), 0, run.size - 1) * run.stride
         if not self.rows:
             return 0, offsets
+        loaded = records(arrays[0], arrays[1], self.rows)
         if len(self.rows) == 1:
-            return records(*arrays[:2], self.rows)[0], offsets
-        return records(*arrays[:2], self.rows)[offsets // self.span], offsets % self.span
+            return loaded[0], offsets
+        return loaded[offsets // self.span], offsets % self.span
 
 
 def records(table: Array, index: Array, rows: Sequence[int]) -> Array:
     """Return the numbers of a load's records. An index that is out of range gives the last."""
     entries = table.shape[-2]
-    return np.multiply(rows, entries) + jnp.minimum(index.astype(np.uint32), entries - 1).astype(
-        np.int64
-    )
+    entry = jnp.minimum(index.astype(np.uint32), entries - 1).astype(np.int64)
+    return entry + np.multiply(rows, entries)
 
 
 def size_of(runs: Iterable[Run]) -> int:

@@ -58,7 +58,7 @@ def _steps_to_sink(rewriter: Rewriter, x: Temp) -> list[Step]:
 
 
 def sink_views(main: Function) -> Function:
-    """Move the loads, transposes and widenings of arguments into the functions that multiply them."""
+    """Move the loads, transposes and widenings of arguments into the functions that use them."""
     versions: dict[object, Function] = {}
 
     @functools.cache

@@ -37,7 +37,7 @@ class _Windows(NamedTuple):
     def at(
         cls, view: View, sizes: Shape, wanted: dict[int, Any], batch: Shape, clamps: bool
     ) -> "_Windows":
-        """Return those that start as `wanted` along some axes. One that overhangs may be dropped."""
+        """Return those that start as `wanted` on some axes. One that overhangs may be dropped."""
         starts, is_inside = [0] * len(sizes), jnp.ones(batch, bool)
         for axis, start in wanted.items():
             starts[axis] = jnp.clip(start.astype(np.int64), 0, view.shape[axis] - sizes[axis])  # type: ignore[call-overload]

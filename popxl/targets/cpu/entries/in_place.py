@@ -12,7 +12,7 @@ that has since been overwritten gets a copy, which a barrier hides from such ste
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import lax
@@ -101,7 +101,7 @@ class _Entry(NamedTuple):
     """What a load would give now. `table` is of the original function."""
 
     table: Temp
-    index: Index
+    number: Index
     load: Step
 
 
@@ -210,7 +210,7 @@ class _Loader:
         for x, entry in [*self._entries.items()]:
             if entry.table is table:
                 del self._entries[x]
-                if store and entry.index.differs_from(index_of(self._function, store.inputs[1])):
+                if store and entry.number.differs_from(index_of(self._function, store.inputs[1])):
                     self._entries[x] = entry._replace(table=store.outputs[0])
 
     def _store(self, step: Step) -> None:
@@ -239,14 +239,14 @@ class _Loader:
             )
             self._keep_a_copy(x)
 
-    def _patches(self, store: Step) -> list[tuple[Step, dict[str, object]]]:
-        """Return the small patches that are all that `store` changes, with `store_patch`'s options."""
+    def _patches(self, store: Step) -> list[tuple[Step, dict[str, Any]]]:
+        """Return the small patches that `store` comes down to, with `store_patch`'s options."""
         (table, index, data, *_), found = store.inputs, []
         if not (path := self._path(data)):
             return []
         (load, *steps), rows = path, tuple(range(math.prod(table.shape[:-2])))
         entry = self._entries[steps[0].inputs[0] if steps else data]
-        if (entry.table, entry.index, load.attrs["rows"]) != (
+        if (entry.table, entry.number, load.attrs["rows"]) != (
             table,
             index_of(self._function, index),
             rows,
@@ -270,7 +270,7 @@ class _Loader:
 
 
 def _with_early_stores(function: Function) -> Sequence[Step]:
-    """Return the steps with each store of a patched array right after the patch, if others read it."""
+    """Return the steps with the store of a patched array that others read right after its patch."""
     stores: dict[Step, Step] = {}
     for step in function.steps:
         if step.op == STORE:

@@ -1,4 +1,4 @@
-"""Whether two indices are certainly equal, or certainly not, though different steps compute them."""
+"""Whether two indices that different steps compute are certainly equal, or certainly not."""
 
 from collections.abc import Hashable
 from typing import NamedTuple

@@ -17,7 +17,7 @@ Overwritten = Callable[[Step], dict[Temp, Temp]]
 
 
 def overwritten_tables() -> Overwritten:
-    """Return a function from a step to the tables that it stores to, by those that it gives back."""
+    """Return a function from a step to the tables that it stores to, by those that it gives."""
 
     @functools.cache
     def by_position(function: Function) -> dict[int, int]:

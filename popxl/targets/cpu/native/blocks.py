@@ -49,7 +49,7 @@ def _multiply_tile(
     *,
     vectors: int,
 ) -> None:
-    """`rows` has the addresses of a tile's rows for each tap, and `panel` `depth` steps for each."""
+    """For each tap, `rows` has the addresses of a tile's rows, and `panel` has `depth` steps."""
     places = [
         [sums + (i * _SUMS_STRIDE + v * lanes()) for v in range(vectors)] for i in range(TILE_ROWS)
     ]

@@ -48,7 +48,7 @@ FORMULAS: dict[str, Callable[..., Value]] = dict(
 
 
 class Side(NamedTuple):
-    """A further operand, which is broadcast along the rows or the columns unless it varies there."""
+    """A further operand. It is broadcast along the rows or columns unless it varies there."""
 
     dtype: np.dtype
     varies_by_row: bool

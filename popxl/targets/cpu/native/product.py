@@ -4,7 +4,7 @@ The rows are float32, and sums are too. There are three ways through it:
 
 | Rows | Matrix | Way |
 |---|---|---|
-| Few | Contiguous along `k` | Several columns stream past the rows, and each ends in a sum of lanes |
+| Few | Contiguous along `k` | Several columns stream past the rows, each into a sum of lanes |
 | Few | Contiguous along `n` | Several of its rows stream past, and add to results in the cache |
 | Many | Any | A block is decoded onto the stack, and multiplied a tile of registers at a time |
 
@@ -62,7 +62,7 @@ class Matrices(NamedTuple):
 def product(
     rows: Array,
     matrices: Matrices,
-    row_numbers: Sequence[int] = (0,),
+    row_numbers: Any = (0,),
     pixels: Array | None = None,
     epilogue: Epilogue = Epilogue(),  # noqa: B008
     sides: Sequence[Array] = (),

@@ -13,7 +13,7 @@ def threads() -> int:
 
 
 def wanted(work: int, least: int) -> int:
-    """Return how many tasks to make of some work, if one is not worth making of less than `least`."""
+    """Return how many tasks to make of some work, each of no less than `least`."""
     return max(min(work // least, _TASKS_PER_THREAD * threads()), 1)
 
 

@@ -83,7 +83,7 @@ def gradients(
 
 
 def _widen_rows(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind) -> None:
-    """Write each row's query and gradient as float32, and the mean of its probabilities' gradients."""
+    """Write each row's query and gradient as float32, and its probabilities' mean gradient."""
     result, *_, queries, grads, means = arrays[-8:]
     depth, width = (whole_vectors(n, lanes()) for n in (kind.depth, kind.value_depth))
     group, top = task % sizes.groups, task // sizes.groups * _BAND

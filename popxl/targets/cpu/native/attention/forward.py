@@ -49,7 +49,7 @@ from popxl.targets.cpu.tuning import TUNING
 
 _BLOCK, _BAND = 256, 192  # Keys and rows.
 _STRIDE = _BLOCK + 16
-_LOWEST = float(np.finfo(FLOAT).min)
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 def attend(
@@ -98,7 +98,7 @@ class _Softmax:
             self.maxima[i], self.sums[i] = _LOWEST, 0
 
     def weigh(self, row: Row, i: Value, scores: Pointer, first: Value, count: Value) -> None:
-        """Turn the products of row `i` with some keys into their weights, and rescale what it has."""
+        """Turn the products of row `i` with some keys into weights, and rescale what it has."""
         kind, highest, added = (
             self._kind,
             Variable(self.maxima[i].spread(lanes())),

@@ -33,7 +33,7 @@ Pullback = Callable[[Value], Value]
 
 
 class Drawn(NamedTuple):
-    """Dropout. A side has the generator's state at each row's first key, and each key adds `step`."""
+    """Dropout. A side has the generator's state at each row's first key. A key adds `step`."""
 
     side: int
     step: int
@@ -41,7 +41,7 @@ class Drawn(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """What a kernel's code knows of an operand. Unless it is broadcast, its last axis is contiguous."""
+    """What a kernel's code knows of an operand. Its last axis is contiguous or broadcast."""
 
     dtype: np.dtype
     is_by_address: bool
@@ -106,7 +106,7 @@ class Row:
         self._table = arrays[0].of(INDEX) + member * (3 * len(kind.layouts))
 
     def tokens(self, operand: int) -> tuple[Pointer, Value]:
-        """Return the first token of its head in an operand, and the elements from one to the next."""
+        """Return the first token of its head in an operand, and the stride of the tokens."""
         layout, (start, record, stride) = (
             self._kind.layouts[operand],
             (self._table[3 * operand + i] for i in range(3)),
@@ -120,7 +120,7 @@ class Row:
         return first + self._query * stride
 
     def may_skip(self, highest: Value) -> Value:
-        """Whether the keys behind the causal mask count for nothing, given its highest other score."""
+        """Whether the keys behind the causal mask count for nothing, given its highest score."""
         if self._kind.bound is None:
             return constant(self._kind.hides, BOOL)
         return self.own(FIRST_SIDE + self._kind.bound)[0] - highest < UNDERFLOW
@@ -206,7 +206,7 @@ class Row:
 
 
 def _trim(end: Variable, mask: Pointer, hidden: bool) -> None:
-    """Lower `end` for as long as the flag before it is `hidden`: first by words, and then by bytes."""
+    """Lower `end` while the flag before it is `hidden`: first by words, and then by bytes."""
     for dtype in np.dtype(np.uint64), np.dtype(np.uint8):
         size, goes_on = dtype.itemsize, Variable(constant(True, BOOL))
         with repeat_while(lambda: goes_on.value & (end.value >= size)):

@@ -118,8 +118,8 @@ def times_tokens(
         numbers = [least(first + j, count - 1) for j in range(_KEYS_AT_ONCE)]
         for number in numbers:
             for tokens in keys + (number + _AHEAD_KEYS), later + number:
-                for k in range(0, tokens.depth, CACHE_LINE // tokens.dtype.itemsize):
-                    (tokens.first + k).prefetch(is_for_later=tokens.first is not keys.first)
+                for at in range(0, tokens.depth, CACHE_LINE // tokens.dtype.itemsize):
+                    (tokens.first + at).prefetch(is_for_later=tokens.first is not keys.first)
         sources, sums = (
             [(keys + number).first for number in numbers],
             [Variable(zeros()) for _ in range(height * _KEYS_AT_ONCE)],
