@@ -9,6 +9,7 @@ from popxl.core.gradient import STOP, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Spec, define_op
 from popxl.errors import PopartError
+from popxl.lowering.saturation import Overflow, overflows
 from popxl.ops._shared.precision import widened
 from popxl.quantization import decode, format_problem, row_count
 from popxl.tensor import Tensor
@@ -27,6 +28,7 @@ def _infer(x: Value, codes: Value, scales: Value) -> Spec:
     return Spec((*x.shape[:-1], scales.shape[1]), x.dtype)
 
 
+@overflows(Overflow.IN_A_PRODUCT)
 @define_op(infer=_infer, grad=(by_vjp(1, 2), STOP))
 def _quantized_matmul(x: Array, codes: Array, scales: Array) -> Array:
     return jnp.matmul(widened(x), decode(codes, scales)).astype(x.dtype)

@@ -1,24 +1,10 @@
-"""Weights in four bits.
+"""Weights in four bits. Each group of consecutive values shares a scale and a bias."""
 
-A group of consecutive values shares a scale and a bias, and each value is `code * scale + bias`.
-Four codes fill a uint16, the first in its highest bits.
-"""
-
-from typing import Any
-
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-import popxl
 from popxl import Tensor
 from popxl._build.emit import check_operands, emit
-from popxl.core.gradient import STOP, by_vjp
-from popxl.core.ir import Value
-from popxl.core.op import Spec, define_op
-from popxl.errors import PopartError
-from popxl.ops._shared.precision import widened
-from popxl.ops._shared.rules import require_floats, require_same_dtype
+from popxl.ops._shared.nibbles import LARGEST_CODE, SHIFTS, _group_quantize_decompress, decoded
 from popxl.utils import to_numpy
 
 __all__ = [
@@ -27,15 +13,12 @@ __all__ = [
     "group_quantize_decompress_numpy",
 ]
 
-_SHIFTS = np.array([12, 8, 4, 0], np.uint16)
-_LARGEST_CODE = 15
-
 
 def count_groups(length: int, group_size: int) -> int:
     """Return the number of groups along an axis of `length`, which they must fill exactly."""
-    if group_size < 1 or group_size % len(_SHIFTS) or length % group_size:
+    if group_size < 1 or group_size % len(SHIFTS) or length % group_size:
         raise ValueError(
-            f"`group_size` is {group_size}, but must be a positive multiple of {len(_SHIFTS)} that "
+            f"`group_size` is {group_size}, but must be a positive multiple of {len(SHIFTS)} that "
             f"divides {length}, the length of the axis that is compressed."
         )
     return length // group_size
@@ -53,58 +36,23 @@ def group_quantize_compress_numpy(
     groups = t.reshape(*t.shape[:-1], count_groups(t.shape[-1], group_size), group_size)
     with np.errstate(all="ignore"):
         bias = groups.min(-1, keepdims=True).astype(np.float16)
-        scale = (groups.max(-1, keepdims=True).astype(np.float16) - bias) / _LARGEST_CODE
+        scale = (groups.max(-1, keepdims=True).astype(np.float16) - bias) / LARGEST_CODE
         codes = np.where(scale == 0, 0, np.rint((groups - bias) / scale))
     if not np.isfinite(scale).all():
         raise ValueError(
             "`t` cannot be compressed: it holds an infinity or a NaN, or a group's values or their "
             "range exceed float16."
         )
-    codes = codes.clip(0, _LARGEST_CODE).astype(np.uint16)
-    words = codes.reshape(*groups.shape[:-1], group_size // len(_SHIFTS), len(_SHIFTS))
-    return (words << _SHIFTS).sum(-1, dtype=np.uint16), scale, bias
-
-
-def _decoded(packed: Any, scale: Any, bias: Any) -> Any:
-    """Return the values with their groups joined, for arrays of NumPy or of JAX."""
-    *leading, groups, words = packed.shape
-    codes = (packed[..., None] >> _SHIFTS) & _LARGEST_CODE
-    scale, bias = (factor.reshape(*leading, groups, 1, 1) for factor in (scale, bias))
-    values = codes.astype(scale.dtype) * scale + bias
-    return values.reshape(*leading, groups * words * len(_SHIFTS))
+    codes = codes.clip(0, LARGEST_CODE).astype(np.uint16)
+    words = codes.reshape(*groups.shape[:-1], group_size // len(SHIFTS), len(SHIFTS))
+    return (words << SHIFTS).sum(-1, dtype=np.uint16), scale, bias
 
 
 def group_quantize_decompress_numpy(
     t: np.ndarray, group_scale: np.ndarray, group_bias: np.ndarray, dim: int = -1
 ) -> np.ndarray:
     """Undo `group_quantize_compress_numpy`, up to the error of the codes."""
-    return np.moveaxis(_decoded(t, group_scale, group_bias), -1, dim)
-
-
-def _infer(t: Value, group_scale: Value, group_bias: Value, *, transposed: bool) -> Spec:
-    if t.rank != 3:
-        raise NotImplementedError(
-            f"Only a matrix can be decompressed, so {t} must have the axes (rows, groups, words)."
-        )
-    if t.dtype is not popxl.uint16:
-        raise PopartError(f"{t} must be uint16, as `group_quantize_compress_numpy` returns it.")
-    rows, groups, words = t.shape
-    for factor in (group_scale, group_bias):
-        if factor.shape not in ((rows, groups), (rows, groups, 1)):
-            error = PopartError if factor.shape[:-1] == (rows, groups) else ValueError
-            raise error(f"{factor} must have one element for each group of {t}: {rows, groups, 1}.")
-    require_floats(group_scale)
-    require_same_dtype(group_scale, group_bias)
-    shape = rows, groups * words * len(_SHIFTS)
-    return Spec(shape[::-1] if transposed else shape, group_scale.dtype)
-
-
-@define_op(infer=_infer, grad=(STOP, by_vjp(0), by_vjp()))
-def _group_quantize_decompress(
-    t: Array, group_scale: Array, group_bias: Array, *, transposed: bool
-) -> Array:
-    values = _decoded(t, widened(group_scale), widened(group_bias)).astype(group_scale.dtype)
-    return jnp.transpose(values) if transposed else values
+    return np.moveaxis(decoded(t, group_scale, group_bias), -1, dim)
 
 
 def group_quantize_decompress(

@@ -13,6 +13,7 @@ from popxl.targets.cpu import (
     matmuls,
     offsets,
     options,
+    packed,
     periodic,
     pooling,
     products,
@@ -30,7 +31,7 @@ from popxl.targets.sparse_gradients import add_sparse_gradients
 
 CPU = Target(
     name="cpu",
-    early=(add_sparse_gradients, compute_only_used_rows),
+    early=(add_sparse_gradients, compute_only_used_rows, packed.join_decompression),
     fuse=fuse_attention,
     late=(offsets.hide_offsets, in_place.order_partial_updates),
     layouts=(
@@ -49,6 +50,7 @@ CPU = Target(
         *bits.KERNELS,
         *halves.KERNELS,
         *indexing.KERNELS,
+        *packed.KERNELS,
         products.KERNEL,
         *matmuls.KERNELS,
         *periodic.KERNELS,

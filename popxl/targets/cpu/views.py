@@ -15,6 +15,7 @@ from popxl.lowering.addresses import LOAD
 from popxl.ssa.ir import BRANCH, CALL, LOOP, Builder, Function, Step, Temp, arguments_of
 from popxl.ssa.rewrite import Rewriter, pattern, rewrite
 from popxl.targets.cpu.attention import NATIVE_ATTENTION
+from popxl.targets.cpu.packed import PACKED_PRODUCT
 from popxl.targets.cpu.strides import is_a_view, is_widening
 from popxl.targets.cpu.tuning import TUNING
 from popxl.xla.control_flow import is_own_site
@@ -65,7 +66,7 @@ def sink_views(main: Function) -> Function:
     def factors(function: Function) -> set[Temp]:
         found: set[Temp] = set()
         for step in reversed(function.steps):
-            if step.op in (*PRODUCTS, NATIVE_ATTENTION) or (
+            if step.op in (*PRODUCTS, NATIVE_ATTENTION, PACKED_PRODUCT) or (
                 is_a_view(step) and step.outputs[0] in found
             ):
                 found.update(step.inputs)

@@ -109,9 +109,12 @@ class _Block:
             self._at(step, column).store(zeros())
         if self._kind.order == "width":
             line = self._matrix.line(start, constant(1))
-            for_each_vector(
-                columns, lambda j, count: self._at(step, j).store(line.vectors(left + j, count)[0])
-            )
+
+            def copy(first: Value, count: Value | None) -> None:
+                for i, x in enumerate(line.vectors(left + first, count)):
+                    self._at(step, first + i * lanes()).store(x)
+
+            encoding.for_each_block(columns, copy)
             return
         assert isinstance(encoding, Floats)
         for first in loop(0, columns, self._width):
@@ -145,11 +148,7 @@ class _Block:
                         step = steps[k + j] if self._kind.is_convolution else k + j
                         (panel + step * self._width).store(row)
 
-            if block == lanes():
-                for_each_vector(length, square)
-            else:
-                for k in loop(0, length, block):
-                    square(k)
+            self._kind.encoding.for_each_block(length, square)
 
     def cache_lines(self) -> int:
         """Return how many a block spans, at most."""

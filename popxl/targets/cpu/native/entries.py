@@ -38,6 +38,22 @@ class _Sizes(NamedTuple):
     kept: Any = 0
 
 
+class Located(NamedTuple):
+    """A stack of contiguous arrays of one `shape`, as they lie.
+
+    Attributes:
+        data: An array that holds them all, or a table of addresses.
+        starts: The element at which each starts in that array, or in its entry.
+        records: With a table, the record of each one's entry.
+    """
+
+    data: Array
+    shape: tuple[int, ...]
+    starts: Any
+    records: Any
+    is_by_address: bool
+
+
 def origin(data: Pointer, record: Value | None = None) -> Pointer:
     """Return where an operand's bytes start, or with `record` those of that entry of a table."""
     return data.of(BYTE) if record is None else (data.of(INDEX) + (2 * record + CONTENT)).pointer()

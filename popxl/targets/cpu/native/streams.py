@@ -40,7 +40,7 @@ def along_depth(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, height:
     )
     streams = min(_STREAMS, (module().isa.registers - 4) // height)
     block = kind.encoding.vectors * lanes()
-    blocks = max(8 * CACHE_LINE // (block * kind.encoding.bits), 1) if block == lanes() else 1
+    blocks = max(8 * CACHE_LINE // (block * kind.encoding.bits), 1)
     apart = (columns + streams - 1) // streams
     for step in loop(0, apart):
         # Beyond the last column or row, that one is computed again.
@@ -65,8 +65,7 @@ def along_depth(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, height:
                     (line.place(k) + _AHEAD_BYTES).prefetch()
                 for i in range(blocks):
                     add(k + i * block)
-            if block == lanes():
-                for_each_vector(sizes.depth - whole, lambda k, count: add(whole + k, count))
+            kind.encoding.for_each_block(sizes.depth - whole, lambda k, n: add(whole + k, n))
             for column, line_sums in zip(own, sums, strict=True):
                 for number, each in zip(numbers, line_sums, strict=True):
                     results[number * MOST_COLUMNS + column] = total(each.value)
@@ -100,12 +99,13 @@ def along_width(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, height:
         ]
 
         def add(column: Value, count: Value | None = None) -> None:
-            vectors = [line.vectors(first + column, count)[0] for line in lines]
-            for row, own in zip(partial, factors, strict=True):
-                sums = (row + column).load(lanes(), count)
-                for factor, w in zip(own, vectors, strict=True):
-                    sums = fma(factor, w, sums)
-                (row + column).store(sums, count)
+            blocks = [line.vectors(first + column, count) for line in lines]
+            for i, vectors in enumerate(zip(*blocks, strict=True)):
+                for row, own in zip(partial, factors, strict=True):
+                    sums = (place := row + (column + i * lanes())).load(lanes(), count)
+                    for factor, w in zip(own, vectors, strict=True):
+                        sums = fma(factor, w, sums)
+                    place.store(sums, count)
 
         ahead = 8 * _AHEAD_BYTES // kind.encoding.bits
         for column in loop(0, whole := columns - columns % span, span):
@@ -113,9 +113,9 @@ def along_width(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, height:
             wanted = select(wanted < columns, wanted, wanted - columns + next_line)
             for line in lines:
                 line.place(first + wanted).prefetch()
-            for i in range(0, span, lanes()):
+            for i in range(0, span, kind.encoding.vectors * lanes()):
                 add(column + i)
-        for_each_vector(columns - whole, lambda column, count: add(whole + column, count))
+        kind.encoding.for_each_block(columns - whole, lambda at, count: add(whole + at, count))
 
     for step in loop(0, apart := depth // _STREAMS):
         add_lines([top + step + apart * i for i in range(_STREAMS)], sizes.depth_stride)

@@ -192,3 +192,9 @@ def keep_order() -> None:
     """Keep later loads from moving up here, where they would push sums out of the registers."""
     code = module()
     code.at.asm(code.ir.FunctionType(code.ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+
+def pinned(x: Value) -> Value:
+    """Return an x86's register, computed by here. LLVM would put off a sum of whole numbers."""
+    typed = module().ir.FunctionType(x.llvm.type, [x.llvm.type])
+    return x.like(module().at.asm(typed, "", "=v,0", [x.llvm], side_effect=True))

@@ -3,15 +3,24 @@
 A matrix is read along *lines*: its rows or its columns, whichever are contiguous.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from popxl.targets.cpu.native.builder import FLOAT, Number, Pointer, Value
+from popxl.targets.cpu.native.builder import (
+    FLOAT,
+    Number,
+    Pointer,
+    Value,
+    alike,
+    constant,
+    loop,
+    shuffle,
+)
 from popxl.targets.cpu.native.library import as_stored
-from popxl.targets.cpu.native.vectors import fma, lanes, read, widened
+from popxl.targets.cpu.native.vectors import fma, for_each_vector, lanes, read, widened
 
 CACHE_LINE = 64
 
@@ -39,6 +48,9 @@ class Encoding(Protocol):
 
     def line(self, matrix: "Matrix", index: Value, stride: Value) -> Line:
         """Return a line of `matrix`, given how many elements lie between two."""
+
+    def for_each_block(self, length: Value, write: Callable[[Value, Any], None]) -> None:
+        """Call `write(start, count)` for the blocks of part of a line, like `for_each_vector`."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +88,10 @@ class Floats:
         """See `Encoding`."""
         return _FloatLine(matrix.data.of(as_stored(self.dtype)) + index * stride, self.dtype)
 
+    def for_each_block(self, length: Value, write: Callable[[Value, Any], None]) -> None:
+        """See `Encoding`."""
+        for_each_vector(length, write)
+
     def element(self, matrix: Matrix, offset: Value) -> Value:
         """Return one element as float32."""
         return widened(matrix.data.of(as_stored(self.dtype))[offset], self.dtype)
@@ -97,35 +113,47 @@ class _FloatLine:
 class Nibbles:
     """Four codes in each uint16, the first in its highest bits, for `code * scale + bias`.
 
-    The extras are the scales and the biases, one for each `group` of a line. A group is whole
-    blocks. A block decodes to a vector of each word's first codes, then one of the second, and so
-    on.
+    The extras are the scales and the biases, of `dtype`: one for each `group` of a line. A group is
+    whole blocks.
     """
 
     dtype: np.dtype
     group: int
+    vectors: int
     bits: int = 4
-    vectors: int = 4
 
     def line(self, matrix: Matrix, index: Value, stride: Value) -> Line:
         """See `Encoding`."""
-        first = (matrix.number * matrix.sizes.width + index) * (stride // self.group)
-        scales, biases = (extra + first for extra in matrix.extras)
-        return _NibbleLine(matrix.data + index * (stride >> 1), scales, biases, self.group)
+        start = index * stride
+        first = (matrix.number * matrix.sizes.depth * matrix.sizes.width + start) // self.group
+        return _NibbleLine(self, matrix.data + (start >> 1), [x + first for x in matrix.extras])
+
+    def for_each_block(self, length: Value, write: Callable[[Value, Any], None]) -> None:
+        """See `Encoding`."""
+        for start in loop(0, length, self.vectors * lanes()):
+            write(start, None)
 
 
 @dataclass(frozen=True)
 class _NibbleLine:
+    encoding: Nibbles
     first: Pointer
-    scales: Pointer
-    biases: Pointer
-    group: int
+    factors: Sequence[Pointer]
 
     def place(self, start: Number) -> Pointer:
-        return self.first + (start >> 1 if isinstance(start, Value) else int(start) // 2)
+        return self.first + (alike(start)[0] >> 1)
 
     def vectors(self, start: Value, count: Value | None = None) -> list[Value]:
-        words = self.place(start).of(np.uint16).load(lanes()).to(np.int32)
-        group = (start.view(np.uint64) // self.group).view(np.int64)
-        scale, bias = (each[group].spread(lanes()).to(FLOAT) for each in (self.scales, self.biases))
-        return [fma(((words >> shift) & 15).to(FLOAT), scale, bias) for shift in (12, 8, 4, 0)]
+        group = (start.view(np.uint64) // self.encoding.group).view(np.int64)
+        scale, bias = (widened(x[group].spread(lanes()), self.encoding.dtype) for x in self.factors)
+        # Each lane gets the word of its code, with as many of its neighbours as fit.
+        codes = min(lanes(), 8)
+        shifts = [i // 4 * 16 + 12 - i % 4 * 4 for i in range(codes)] * (lanes() // codes)
+        found = []
+        for i in range(self.encoding.vectors):
+            at = (self.place(start) + i * lanes() // 2).of(f"u{codes // 2}")
+            packed = at.load(lanes() // codes).to(np.uint32)
+            packed = shuffle(packed, packed, [lane // codes for lane in range(lanes())])
+            whole = (packed >> constant(shifts, np.uint32)).view(np.int32) & 15
+            found.append(fma(whole.to(FLOAT), scale, bias))
+        return found
