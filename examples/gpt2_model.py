@@ -131,7 +131,7 @@ class GPT2:
         self.heads, self.head_size = heads // parts, self.config["n_embd"] // heads
         self.group = popxl.gir().replica_grouping(group_size=parts)
         self.weights = {name: self._variable(name) for name in pretrained.weights}
-        self.vocab_size, self.dtype = self.config["vocab_size"], popxl.float32
+        self.vocab_size, self.dtype, self.remote = self.config["vocab_size"], popxl.float32, False
         self.cache_shape = self.config["n_layer"], self.heads, self.head_size
 
     def _variable(self, name):
@@ -171,7 +171,8 @@ class GPT2:
         for i in range(self.config["n_layer"]):
             qkv = self._widen(w, f"h.{i}.attn.c_attn", self._norm(w, f"h.{i}.ln_1", x))
             q, k, v = map(self._by_head, ops.split(qkv, 3, axis=2))
-            attended = span.view().attend(q, k, v, span.cache(i), 1 / self._score_divisor(i))
+            with span.cache(i) as cache:
+                attended = span.view().attend(q, k, v, cache, 1 / self._score_divisor(i))
             x = x + self._narrow(w, f"h.{i}.attn.c_proj", attended)
 
             units = self._widen(w, f"h.{i}.mlp.c_fc", self._norm(w, f"h.{i}.ln_2", x))

@@ -1,13 +1,42 @@
 """Causal attention, over the tokens at hand or over a cache of keys and values."""
 
-from collections.abc import Sequence
+import contextlib
+import operator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import popxl
 from popxl import Tensor, ops
 
-# For each layer, its keys and its values, of shape (sequences, heads, positions, head size).
-Cache = Sequence[Sequence[Tensor]]
+
+
+class Cache:
+    """The keys and the values of each layer, of `shape` (sequences, heads, positions, head size).
+
+    They are variables, or else entries of remote buffers, which a loop can choose between.
+    """
+
+    def __init__(self, layers: int, shape: tuple[int, ...], dtype: popxl.dtype, remote: bool) -> None:
+        self.positions, kinds = shape[2], ("keys", "values")
+        self._buffers = [popxl.remote_buffer(shape, dtype, layers) for _ in kinds if remote]
+        self._variables = [
+            [popxl.variable(shape=shape, dtype=dtype, name=f"cache.{i}.{kind}") for kind in kinds]
+            for i in range(0 if remote else layers)
+        ]
+
+    def read(self, layer: int | Tensor) -> list[Tensor]:
+        """Return a layer's keys and values."""
+        if self._buffers:
+            return [ops.remote_load(buffer, layer) for buffer in self._buffers]
+        return [*self._variables[operator.index(layer)]]
+
+    @contextlib.contextmanager
+    def updating(self, layer: int | Tensor) -> Iterator[list[Tensor]]:
+        """Yield the same, and keep what the block writes to them. A CPU copies only that."""
+        with popxl.in_sequence():
+            yield (tensors := self.read(layer))
+            for buffer, tensor in zip(self._buffers, tensors, strict=False):
+                ops.remote_store(buffer, layer, tensor)
 
 
 class View(NamedTuple):
@@ -50,7 +79,7 @@ class Span:
 
     Args:
         length: The number of tokens of each sequence.
-        cache: For each layer, the variables that hold the keys and the values of earlier tokens.
+        cache: The keys and the values of earlier tokens.
         start: With a cache, the position of each sequence's first token.
         reach: For each token, how many positions it sees at most, with its own.
 
@@ -61,20 +90,20 @@ class Span:
     def __init__(
         self,
         length: int,
-        cache: Cache = (),
+        cache: Cache | None = None,
         start: Tensor | None = None,
         reach: Tensor | None = None,
     ) -> None:
         self._cache, self._start, self._reach = cache, start, reach
-        self._keys = cache[0][0].shape[2] if cache else length
+        self._keys = cache.positions if cache else length
         self._masks: dict[int | None, Tensor | None] = {}
         self.positions = ops.arange(length).reshape((1, length))
         if start is not None:
             self.positions = self.positions + start.reshape((-1, 1))
 
-    def cache(self, layer: int) -> list[Tensor]:
-        """Return a layer's keys and values, or nothing. A graph takes them by reference."""
-        return [*self._cache[layer]] if self._cache else []
+    def cache(self, layer: int | Tensor) -> contextlib.AbstractContextManager[list[Tensor]]:
+        """Open a layer's keys and values, or an empty list. A graph takes them by reference."""
+        return self._cache.updating(layer) if self._cache else contextlib.nullcontext([])
 
     def view(self, window: int | None = None) -> View:
         """Return what a layer sees. A `window` is that many positions, with the token's own."""

@@ -1,5 +1,7 @@
 """The decoder of Llama, Mistral, Qwen2 and Qwen3."""
 
+import functools
+import itertools
 import math
 import os
 from collections.abc import Collection, Mapping
@@ -77,6 +79,8 @@ class Decoder:
             name or as a `popxl.dtype`. The default is the type of the stored matrices.
         quantize: `"int8"` or `"int4"` holds the matrices in that many bits.
         split: Whether the replicas share out one model. Otherwise each runs all of it.
+        remote: Whether the layers' weights lie in remote buffers, and one loop goes over them. A
+            CPU then compiles and loads only one layer, but a GPU reads them from the host's memory.
         progress: Whether to show on the standard error that the weights are being quantised.
 
     Attributes:
@@ -90,17 +94,18 @@ class Decoder:
         dtype: str | popxl.dtype | None = None,
         quantize: str | None = None,
         split: bool = False,
+        remote: bool = False,
         progress: bool = False,
     ) -> None:
         self.files = source if isinstance(source, ModelFiles) else ModelFiles(source)
         c = self.config = Config.read(self.files)
-        w = self._weights = Weights(self.files, c, dtype, quantize, split, progress)
+        w = self._weights = Weights(self.files, c, dtype, quantize, split, remote, progress)
         self._embedding, self._head = w.tables()
         self._blocks = [self._block(f"model.layers.{i}") for i in range(c.num_hidden_layers)]
         self._last_norm = w.vector("model.norm.weight", c.hidden_size)
         w.check()
 
-        self.dtype, self.vocab_size = w.dtype, c.vocab_size
+        self.dtype, self.vocab_size, self.remote = w.dtype, c.vocab_size, remote
         self.cache_shape = len(self._blocks), c.num_key_value_heads // w.parts("k_proj"), c.head_dim
 
     def _block(self, prefix: str) -> Block:
@@ -130,9 +135,20 @@ class Decoder:
         """
         span, c = span or Span(tokens.shape[1]), self.config
         x, turns = self._embedding(tokens), c.rotary.at(span.positions)
-        for i, (w, window) in enumerate(zip(self._blocks, c.windows, strict=True)):
-            own = adapters[i] if adapters else {}
-            x = layer(x, w, own, turns, span.view(window), span.cache(i), c, self.dtype)
+
+        def apply(view: View, x: Tensor, i: Any) -> tuple[Tensor, None]:
+            w = self._weights.loaded(self._blocks[0], i) if self.remote else self._blocks[i]
+            with span.cache(i) as cache:
+                own = adapters[i] if adapters else {}
+                return layer(x, w, own, turns, view, cache, c, self.dtype), None
+
+        for window, alike in itertools.groupby(range(len(c.windows)), c.windows.__getitem__):
+            step = functools.partial(apply, span.view(window))
+            if self.remote:
+                x, _ = ops.scan(step, x, np.array([*alike], np.int32))
+            else:
+                for i in alike:
+                    x, _ = step(x, i)
         return ops.rms_norm(x, self._last_norm, c.rms_norm_eps)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -157,8 +173,10 @@ class Decoder:
                 f"Adapters need a rank from 1 and some targets among {', '.join(known)}, not "
                 f"{rank} and {targets}."
             )
-        if self._weights.is_split:
-            raise InputError("Adapters need the whole model on each replica. Leave `split` out.")
+        if self._weights.is_split or self.remote:
+            raise InputError(
+                "Adapters need the whole model on each replica. Leave `split` and `remote` out."
+            )
 
         def adapter(layer: int, target: str) -> Adapter:
             name = _projection(layer, target)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from functools import cached_property
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 import popxl
@@ -49,9 +50,10 @@ def load(
     context = min(DEFAULT_CONTEXT, positions) if context is None else context
     if is_count(context) and context > positions:
         raise InputError(f"The context is {context}, but the model has {positions} positions.")
+    remote = jax.default_backend() == "cpu"
     return Model(
         files,
-        lambda: Decoder(files, dtype, quantize, split=True, progress=progress),
+        lambda: Decoder(files, dtype, quantize, split=True, remote=remote, progress=progress),
         context,
         replicas,
         progress,

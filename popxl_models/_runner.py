@@ -25,7 +25,6 @@ from popxl import Tensor, ops
 from popxl_models._attention import Cache, Span
 from popxl_models._console import stage
 from popxl_models._folders import cache_folder
-from popxl_models._weights import zeros
 
 # The numbers of tokens that one run reads, and whether each is compiled before its first use.
 LENGTHS = {1: True, 16: False, 48: True, 256: False}
@@ -40,11 +39,13 @@ class Network(Protocol):
         vocab_size: The number of tokens.
         cache_shape: The layers, and the key heads and head size of one replica.
         dtype: The type of the keys and values.
+        remote: Whether to keep them in remote buffers, so that a tensor can choose the layer.
     """
 
     vocab_size: int
     cache_shape: tuple[int, int, int]
     dtype: popxl.dtype
+    remote: bool
 
     def hidden(self, tokens: Tensor, span: Span) -> Tensor:
         """Return features for `tokens` (sequences, length), attending through the `span`."""
@@ -108,11 +109,9 @@ class Runner:
     def _cache(self, rows: int) -> Cache:
         if rows not in self._caches:
             layers, heads, head_size = self.network.cache_shape
-            shape, dtype = (rows, heads, self._context, head_size), self.network.dtype
-            self._caches[rows] = [
-                [zeros(f"cache{rows}.{i}.{kind}", shape, dtype) for kind in ("keys", "values")]
-                for i in range(layers)
-            ]
+            shape = rows, heads, self._context, head_size
+            with popxl.name_scope(f"rows{rows}"):
+                self._caches[rows] = Cache(layers, shape, self.network.dtype, self.network.remote)
         return self._caches[rows]
 
     def _hidden(self, rows: int, length: int) -> Tensor:
@@ -130,10 +129,11 @@ class Runner:
             self._store_scores(self._hidden(rows, 1))
         with self._entry_point("copy"):
             corner, length = _load("corner", 2), min(COPIED_LENGTH, self._context)
-            for sources, targets in zip(self._cache(1), self._cache(rows), strict=True):
-                for source, target in zip(sources, targets, strict=True):
-                    part = ops.dynamic_slice(source, corner[1:], [2], [length], no_overlap=True)
-                    ops.dynamic_update_(target, corner, part, [0, 2], [1, length], no_overlap=True)
+            for layer in range(self.network.cache_shape[0]):
+                with self._cache(rows).updating(layer) as targets:
+                    for source, target in zip(self._cache(1).read(layer), targets, strict=True):
+                        part = ops.dynamic_slice(source, corner[1:], [2], [length], no_overlap=True)
+                        ops.dynamic_update_(target, corner, part, [0, 2], [1, length], True)
         self._start(rows)
 
     def _start(self, rows: int, is_first: bool = False) -> None:

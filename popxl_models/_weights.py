@@ -1,9 +1,12 @@
 """The variables of a decoder, and filling them from the model's files."""
 
+import re
 from typing import Any
 
+import jax
+
 import popxl
-from popxl import Tensor
+from popxl import Tensor, ops
 from popxl_models import _quantized
 from popxl_models._config import Config
 from popxl_models._files import ModelFiles
@@ -12,18 +15,12 @@ from popxl_models._settings import InputError, listed
 from popxl_models._sharding import INPUTS, OUTPUTS, split_axes
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+IN_A_LAYER = re.compile(r"model\.layers\.(?P<layer>\d+)\.(?P<role>.*)")
 DTYPES = {"float32": popxl.float32, "bfloat16": popxl.bfloat16, "float16": popxl.float16}
 STORED_DTYPES = {"BF16": popxl.bfloat16, "F16": popxl.float16, "F32": popxl.float32}
 STORED_DTYPES |= {"F64": popxl.float32}
 BITS = {"int8": 8, "int4": 4}
 HEAD_BITS = 8  # The head's errors reach the scores undamped.
-
-
-def zeros(name: str, shape: tuple[int, ...], dtype: popxl.dtype, parts: int = 1) -> Tensor:
-    """Add a variable of zeros. With several `parts`, each replica has its own of that shape."""
-    grouping = popxl.gir().replica_grouping(group_size=1) if parts > 1 else None
-    shape = (parts,) * (parts > 1) + shape
-    return popxl.variable(shape=shape, dtype=dtype, name=name, replica_grouping=grouping)
 
 
 class Weights:
@@ -36,6 +33,7 @@ class Weights:
         dtype: Any,
         quantize: Any,
         split: bool,
+        remote: bool,
         progress: bool,
     ) -> None:
         if dtype not in [None, *DTYPES, *DTYPES.values()]:
@@ -51,6 +49,7 @@ class Weights:
         self._shapes: dict[str, tuple[int, ...]] = {}  # Of every stored tensor that is needed.
         self._variables: dict[str, Tensor] = {}  # Those that hold one as it is, by its name.
         self._plans: list[_quantized.Plan] = []
+        self._remote, self._buffers = remote, dict[str, popxl.RemoteBuffer]()  # By role.
 
     def parts(self, layer: str) -> int:
         """Return over how many replicas a layer such as "k_proj" is split."""
@@ -91,7 +90,7 @@ class Weights:
         own = [self._own_shape(name, shape) for name, shape in shapes.items()]
         widths, inputs = [shape[OUTPUTS] for shape in own], own[0][INPUTS]
         specs = _quantized.specs(inputs, sum(widths), bits)
-        codes, scales = (zeros(f"{first}.{kind}", *spec, parts) for kind, spec in specs.items())
+        codes, scales = (self._declare(f"{first}.{kind}", *spec, parts) for kind, spec in specs.items())
         packed = Packed(codes, scales, widths, _quantized.padding(inputs))
         self._plans.append(_quantized.Plan(packed, [*shapes], bits, axis, parts))
         return packed
@@ -100,8 +99,29 @@ class Weights:
         if name not in self._variables:
             self._shapes[name] = shape
             parts = 1 if self._axis(name) is None else self._replicas
-            self._variables[name] = zeros(name, self._own_shape(name, shape), dtype, parts)
+            self._variables[name] = self._declare(name, self._own_shape(name, shape), dtype, parts)
         return self._variables[name]
+
+    def _declare(self, name: str, shape: tuple[int, ...], dtype: popxl.dtype, parts: int) -> Tensor:
+        """Add an empty variable. With several `parts`, each replica has its own of that shape."""
+        options: dict[str, Any] = {"shape": shape, "dtype": dtype, "name": name}
+        if parts > 1:
+            grouping = popxl.gir().replica_grouping(group_size=1)
+            options |= {"shape": (parts, *shape), "replica_grouping": grouping}
+        if not (self._remote and (found := IN_A_LAYER.search(name))):
+            return popxl.variable(**options)
+        if (role := found["role"]) not in self._buffers:
+            self._buffers[role] = popxl.remote_buffer(shape, dtype, self._config.num_hidden_layers)
+        return popxl.remote_variable(None, self._buffers[role], int(found["layer"]), **options)
+
+    def loaded(self, like: Any, layer: Tensor) -> Any:
+        """Return the weights of `layer`, in a nest `like` that of another's remote variables."""
+
+        def load(leaf: Any) -> Any:
+            found = isinstance(leaf, Tensor) and IN_A_LAYER.search(leaf.name)
+            return ops.remote_load(self._buffers[found["role"]], layer) if found else leaf
+
+        return jax.tree.map(load, like)
 
     def _axis(self, name: str) -> int | None:
         *_, layer, kind = name.split(".")

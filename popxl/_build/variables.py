@@ -56,12 +56,7 @@ def variable(
         shape: In place of `data`, the shape that it would have. The variable is then zeros of
             `dtype` (by default float32), which take no memory until they are written.
     """
-    if (data is None) == (shape is None):
-        raise TypeError("`variable` takes either `data`, or a `shape` for zeros.")
-    if shape is None:
-        host = _host_copy(data, dtype, downcast, log2_scale, nan_on_overflow)
-    else:
-        host = _zeros(shape, dtypes.dtype.as_dtype(dtype or dtypes.float32))
+    host = _first_value(data, shape, dtype, downcast, log2_scale, nan_on_overflow)
     return _Draft(host, name, replica_grouping, retrieval_mode).add(is_declared=data is None)
 
 
@@ -76,13 +71,16 @@ def remote_variable(
     retrieval_mode: RetrievalMode | None = "one_per_group",
     log2_scale: int | None = None,
     nan_on_overflow: bool | None = None,
+    *,
+    shape: Iterable[int] | None = None,
 ) -> Variable:
     """Add a variable that lives in entry `offset` of `remote_buffer`.
 
     The result is a handle for the Session only: the program reaches the data with
-    `ops.remote_load` and `ops.remote_store`. The other arguments are those of `variable`.
+    `ops.remote_load` and `ops.remote_store`. The other arguments are those of `variable`. With a
+    `shape`, pass None as `data`.
     """
-    host = _host_copy(data, dtype, downcast, log2_scale, nan_on_overflow)
+    host = _first_value(data, shape, dtype, downcast, log2_scale, nan_on_overflow)
     draft = _Draft(host, name, replica_grouping, retrieval_mode)
     slot = draft.slot_in(remote_buffer, offset)
     elements, room = math.prod(draft.spec.shape), math.prod(slot.buffer.shape)
@@ -156,7 +154,14 @@ def replica_sharded_variable(
     return handle, Tensor._of(shard)
 
 
-def _zeros(shape: Iterable[int], dtype: dtypes.dtype) -> np.ndarray:
+def _first_value(
+    data: Any, shape: Iterable[int] | None, dtype: dtypes.dtype | None, *conversion: Any
+) -> np.ndarray:
+    if (data is None) == (shape is None):
+        raise TypeError("A variable takes either `data`, or a `shape` for zeros.")
+    if shape is None:
+        return _host_copy(data, dtype, *conversion)
+    dtype = dtypes.dtype.as_dtype(dtype or dtypes.float32)
     return pages.zeros(as_shape(shape), dtype.as_numpy(), is_writable=False)
 
 
