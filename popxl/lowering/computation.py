@@ -43,6 +43,12 @@ def leading_axes(transfers: int, replicas: int) -> Shape:
     return tuple(size for size in (transfers, replicas) if size > 1)
 
 
+def _entries_and_bytes(state: State) -> tuple[int, int]:
+    temp = state.temp
+    entries = temp.shape[0] if isinstance(state.location, Buffer) else 1
+    return entries, math.prod(array_shape(temp)) * temp.dtype._native.itemsize
+
+
 class Computation:
     """A lowered program on a mesh, as `(written, read, inputs) -> (written, results)`."""
 
@@ -56,7 +62,7 @@ class Computation:
             location
             for location, temp in lowered.state
             if (isinstance(location, Buffer) or location in lowered.mapped)
-            and target.takes_addresses(math.prod(array_shape(temp)) * temp.dtype._native.itemsize)
+            and target.takes_addresses(*_entries_and_bytes(State(location, temp)))
         }
 
     def held_as(self, state: State) -> Temp:

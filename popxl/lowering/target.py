@@ -28,7 +28,8 @@ class Target:
         is_fenced: Whether arithmetic is kept from being changed by XLA, as `fences.py` describes.
         patches_bits: Whether the variables that `storage_plan.py` picks are held as bits.
         buffer_memory: The kind of memory that remote buffers live in.
-        takes_addresses: Whether state of so many bytes can be given as a table of addresses.
+        takes_addresses: Whether state of so many entries, and bytes in all, can be given as a table
+            of addresses.
         pins_downloads: Whether large arrays reach the host faster through its pinned memory.
         shares_host_memory: Whether the devices' memory is ordinary memory of the host.
         connects_late: Whether a group of devices connects only at its first collective.
@@ -50,7 +51,7 @@ class Target:
     is_fenced: bool = False
     patches_bits: bool = False
     buffer_memory: str = DEVICE_MEMORY
-    takes_addresses: Callable[[int], bool] = lambda size: False
+    takes_addresses: Callable[[int, int], bool] = lambda entries, size: False
     pins_downloads: bool = False
     shares_host_memory: bool = False
     connects_late: bool = False

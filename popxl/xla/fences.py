@@ -166,8 +166,10 @@ def _hide_quotient(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
 @pattern(ADD, SUB)
 def _hide_terms(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
     def term(temp: Temp) -> Temp:
-        source = rewriter.producer(temp)
-        return _hidden(rewriter, temp) if source and source.op is LITERAL else temp
+        source = temp
+        while converted := rewriter.made_by(source, CONVERT):
+            (source,) = converted.inputs
+        return _hidden(rewriter, temp) if rewriter.made_by(source, LITERAL) else temp
 
     terms = tuple(map(term, step.inputs))
     return None if terms == step.inputs else rewriter.copy(step, terms)

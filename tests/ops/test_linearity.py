@@ -18,7 +18,8 @@ import popxl
 from popxl import ops
 from popxl._build.emit import emit
 from popxl.core.gradient import STOP, by_hand
-from popxl.core.op import Op
+from popxl.core.op import Op, Spec
+from popxl.lowering.functionalise import loops
 from popxl.lowering.replicas import widening
 from popxl.lowering.replicas.linearity import LINEAR, SUMMED, linear_in, linear_operands
 from popxl.ops._shared.rules import same_as_input
@@ -151,13 +152,22 @@ def test_the_first_cases_reach_every_declared_op_and_it_is_linear():
     declared = {op for op in defined if op in LINEAR or op in SUMMED}
     reached = set().union(*(check(row, row.cases[:1], linearity_claims) for row in ROWS))
     assert declared
-    assert declared - reached == {widening.convert}  # No public op makes it, so it is tried below.
+    # No public op makes these, so they are tried below.
+    assert declared - reached == {widening.convert, loops._stack_row, loops._empty_stack}
 
 
 def test_the_conversion_that_the_passes_insert_is_linear():
     node = SimpleNamespace(op=widening.convert, attrs={"dtype": popxl.float32})
     ((_, actual, expected),) = linearity_claims(node, [noise((64,), np.float16)])
     np.testing.assert_allclose(actual, expected, atol=0.01)
+
+
+def test_the_stacks_that_the_passes_insert_are_linear():
+    arrays = [noise((3, 5), np.float32), jnp.uint32(1), noise((5,), np.float32)]
+    node = SimpleNamespace(op=loops._stack_row, attrs={})
+    ((_, actual, expected),) = linearity_claims(node, arrays)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+    assert not loops._empty_stack.compute(spec=Spec((3, 5), popxl.float32)).any()
 
 
 def test_matmul_is_linear_and_its_shortcuts_give_the_sum():

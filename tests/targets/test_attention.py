@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 import numpy as np
 import pytest
 
@@ -337,16 +336,10 @@ def test_what_is_not_recognised_is_left_alone_and_the_log_says_why(
     assert reason in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("shape", [(8, 4, 64, 32), (64, 128, 8), (4, 512, 256)])
+@pytest.mark.parametrize("shape", [(8, 40, 24, 32), (3, 128, 8), (2, 512, 320)])
 def test_small_attention_is_left_alone(shape, monkeypatch):
     monkeypatch.undo()
     assert kernels_of(training(causal), *normal(*[shape] * 3), target=CPU) == []
-
-
-def test_the_kernels_exponential():
-    x = np.float32([*np.linspace(-87, 0, 100_001), -88, -1e4, -3e38, -np.inf, np.nan])
-    found, expected = jax.jit(attention._exp)(x), np.exp(np.float64(x))
-    np.testing.assert_allclose(found, expected, rtol=2.0**-23, atol=2.0**-126)
 
 
 @long

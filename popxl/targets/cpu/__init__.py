@@ -29,6 +29,12 @@ from popxl.targets.cpu.tuning import TUNING
 from popxl.targets.rows.lookups import compute_only_used_rows
 from popxl.targets.sparse_gradients import add_sparse_gradients
 
+
+def _takes_addresses(entries: int, size: int) -> bool:
+    is_large = size >= max(TUNING.addressed_bytes, entries * TUNING.addressed_entry_bytes)
+    return is_large and library.is_available()
+
+
 CPU = Target(
     name="cpu",
     early=(add_sparse_gradients, compute_only_used_rows, packed.join_decompression),
@@ -63,7 +69,7 @@ CPU = Target(
     ),
     is_fenced=True,
     patches_bits=True,
-    takes_addresses=lambda size: size >= TUNING.addressed_bytes and library.is_available(),
+    takes_addresses=_takes_addresses,
     shares_host_memory=True,
     connects_late=True,
     drops_labels=True,

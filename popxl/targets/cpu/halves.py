@@ -35,7 +35,7 @@ def disguised(x: Array) -> Array:
 
 def _in_float32(first: Array, *others: Array, primitive: Any, attrs: dict[str, Any]) -> Array:
     (result,) = primitive.bind(disguised(widened(first)), *map(widened, others), **attrs)
-    return result.astype(first.dtype)
+    return result.astype(attrs.get("out_dtype") or first.dtype)
 
 
 def _on_bits(x: Array, *, change: Callable[[Array], Array]) -> Array:

@@ -49,6 +49,8 @@ class Tuning:
     # Native kernels.
     # From this size on, a remote buffer or a mapped variable is given to a program by address.
     addressed_bytes: int = 1 << 17
+    # With smaller entries, the table that each run makes would cost more than it saves.
+    addressed_entry_bytes: int = 1 << 12
     # A smaller task would cost more to hand to another thread: in bytes read, and in multiply-adds.
     task_bytes: int = 1 << 16
     task_products: int = 1 << 20

@@ -17,12 +17,13 @@ from popxl.ops import activations, norm, reductions, shape, sorting
 from popxl.ops.collectives.across_replicas import _replicated_all_gather
 from popxl.ops.einsum import _einsum, _labelled_sizes, _terms
 from popxl.ops.matmul import _matmul, _matmul_pow2scaled
+from popxl.ops.quantized import _quantized_matmul
 from popxl.ops.slice import _slice
 from popxl.ssa.ir import AnyOp, Function, Step, Temp
 from popxl.xla.primitives import BROADCAST, ELEMENTWISE
 from popxl.xla.tracing import traced
 
-PRODUCTS = _matmul, _matmul_pow2scaled, _einsum
+PRODUCTS = _matmul, _matmul_pow2scaled, _quantized_matmul, _einsum
 EXCHANGES_IN_FOLD = exchanges.REDUCE_IN_FOLD, exchanges.GATHER_IN_FOLD
 EXCHANGES_ACROSS = exchanges.SUM_ACROSS, exchanges.GATHER_ACROSS
 
@@ -191,6 +192,7 @@ _REDUCTIONS = (
 )
 _RULES: dict[AnyOp, _Rule] = {
     **dict.fromkeys((_matmul, _matmul_pow2scaled), _from_axis(_in_a_product)),
+    _quantized_matmul: _from_axis(lambda *operands: -1),
     _einsum: _from_axis(_in_an_einsum),
     **dict.fromkeys(_REDUCTIONS, _from_axis(lambda t, axes, **attrs: min(axes, default=0))),
     **dict.fromkeys(

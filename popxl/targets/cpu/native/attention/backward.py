@@ -44,7 +44,7 @@ from popxl.targets.cpu.native.vectors import exp, fma, for_each_vector, lanes, t
 _BLOCK, _BAND = 64, 96  # Keys and rows.
 _STRIDE = _BLOCK + 16
 # The parts follow from the shape alone, so no result depends on the number of cores.
-_TASKS, _MOST_PARTS, _FEWEST_BLOCKS = 128, 16, 2
+_TASKS, _MOST_PARTS, _FEWEST_BLOCKS = 128, 8, 2
 
 
 def gradients(
