@@ -79,6 +79,7 @@ class _BodyPass:
         self._checker = checks.Checker(self._scope, whole.fault_sites, whole.fault_record)
         # A replica may idle through a branch or an iteration, so its effects are masked.
         self._is_masked = body in whole.survey.conditional
+        self._outcomes: dict[tuple[Temp, range, Temp | None], Temp] = {}
 
     def run(self) -> sites.Callee:
         scope, body, watchers = self._scope, self._body, self._whole.watchers
@@ -300,12 +301,18 @@ class _BodyPass:
         return group
 
     def _check_operand(self, node: Node) -> Temp | None:
-        """Check the operand that has a range, unless it is a constant within it."""
+        """Check the operand that has a range, unless it is a constant within it.
+
+        A check that was made before cannot be the first to fail, so its outcome is used again.
+        """
         if bounded := faults.operand_bound(node, self._whole.program):
             operand, bound = bounded
             known = constant_integer(operand)
             if known is None or known not in bound.allowed:
-                return self._check(self._contents.read(operand), bound)
+                value = self._contents.read(operand)
+                if (key := (value, bound.allowed, self._mask())) not in self._outcomes:
+                    self._outcomes[key] = self._check(value, bound)
+                return self._outcomes[key]
         return None
 
     def _check_reads(self, node: Node, operands: Sequence[Temp]) -> None:

@@ -159,7 +159,9 @@ def _packed_product(
 KERNELS = [
     Kernel(_quantized_matmul, _native_quantized_matmul, _has_a_kernel, is_vendor=True),
     Kernel(_decompressed_matmul, _native_decompressed_matmul, _has_whole_vectors, is_vendor=True),
-    Kernel(
-        PACKED_PRODUCT, _packed_product, reads=_where_they_lie, is_vendor=True, is_required=True
+    # Required kernels come last, by when scales that are held as bits would have been copied.
+    *(
+        Kernel(PACKED_PRODUCT, _packed_product, reads=_where_they_lie, is_vendor=True, is_required=x)
+        for x in (False, True)
     ),
 ]
