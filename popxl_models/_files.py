@@ -48,10 +48,12 @@ class StoredTensor:
             return file.get_slice(self.name)[slices]
 
     def equals(self, other: "StoredTensor") -> bool:
-        """Compare two matrices, without holding either whole."""
-        rows, step = self.shape[0], 1024
+        """Compare the bits of two matrices, without holding either whole."""
+        rows, step = self.shape[0], 4096
         blocks = (slice(start, min(start + step, rows)) for start in range(0, rows, step))
-        return self.shape == other.shape and all(np.array_equal(self[x], other[x]) for x in blocks)
+        return (self.shape, self.dtype) == (other.shape, other.dtype) and all(
+            self[x].tobytes() == other[x].tobytes() for x in blocks
+        )
 
 
 class ModelFiles:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,8 @@ def read_json(path: Path) -> Settings:
         if not isinstance(content, dict):
             raise ValueError("it must hold a JSON object")
         for _ in range(DEEPEST_JSON):
-            items = (item for x in level for item in (x.values() if type(x) is dict else x))
-            level = [item for item in items if type(item) in (dict, list)]
+            items = chain.from_iterable(x.values() if type(x) is dict else x for x in level)
+            level = [item for item in items if type(item) is dict or type(item) is list]
         if not level:
             return content
     raise ValueError(f"it is nested more than {DEEPEST_JSON} deep")

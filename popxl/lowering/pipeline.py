@@ -12,15 +12,14 @@
 Each root is lowered on its own, and `share_state` then makes them agree on the state's layout.
 """
 
-import contextlib
 import functools
-import gc
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from popxl._base.collector import collector_paused
 from popxl.core.aliasing import Aliases
 from popxl.core.call_graph import callees_first
 from popxl.core.checks.ambiguity import check_ambiguity
@@ -108,18 +107,6 @@ class Lowered:
         return [*self.written, *self.read]
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The passes make many objects and no cycles, so collections would walk the IR in vain."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def lower_roots(
     program: Program, placement: Placement, floats: FloatMode = _IEEE
 ) -> dict[str | None, Lowered]:
@@ -156,7 +143,7 @@ def _folded(main: Function, lowered: Lowered) -> Function:
     return fold_replicas(main, varying, len(lowered.written), placement)
 
 
-@_collector_paused()
+@collector_paused()
 def lower(
     root: Body,
     placement: Placement,
@@ -229,7 +216,7 @@ def lower(
     )
 
 
-@_collector_paused()
+@collector_paused()
 def share_state(roots: Sequence[Lowered]) -> list[Lowered]:
     """Return `roots` with one layout for each piece of state, so that all can run on one array.
 
@@ -262,7 +249,7 @@ def _widened(lowered: Lowered, joint: Mapping[Location, Axes]) -> Lowered:
     return replace(lowered, written=state[:written], read=state[written:])
 
 
-@_collector_paused()
+@collector_paused()
 def optimise(
     lowered: Lowered,
     target: Target,
@@ -296,7 +283,7 @@ def optimise(
     return _run(passes, lowered.function, dumps)
 
 
-@_collector_paused()
+@collector_paused()
 def refine(expanded: Function, target: Target, dumps: Dumps | None = None) -> Function:
     """Return the program after all passes over primitives. Run it under `tracing_settings`."""
 

@@ -82,7 +82,7 @@ TEXT = (
 
 @pytest.mark.long
 def test_the_examples_of_the_manual_run(real, capsys):
-    page = (ROOT / "docs" / "models.md").read_text("utf-8")
+    page = (ROOT / "docs" / "chat.md").read_text("utf-8")
     blocks = re.findall(r"^```py\n(.*?)^```$", page, re.M | re.S)
     exec("\n".join(blocks), {})
     printed = capsys.readouterr().out
