@@ -35,6 +35,12 @@ class Block(NamedTuple):
     down: Linear
 
 
+@popxl.function(recompute=True)
+def gated(gate: Tensor, up: Tensor) -> Tensor:
+    """SwiGLU. Keeping its sigmoid for the gradient would add a quarter to a layer's memory."""
+    return ops.silu(gate) * up
+
+
 @popxl.function
 def layer(
     x: Tensor,
@@ -64,7 +70,7 @@ def layer(
     x = x + w.out(ops.cast(attended, popxl.float32), adapters)[0]
 
     gate, up = w.gate_up(norm(x, w.mlp_norm), adapters)
-    return x + w.down(ops.silu(gate) * up, adapters)[0]
+    return x + w.down(gated(gate, up), adapters)[0]
 
 
 class Decoder:
