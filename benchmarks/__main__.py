@@ -16,12 +16,19 @@ from benchmarks.language_rows import LANGUAGE_ROWS
 from benchmarks.measure import check_agreement, in_fresh_process
 from benchmarks.rows import ROWS
 
+# The packages that a contender needs, by a word in its function's name.
+NEEDS = {
+    "llama_cpp": ["llama_cpp", "gguf"],
+    "onnxruntime": ["torch", "onnx", "onnxruntime"],
+    "openvino": ["torch", "onnx", "openvino"],
+    "torch": ["torch"],
+    "transformers": ["torch"],
+}
+
 
 def is_installed(contender):
-    if "llama_cpp" in contender.function:
-        return all(map(importlib.util.find_spec, ["llama_cpp", "gguf"]))
-    needs_torch = "torch" in contender.function or "transformers" in contender.function
-    return not needs_torch or importlib.util.find_spec("torch") is not None
+    needed = (name for word, names in NEEDS.items() if word in contender.function for name in names)
+    return all(map(importlib.util.find_spec, needed))
 
 
 def measure(contenders, rounds):

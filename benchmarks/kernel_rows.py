@@ -1,6 +1,6 @@
 """The comparisons that hold the CPU's kernels, and the time to compile large programs."""
 
-from benchmarks.rows import pair
+from benchmarks.rows import Contender, Row, pair
 
 
 def against_dtype(name, title, function, dtype, other, target, **arguments):
@@ -42,6 +42,25 @@ def model(name, title, target, **arguments):
     ]
 
 
+def against_engines(model, title, dtype, batch):
+    arguments = {"model": model, "batch": batch}
+    contenders = [
+        Contender("popxl", "models.in_popxl", arguments | {"dtype": dtype}),
+        Contender("OpenVINO", "engines.in_openvino", arguments | {"dtype": dtype}, 1.0),
+        Contender("ONNX Runtime", "engines.in_onnxruntime", arguments, 1.0),
+    ]
+    name, title = f"{model}-{dtype}-{batch}", f"{title} inference, {dtype}, batch {batch}"
+    return Row(name, title, contenders if dtype == "float32" else contenders[:2])
+
+
+def four_bits(dim, direction):
+    first = "four bits", "kernels.one_row", {"dim": dim}
+    title = f"One row times `LinearGQ`'s weights, in groups {direction}"
+    return pair(
+        f"four-bits-{direction.split()[-1]}", title, first, ("float16", *first[1:2], {}), 0.4
+    )
+
+
 def saturation(model):
     arguments = {"model": model, "dtype": "float16", "train": True}
     saturating, plain = (
@@ -57,6 +76,21 @@ def growth(name, what, function, count):
 
 
 KERNEL_ROWS = [
+    *(
+        against_engines(*model, dtype, batch)
+        for model in (("resnet50", "ResNet-50"), ("bert", "BERT-base"))
+        for dtype in ("float32", "bfloat16")
+        for batch in (1, 8)
+    ),
+    four_bits(0, "of inputs"),
+    four_bits(-1, "of outputs"),
+    pair(
+        "one-query",
+        "One query against a half-filled cache of 2048",
+        ("attention", "kernels.one_query", {}),
+        ("reading the filled part", "kernels.filled_part", {}),
+        1.3,
+    ),
     decoding("float16"),
     decoding("bfloat16"),
     decoding("float16", transposed=True),

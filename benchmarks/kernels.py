@@ -8,6 +8,11 @@ import numpy as np
 import popxl
 from benchmarks.measure import time_steps
 from popxl import ops
+from popxl_addons.ops.group_quantize_decompress import (
+    group_quantize_compress_numpy,
+    group_quantize_decompress,
+    group_quantize_decompress_numpy,
+)
 
 VOCABULARY = 50257
 
@@ -54,6 +59,48 @@ def decode(dtype, rows=1, transposed=False):
     weights = [matrix(width, hidden), matrix(hidden, width)] * 8
     x = np.ones((rows, width), weights[0].dtype)
     return time_on_variables(loop, x, *weights) | {"tolerance": 0.05}
+
+
+def one_row(dim=None):
+    """Pass a row through 16 matrices, which are compressed along `dim` if that is given."""
+    parts = group_quantize_compress_numpy(whole_numbers((4096, 4096), "f") / 90, 64, dim or 0)
+    if dim is None:
+        parts = [group_quantize_decompress_numpy(*parts, 0)]
+
+    def layers(x):
+        for _ in range(16):
+            own = [popxl.variable(part.copy()) for part in parts]
+            x = x @ (own[0] if dim is None else group_quantize_decompress(*own, dim))
+        return ops.mean(ops.cast(x, popxl.float32) ** 2)
+
+    return time_on_variables(layers, np.ones((1, 4096), np.float16)) | {"tolerance": 0.5}
+
+
+def _caches(tokens):
+    """Return the float16 keys and values of 16 layers of a 7B model."""
+    return [whole_numbers((32, tokens, 128), "float16")] * 32
+
+
+def one_query():
+    def layers(query, is_filled, *caches):
+        for key, value in zip(caches[::2], caches[1::2], strict=True):
+            query = ops.attention(query, key, value, is_filled)
+        return query
+
+    query, caches = np.ones((32, 1, 128), np.float16), map(np.copy, _caches(2048))
+    return time_on_variables(layers, query, np.arange(2048)[None] < 1024, *caches)
+
+
+def filled_part():
+    """Time the fastest way that we know to read as many bytes: a row times a matrix."""
+
+    def layers(x, *caches):
+        for cache in caches:
+            x = ops.tanh(x @ cache.reshape((-1, 2048)).T)
+        return x
+
+    arrays = np.ones((1, 2048), np.float16), *map(np.copy, _caches(1024))
+    return time_on_variables(layers, *arrays) | {"is_a_limit": True}
 
 
 def square_matmul(dtype):

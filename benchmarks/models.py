@@ -1,4 +1,4 @@
-"""Two models at their real widths: transformer layers in any float type, and ResNet-18.
+"""Models at their real widths, in any float type: transformer layers, BERT-base and ResNets.
 
 Each is written once, over a few functions that PopXL and PyTorch both supply.
 """
@@ -17,39 +17,86 @@ WIDTH, HEADS, SEQUENCE, TOKENS, LAYERS = 768, 12, 64, 256, 2
 IMAGES, CLASSES = 4, 1000
 # The channels of each residual block, and its stride.
 BLOCKS = [(64, 1), (64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), (512, 1)]
+STAGES = [(64, 3), (128, 4), (256, 6), (512, 3)]  # Of ResNet-50: channels, and blocks.
+
+
+class _Layers:
+    """Layers that draw their weights as they are called."""
+
+    def __init__(self, f, weight):
+        self.f, self.weight = f, weight
+
+    def dense(self, x, columns):
+        return self.f.dense(x, self.weight(x.shape[1], columns), self.weight(columns, fill=0))
+
+    def norm(self, x):
+        return self.f.layer_norm(x, self.weight(WIDTH, fill=1), self.weight(WIDTH, fill=0))
+
+    def attention(self, x, tokens, is_causal):
+        def heads(x):
+            return self.f.permute(x.reshape((-1, tokens, HEADS, WIDTH // HEADS)), (0, 2, 1, 3))
+
+        mixed = self.f.attention(*(heads(self.dense(x, WIDTH)) for _ in "qkv"), is_causal)
+        return self.dense(self.f.permute(mixed, (0, 2, 1, 3)).reshape(x.shape), WIDTH)
+
+    def mlp(self, x):
+        return self.dense(self.f.gelu(self.dense(x, 4 * WIDTH)), WIDTH)
+
+    def conv(self, x, channels, size, stride=1):
+        x = self.f.conv(x, self.weight(channels, x.shape[1], size, size), stride, size // 2)
+        return self.f.batch_norm(x, self.weight(channels, fill=1), self.weight(channels, fill=0))
 
 
 def transformer(f, x, weight):
-    def dense(x, columns):
-        return f.dense(x, weight(x.shape[1], columns), weight(columns, fill=0))
-
-    def norm(x):
-        return f.layer_norm(x, weight(WIDTH, fill=1), weight(WIDTH, fill=0))
-
-    def heads(x):
-        return f.permute(x.reshape((-1, SEQUENCE, HEADS, WIDTH // HEADS)), (0, 2, 1, 3))
-
+    layers = _Layers(f, weight)
     for _ in range(LAYERS):
-        normal = norm(x)
-        mixed = f.attention(*(heads(dense(normal, WIDTH)) for _ in "qkv"))
-        x = x + dense(f.permute(mixed, (0, 2, 1, 3)).reshape(x.shape), WIDTH)
-        x = x + dense(f.gelu(dense(norm(x), 4 * WIDTH)), WIDTH)
+        x = x + layers.attention(layers.norm(x), SEQUENCE, is_causal=True)
+        x = x + layers.mlp(layers.norm(x))
     return x
 
 
+def bert(f, x, weight):
+    """BERT-base's encoder, with a head so that the result is not just normalised."""
+    layers, x = _Layers(f, weight), x.reshape((-1, WIDTH))
+    for _ in range(12):
+        x = layers.norm(x + layers.attention(x, 128, is_causal=False))
+        x = layers.norm(x + layers.mlp(x))
+    return layers.dense(x, 2)
+
+
 def resnet(f, x, weight):
-    def conv(x, channels, size, stride):
-        x = f.conv(x, weight(channels, x.shape[1], size, size), stride, size // 2)
-        return f.batch_norm(x, weight(channels, fill=1), weight(channels, fill=0))
-
-    x = f.max_pool(f.relu(conv(x, 64, 7, 2)))
+    layers = _Layers(f, weight)
+    x = f.max_pool(f.relu(layers.conv(x, 64, 7, 2)))
     for channels, stride in BLOCKS:
-        y = conv(f.relu(conv(x, channels, 3, stride)), channels, 3, 1)
-        x = f.relu(y + (x if stride == 1 else conv(x, channels, 1, stride)))
-    return f.dense(f.mean(x, (2, 3)), weight(512, CLASSES), weight(CLASSES, fill=0))
+        y = layers.conv(f.relu(layers.conv(x, channels, 3, stride)), channels, 3)
+        x = f.relu(y + (x if stride == 1 else layers.conv(x, channels, 1, stride)))
+    return layers.dense(f.mean(x, (2, 3)), CLASSES)
 
 
-MODELS = {"transformer": (transformer, (TOKENS, WIDTH)), "resnet": (resnet, (IMAGES, 3, 224, 224))}
+def resnet50(f, x, weight):
+    layers = _Layers(f, weight)
+    x = f.max_pool(f.relu(layers.conv(x, 64, 7, 2)))
+    for channels, blocks in STAGES:
+        for block in range(blocks):
+            stride = 2 if channels > 64 and not block else 1
+            y = f.relu(layers.conv(f.relu(layers.conv(x, channels, 1)), channels, 3, stride))
+            y = layers.conv(y, 4 * channels, 1)
+            x = f.relu(y + (x if block else layers.conv(x, 4 * channels, 1, stride)))
+    return layers.dense(f.mean(x, (2, 3)), CLASSES)
+
+
+# Each model, its default batch, and the shape of a sample.
+MODELS = {
+    "transformer": (transformer, TOKENS, (WIDTH,)),
+    "bert": (bert, 1, (128, WIDTH)),
+    "resnet": (resnet, IMAGES, (3, 224, 224)),
+    "resnet50": (resnet50, 1, (3, 224, 224)),
+}
+
+
+def _chosen(model, batch):
+    function, default, sample = MODELS[model]
+    return function, (batch or default, *sample)
 
 
 def _normal(rng, shape, fill=None):
@@ -60,9 +107,11 @@ def _normal(rng, shape, fill=None):
 
 
 def _popxl_functions(train):
-    def attention(q, k, v):
-        mask = popxl.constant(np.triu(np.full((SEQUENCE, SEQUENCE), -1e4), 1), q.dtype)
-        return ops.softmax(q @ k.transpose((0, 1, 3, 2)) * q.shape[-1] ** -0.5 + mask, -1) @ v
+    def attention(q, k, v, is_causal):
+        scores = q @ k.transpose((0, 1, 3, 2)) * q.shape[-1] ** -0.5
+        if is_causal:
+            scores = scores + popxl.constant(np.triu(np.full(scores.shape[2:], -1e4), 1), q.dtype)
+        return ops.softmax(scores, -1) @ v
 
     def batch_norm(x, scale, shift):
         make = popxl.constant if train else popxl.variable
@@ -85,9 +134,9 @@ def _popxl_functions(train):
     )
 
 
-def build(model, dtype="float32", train=False):
+def build(model, dtype="float32", train=False, batch=None):
     """Return the Ir, its inputs, and the stream of the mean square of the model's outputs."""
-    (function, shape), rng = MODELS[model], np.random.default_rng(0)
+    (function, shape), rng = _chosen(model, batch), np.random.default_rng(0)
     data = rng.standard_normal(shape, np.float32).astype(getattr(ml_dtypes, dtype, dtype))
     ir, weights = popxl.Ir(), []
 
@@ -131,12 +180,14 @@ def _torch_functions(train):
         return functional.batch_norm(x, *statistics, scale, shift, training=train)
 
     return types.SimpleNamespace(
-        attention=lambda *qkv: functional.scaled_dot_product_attention(*qkv, is_causal=True),
+        attention=lambda q, k, v, is_causal: functional.scaled_dot_product_attention(
+            q, k, v, is_causal=is_causal
+        ),
         batch_norm=batch_norm,
         conv=lambda x, w, stride, padding: functional.conv2d(x, w, None, stride, padding),
         dense=lambda x, w, b: torch.addmm(b, x, w),
         gelu=lambda x: functional.gelu(x, approximate="tanh"),
-        layer_norm=lambda x, w, b: functional.layer_norm(x, w.shape, w, b),
+        layer_norm=lambda x, w, b: functional.layer_norm(x, [WIDTH], w, b),
         max_pool=lambda x: functional.max_pool2d(x, 3, 2, 1),
         mean=torch.mean,
         permute=torch.permute,
@@ -144,10 +195,11 @@ def _torch_functions(train):
     )
 
 
-def torch_step(model, dtype="float32", train=False):
+def torch_model(model, dtype="float32", train=False, batch=None):
+    """Return the function from an input to the mean square, an input, and the weights."""
     import torch
 
-    (function, shape), rng = MODELS[model], np.random.default_rng(0)
+    (function, shape), rng = _chosen(model, batch), np.random.default_rng(0)
     x = torch.from_numpy(rng.standard_normal(shape, np.float32)).to(getattr(torch, dtype))
     f, weights = _torch_functions(train), []
 
@@ -155,12 +207,22 @@ def torch_step(model, dtype="float32", train=False):
         weights.append(torch.from_numpy(_normal(rng, shape, fill)).to(x.dtype))
         return weights[-1]
 
+    def loss(x):
+        in_order = iter(weights)
+        return function(f, x, lambda *shape, fill=None: next(in_order)).float().square().mean()
+
     function(f, x, new_weight)
+    return loss, x, weights
+
+
+def torch_step(model, dtype="float32", train=False, batch=None):
+    import torch
+
+    loss_of, x, weights = torch_model(model, dtype, train, batch)
     optimizer = torch.optim.SGD([w.requires_grad_(train) for w in weights], LEARNING_RATE)
 
     def step():
-        in_order = iter(weights)
-        loss = function(f, x, lambda *shape, fill=None: next(in_order)).float().square().mean()
+        loss = loss_of(x)
         if train:
             optimizer.zero_grad()
             loss.backward()

@@ -57,7 +57,8 @@ def scratch_bytes(ir, devices=1):
     return compiled.memory_analysis().temp_size_in_bytes
 
 
-def with_cpu_rules(function, *arrays):
+def with_cpu_rules(function, *arrays, is_native=False):
     """Return `function`, for arrays like these, after the CPU's rewrites in JAX."""
-    refined = refine(traced(function, temps_for(arrays)), CPU.without_vendor_kernels())
+    target = CPU if is_native else CPU.without_vendor_kernels()
+    refined = refine(traced(function, temps_for(arrays)), target)
     return functools.partial(emit, refined)

@@ -11,6 +11,7 @@ from popxl.targets.cpu import (
     indexing,
     layouts,
     matmuls,
+    native_convolutions,
     offsets,
     options,
     packed,
@@ -49,6 +50,7 @@ CPU = Target(
     ),
     kernels=(
         *attention.KERNELS,
+        *native_convolutions.KERNELS,
         convolutions.KERNEL,
         in_place.KERNEL,
         pooling.KERNEL,

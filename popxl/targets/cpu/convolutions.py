@@ -31,20 +31,14 @@ from jax import Array, lax
 from popxl.lowering.kernel import Kernel
 from popxl.targets.cpu import large_kernels
 from popxl.targets.cpu.tuning import TUNING
-from popxl.targets.cpu.windows import Axis, padded
+from popxl.targets.cpu.windows import Axis, axes_of, groups_last, is_a_correlation, padded
 from popxl.xla.primitives import CONVOLUTION
 
 _Slices = Sequence[list[slice]]
 
 
-def _axes(lhs: Array, rhs: Array, params: dict[str, Any]) -> list[Axis]:
-    (_, _, *spatial), (_, _, *entries), _ = params["dimension_numbers"]
-    geometry = [params[k] for k in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")]
-    return [*map(Axis, *geometry, [lhs.shape[a] for a in spatial], [rhs.shape[a] for a in entries])]
-
-
 def _applies(lhs: Array, rhs: Array, **params: Any) -> bool:
-    results = [axis.result_length for axis in _axes(lhs, rhs, params)]
+    results = [axis.result_length for axis in axes_of(lhs, rhs, params)]
     is_float = jnp.issubdtype(params["preferred_element_type"] or lhs.dtype, jnp.floating)
     return is_float and min(lhs.size, rhs.size, *results) > 0
 
@@ -54,7 +48,7 @@ def _convolution(lhs: Array, rhs: Array, **params: Any) -> Array:
     (batch, feature, *spatial), (outputs, inputs, *entries), result_axes = params[
         "dimension_numbers"
     ]
-    axes, dtype = _axes(lhs, rhs, params), params["preferred_element_type"] or lhs.dtype
+    axes, dtype = axes_of(lhs, rhs, params), params["preferred_element_type"] or lhs.dtype
     wide = jnp.float64 if jnp.float64 in (dtype, lhs.dtype) else jnp.float32
     feature_groups, batch_groups = params["feature_group_count"], params["batch_group_count"]
     groups = feature_groups * batch_groups
@@ -63,16 +57,16 @@ def _convolution(lhs: Array, rhs: Array, **params: Any) -> Array:
         return operand.transpose(order).astype(wide)
 
     y = None
-    if math.prod(a.result_length for a in axes) < math.prod(a.kernel_length for a in axes):
+    if is_a_correlation(axes):
         # A correlation sums over what were the samples, which are its features here.
-        x = _groups_last(arranged(lhs, feature, *spatial, batch), feature_groups)
+        x = groups_last(arranged(lhs, feature, *spatial, batch), feature_groups)
         w = arranged(rhs, inputs, *entries, outputs)
         if groups == 1 and result_axes[1] < result_axes[0]:
             y = large_kernels.correlate(x, w, axes)
         if y is None:
             y = _correlate(x, w, axes, groups)
         return y.astype(dtype).transpose(np.argsort([*result_axes[2:], *result_axes[:2]]))
-    x = _groups_last(arranged(lhs, batch, *spatial, feature), batch_groups)
+    x = groups_last(arranged(lhs, batch, *spatial, feature), batch_groups)
     has_outputs_first = outputs < inputs  # So it is in a forward pass, as PopXL stores kernels.
     if groups == 1 and has_outputs_first:
         y = large_kernels.slide(x, arranged(rhs, outputs, *entries, inputs), axes)
@@ -205,14 +199,6 @@ def _xla_convolution(x: Array, w: Array, axes: Sequence[Axis]) -> Array:
     )
 
 
-def _groups_last(x: Array, groups: int) -> Array:
-    """Turn `(G * N, spatial..., C)` into `(N, spatial..., G * C)`."""
-    if groups == 1:
-        return x
-    x = jnp.moveaxis(x.reshape(groups, -1, *x.shape[1:]), 0, -2)
-    return lax.collapse(x, x.ndim - 2)
-
-
 def _by_group(function: Callable[..., Array], x: Array, w: Array, groups: int) -> Array:
     """Apply `function` to each block of the last axes, and join the results along theirs."""
     if groups > 1:  # XLA would otherwise compute the operands again for each block, and slowly.
@@ -221,7 +207,7 @@ def _by_group(function: Callable[..., Array], x: Array, w: Array, groups: int) -
         blocks = jnp.split(x, groups, -1), jnp.split(w, groups, -1)
         return jnp.concatenate([*map(function, *blocks)], -1)
     stacks = [jnp.moveaxis(a.reshape(*a.shape[:-1], groups, -1), -2, 0) for a in (x, w)]
-    return _groups_last(lax.collapse(lax.map(lambda pair: function(*pair), stacks), 0, 2), groups)
+    return groups_last(lax.collapse(lax.map(lambda pair: function(*pair), stacks), 0, 2), groups)
 
 
 def _is_narrow(groups: int, channels: int, outputs: int, slices: _Slices, limit: int) -> bool:

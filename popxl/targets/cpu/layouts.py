@@ -7,7 +7,6 @@ opposite one:
     relu(transpose(y) + bias)   becomes   transpose(relu(y + transpose(bias)))
 """
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from jax import lax
 
 from popxl.ssa.ir import Function, Step, Temp
 from popxl.ssa.rewrite import Rewriter, pattern, rewrite
+from popxl.targets.cpu.windows import axes_of, is_a_correlation
 from popxl.xla.control_flow import is_own_site
 from popxl.xla.primitives import (
     CONVOLUTION,
@@ -111,10 +111,10 @@ def _squeeze(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
 @pattern(CONVOLUTION, is_for_speed=True)
 def _convolution(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
     """The gradient of a kernel sums over the samples, so its operands have those first."""
-    (_, kernels), (result,) = step.inputs, step.outputs
+    (images, kernels), (result,) = step.inputs, step.outputs
     (batch, feature, *spatial), kernel_axes, result_axes = step.attrs["dimension_numbers"]
     (outputs, inputs, *entries), last = kernel_axes, len(result.shape) - 1
-    if _is_correlation(kernels, result, step.attrs["dimension_numbers"]):
+    if is_a_correlation(axes_of(images, kernels, step.attrs)):
         orders = [(feature, *spatial, batch), (inputs, *entries, outputs)]
         result_order, is_image = tuple(range(last + 1)), False
     else:
@@ -129,12 +129,6 @@ def _convolution(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
     attrs = step.attrs | {"dimension_numbers": numbers}
     y = rewriter.emit(step.op, *operands, out=_like(result, result_order), **attrs)
     return [_transposed(rewriter, y, np.argsort(result_order), is_image)]
-
-
-def _is_correlation(kernels: Temp, result: Temp, numbers: lax.ConvDimensionNumbers) -> bool:
-    """Whether a convolution's kernel is larger than its result, as in the gradient of a kernel."""
-    places = math.prod(result.shape[axis] for axis in numbers.out_spec[2:])
-    return places < math.prod(kernels.shape[axis] for axis in numbers.rhs_spec[2:])
 
 
 @pattern(*ELEMENTWISE, is_for_speed=True)

@@ -77,6 +77,11 @@ class Tuning:
     long_running_sum: int = 257
 
     # Convolutions, with `C` input and `O` output channels in a group.
+    # The fewest multiply-adds that pay for compiling a native kernel, and the fewest `O` for one.
+    native_convolution: int = 1 << 20
+    fewest_outputs: int = 8
+    # With fewer channels at a time, going from tap to tap would take too much of that kernel.
+    shortest_tap: int = 8
     # The largest `C * O` for which shifted products beat a matmul for each group.
     narrow_to_slide: int = 16
     narrow_to_correlate: int = 2

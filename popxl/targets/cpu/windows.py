@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -45,6 +45,26 @@ class Axis(NamedTuple):
         padding = (self.result_length - 1) * self.stride - before, self.travel + before
         lengths = self.kernel_length, self.input_length
         return Axis(self.stride, padding, self.dilation, self.input_dilation, *lengths)
+
+
+def axes_of(lhs: Any, rhs: Any, params: Mapping[str, Any]) -> list[Axis]:
+    """Return those of a convolution's primitive, given operands that have shapes."""
+    (_, _, *spatial), (_, _, *entries), _ = params["dimension_numbers"]
+    geometry = [params[k] for k in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")]
+    return [*map(Axis, *geometry, [lhs.shape[a] for a in spatial], [rhs.shape[a] for a in entries])]
+
+
+def is_a_correlation(axes: Sequence[Axis]) -> bool:
+    """Whether a convolution's kernel is larger than its result, as in the gradient of a kernel."""
+    return math.prod(a.result_length for a in axes) < math.prod(a.kernel_length for a in axes)
+
+
+def groups_last(x: Array, groups: int) -> Array:
+    """Turn `(G * N, spatial..., C)` into `(N, spatial..., G * C)`."""
+    if groups == 1:
+        return x
+    x = jnp.moveaxis(x.reshape(groups, -1, *x.shape[1:]), 0, -2)
+    return lax.collapse(x, x.ndim - 2)
 
 
 def _slices(count: int, distance: int, length: int, step: int) -> list[slice]:

@@ -23,6 +23,8 @@ from popxl.targets.cpu.native.builder import (
 )
 from popxl.targets.cpu.native.stack import Kind, Operands, Sizes
 from popxl.targets.cpu.native.vectors import (
+    fma,
+    fma_pairs,
     for_each_vector,
     lanes,
     tile_products,
@@ -34,6 +36,7 @@ from popxl.targets.cpu.native.weights import CACHE_LINE, Floats
 TILE_ROWS, BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_DEPTH = 6, 384, 128, 256
 # A convolution's block has all of its taps, for as many channels as fit into this depth.
 MOST_DEPTH = 288
+MOST_ADDRESSES = 16 * BLOCK_ROWS  # A task has one for each of its rows and taps.
 # Rows that are a power of two apart would compete for a few places in the cache.
 _SUMS_STRIDE = BLOCK_COLUMNS + 16
 
@@ -41,6 +44,8 @@ _SUMS_STRIDE = BLOCK_COLUMNS + 16
 @routine
 def _multiply_tile(
     rows: Pointer,
+    offset: Value,
+    padding: Pointer,
     taps: Value,
     depth: Value,
     panel: Pointer,
@@ -48,17 +53,22 @@ def _multiply_tile(
     is_first: Value,
     *,
     vectors: int,
+    is_paired: bool,
 ) -> None:
-    """For each tap, `rows` has the addresses of a tile's rows, and `panel` has `depth` steps."""
+    """For each tap, `panel` has `depth` steps, and `rows` the addresses of a tile's rows.
+
+    Those are read from `offset` bytes on. The address 0 stands for `padding`.
+    """
     places = [
         [sums + (i * _SUMS_STRIDE + v * lanes()) for v in range(vectors)] for i in range(TILE_ROWS)
     ]
     held = [[Variable(zeros()) for _ in row] for row in places]
     width = vectors * lanes()
     for tap in loop(0, taps):
-        starts = [(rows + (tap * TILE_ROWS + i)).pointer(FLOAT) for i in range(TILE_ROWS)]
-        tile = [[each.value for each in row] for row in held]
-        tile = tile_products(tile, starts, 1, panel + tap * depth * width, width, depth)
+        addresses = (rows[tap * TILE_ROWS + i] for i in range(TILE_ROWS))
+        starts = [Pointer.at(select(x == 0, padding.address, x + offset), FLOAT) for x in addresses]
+        tile, steps = [[each.value for each in row] for row in held], panel + tap * depth * width
+        tile = tile_products(tile, starts, 1, steps, width, depth, fma_pairs if is_paired else fma)
         for variables, row in zip(held, tile, strict=True):
             for variable, x in zip(variables, row, strict=True):
                 variable.value = x
@@ -81,9 +91,9 @@ class _Block:
         )
         self.panel_size = (MOST_DEPTH + kind.encoding.vectors * lanes()) * panel_width
         self.panels = array(FLOAT, self.panel_size * -(-BLOCK_COLUMNS // panel_width))
-        self.most_channels = (
-            MOST_DEPTH // sizes.taps if kind.is_convolution else constant(BLOCK_DEPTH)
-        )
+        self.most_channels = constant(BLOCK_DEPTH)
+        if kind.is_convolution:
+            self.most_channels = MOST_DEPTH // sizes.taps & -2
 
     def _at(self, step: Value, column: Value) -> Pointer:
         panel, within = column // self._width, column % self._width
@@ -94,12 +104,21 @@ class _Block:
         padded = (columns + self._width - 1) // self._width * self._width
         if self._kind.order == "depth":
             self._decode_columns(top, channels, left, columns, padded)
-            return
-        sizes = self._sizes
-        for k in loop(0, channels):
-            for tap in loop(0, self._taps):
-                start = (top + k) * sizes.depth_stride + self._operands.tap_starts[tap]
-                self._decode_row(start, tap * channels + k, left, columns, padded)
+        else:
+            for k in loop(0, channels):
+                for tap in loop(0, self._taps):
+                    start = (top + k) * self._sizes.depth_stride + self._operands.tap_starts[tap]
+                    self._decode_row(start, tap * channels + k, left, columns, padded)
+        if self._kind.is_paired:
+            self._pair(channels * self._taps, padded)
+
+    def _pair(self, steps: Value, columns: Value) -> None:
+        """Join each two steps of bfloat16 into one."""
+        for column in loop(0, columns, lanes()):
+            first = self._at(constant(0), column).of(np.uint32)
+            for k in loop(0, steps // 2):
+                even, odd = ((first + (2 * k + i) * self._width).load(lanes()) for i in range(2))
+                (first + k * self._width).store(even >> 16 | odd)
 
     def _decode_row(
         self, start: Value, step: Value, left: Value, columns: Value, padded: Value
@@ -133,7 +152,8 @@ class _Block:
         if self._kind.is_convolution:  # It is stored with the taps innermost.
             for channel in loop(0, channels):
                 for tap in loop(0, taps):
-                    steps[channel * taps + tap] = tap * channels + channel
+                    place = channel * taps + self._operands.tap_starts[tap]
+                    steps[place] = tap * channels + channel
             for k in loop(length, length + block):
                 steps[k] = k
         for first in loop(0, padded, lanes()):
@@ -172,32 +192,27 @@ class _Block:
         (place + part * CACHE_LINE).prefetch(is_for_later=True)
 
 
-class _Rows:
-    """The addresses of a tile's rows, for each tap."""
-
-    def __init__(self, kind: Kind, sizes: Sizes, operands: Operands) -> None:
-        self._sizes, self._operands = sizes, operands
-        self.addresses = array(INDEX, TILE_ROWS * (MOST_DEPTH if kind.is_convolution else 1))
-        self._padding = array(FLOAT, MOST_DEPTH)
-        if kind.is_convolution:
-            self._padding.clear(MOST_DEPTH)
-
-    def find(self, first: Value, last: Value, channel: Value) -> None:
-        """Beyond the `last` row, that one is computed again."""
-        sizes, rows, pixels = self._sizes, self._operands.rows + channel, self._operands.pixels
-        for i in loop(0, TILE_ROWS):
-            row = least(first + i, last)
-            if pixels is None:
-                self.addresses[i] = (rows + row * sizes.depth).address
-                continue
-            image = rows + row // sizes.places * sizes.pixels * sizes.depth
-            met = pixels + row % sizes.places * sizes.taps
-            for tap in loop(0, sizes.taps):
-                pixel = met[tap].to(np.int64)
-                address = (image + pixel * sizes.depth).address
-                self.addresses[tap * TILE_ROWS + i] = select(
-                    pixel < 0, self._padding.address, address
+def _row_addresses(sizes: Sizes, operands: Operands, first: Value, end: Value) -> Pointer:
+    """Return them by tile, tap and row, with 0 for padding. Beyond the last row, it is repeated."""
+    addresses, rows, windows = array(INDEX, MOST_ADDRESSES), operands.rows, operands.windows
+    for i in loop(0, (end - first + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS):
+        row, own = least(first + i, end - 1), addresses + (i - i % TILE_ROWS) * sizes.taps
+        if windows is None:
+            addresses[i] = (rows + row * sizes.depth).address
+            continue
+        line, taps_across = row // sizes.places, sizes.taps // sizes.line_taps
+        image, along = (
+            rows + line // sizes.lines * sizes.image,
+            row % sizes.places * sizes.line_taps,
+        )
+        across = sizes.places * sizes.line_taps + line % sizes.lines * taps_across
+        for j in loop(0, taps_across):
+            for k in loop(0, sizes.line_taps):
+                offset, tap = windows[across + j] + windows[along + k], j * sizes.line_taps + k
+                own[tap * TILE_ROWS + i % TILE_ROWS] = select(
+                    offset < 0, 0, (image + offset).address
                 )
+    return addresses
 
 
 def by_blocks(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, vectors: int) -> None:
@@ -210,7 +225,9 @@ def by_blocks(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, vectors: 
     first_column, first_row = task % strips * sizes.columns, task // strips % bands * sizes.rows
     end_column = least(first_column + sizes.columns, sizes.width)
     end_row, panel_width = least(first_row + sizes.rows, sizes.height), vectors * lanes()
-    block, rows = _Block(kind, sizes, operands, panel_width), _Rows(kind, sizes, operands)
+    block, padding = _Block(kind, sizes, operands, panel_width), array(FLOAT, MOST_DEPTH)
+    addresses = _row_addresses(sizes, operands, first_row, end_row)
+    padding.clear(MOST_DEPTH)
     sums = array(FLOAT, (BLOCK_ROWS + TILE_ROWS) * _SUMS_STRIDE)
     most_columns = BLOCK_COLUMNS - BLOCK_COLUMNS % panel_width
     for left in loop(first_column, end_column, most_columns):
@@ -225,7 +242,6 @@ def by_blocks(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, vectors: 
             wanted = select(following[1] < end_column, block.cache_lines(), 0)
             block.decode(top, channels, left, columns)
             for row in loop(first_row, end_row, TILE_ROWS):
-                rows.find(row, end_row - 1, top)
                 own = sums + select(is_last & (top == 0), 0, row - first_row) * _SUMS_STRIDE
                 for panel in loop(0, panels):
                     for number in loop(fetched.value, least(fetched.value + share, wanted)):
@@ -233,13 +249,16 @@ def by_blocks(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, vectors: 
                     fetched.value += share
                     at = block.panels + panel * block.panel_size
                     _multiply_tile(
-                        rows.addresses,
+                        addresses + (row - first_row) * sizes.taps,
+                        top * operands.rows.dtype.itemsize,
+                        padding,
                         sizes.taps,
-                        channels,
+                        channels >> int(kind.is_paired),
                         at,
                         own + panel * panel_width,
                         top == 0,
                         vectors=vectors,
+                        is_paired=kind.is_paired,
                     )
                 with when(is_last):
                     _finish(operands, own, row, least(row + TILE_ROWS, end_row), left, columns)

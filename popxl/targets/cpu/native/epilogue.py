@@ -16,35 +16,19 @@ def _extremum(is_beyond: Callable[[Value, Value], Value], a: Value, b: Value) ->
     return select(is_beyond(a, b) | (a != a), a, b)
 
 
+_OPERATORS = "add sub mul neg eq ne lt le gt ge"
+_greater, _lesser = (functools.partial(_extremum, beyond) for beyond in (operator.gt, operator.lt))
+
 # Each gives the same bits as XLA's own, so the steps need no fences here.
-FORMULAS: dict[str, Callable[..., Value]] = dict(
-    zip(
-        names("add sub mul div neg eq ne lt le gt ge max min select_n convert_element_type"),
-        [
-            *(
-                getattr(operator, name)
-                for name in [
-                    "add",
-                    "sub",
-                    "mul",
-                    "truediv",
-                    "neg",
-                    "eq",
-                    "ne",
-                    "lt",
-                    "le",
-                    "gt",
-                    "ge",
-                ]
-            ),
-            functools.partial(_extremum, operator.gt),
-            functools.partial(_extremum, operator.lt),
-            lambda is_second, first, second: select(is_second, second, first),
-            lambda x: x,
-        ],
-        strict=True,
-    )
-)
+FORMULAS: dict[str, Callable[..., Value]] = {
+    **{name: getattr(operator, name) for name in names(_OPERATORS)},
+    **dict.fromkeys(names("div"), operator.truediv),
+    **dict.fromkeys(names("add_any"), operator.add),
+    **dict(zip(names("max min"), (_greater, _lesser), strict=True)),
+    **dict.fromkeys(names("clamp"), lambda low, x, high: _lesser(_greater(low, x), high)),
+    **dict.fromkeys(names("select_n"), lambda is_second, one, other: select(is_second, other, one)),
+    **dict.fromkeys(names("convert_element_type"), lambda x: x),
+}
 
 
 class Side(NamedTuple):

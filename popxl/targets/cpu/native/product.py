@@ -21,7 +21,13 @@ import numpy as np
 from jax import Array
 
 from popxl.targets.cpu.native import isa, tasks
-from popxl.targets.cpu.native.blocks import BLOCK_COLUMNS, BLOCK_ROWS, TILE_ROWS, by_blocks
+from popxl.targets.cpu.native.blocks import (
+    BLOCK_COLUMNS,
+    BLOCK_ROWS,
+    MOST_ADDRESSES,
+    TILE_ROWS,
+    by_blocks,
+)
 from popxl.targets.cpu.native.builder import FLOAT
 from popxl.targets.cpu.native.epilogue import Epilogue
 from popxl.targets.cpu.native.library import Stage, launch, words
@@ -33,6 +39,7 @@ from popxl.targets.cpu.native.streams import (
     along_width,
     sum_parts,
 )
+from popxl.targets.cpu.native.vectors import BFLOAT16
 from popxl.targets.cpu.native.weights import Encoding
 from popxl.targets.cpu.strides import Run
 from popxl.targets.cpu.tuning import TUNING
@@ -59,43 +66,58 @@ class Matrices(NamedTuple):
     tap_starts: Sequence[int] = (0,)
 
 
+class Windows(NamedTuple):
+    """Where a convolution's taps meet an image. Two offsets add up, to below 0 for padding.
+
+    Attributes:
+        across: `(lines, taps)`: the offsets along all spatial axes but the last.
+        along: `(places, taps)`: those along the last.
+        starts: Where the channels of each matrix start in a pixel.
+    """
+
+    across: np.ndarray
+    along: np.ndarray
+    starts: np.ndarray
+
+
 def product(
     rows: Array,
     matrices: Matrices,
     row_numbers: Any = (0,),
-    pixels: Array | None = None,
+    windows: Windows | None = None,
     epilogue: Epilogue = Epilogue(),  # noqa: B008
     sides: Sequence[Array] = (),
 ) -> Array:
     """Return `(stack, height, width)`, in which each matrix multiplies one of `rows`' own stack.
 
     Args:
-        rows: `(stack, height, depth)`, or for a convolution `(stack, images, pixels, depth)`.
+        rows: `(stack, height, depth)`. For a convolution, `(images, elements)`, which are bfloat16
+            if they are to be multiplied in pairs.
         matrices: No size may be 0.
         row_numbers: For each matrix, the position of its rows in their stack.
-        pixels: For a convolution, `(places, taps)`: the pixel that each tap meets, or -1 for none.
-            The result has a row for each image and place.
+        windows: For a convolution, whose result has a row for each image, line and place.
         epilogue: What becomes of the results.
         sides: Its operands.
     """
     w, count, taps = matrices, len(matrices.starts), len(matrices.tap_starts)
-    height = rows.shape[1] * (1 if pixels is None else len(pixels))
-    columns = np.multiply(row_numbers, rows[0].size), w.starts * w.encoding.bits // 8, w.records
+    height = len(rows) * len(windows.across) * len(windows.along) if windows else rows.shape[1]
+    row_starts = windows.starts if windows else np.multiply(row_numbers, rows[0].size)
+    columns = row_starts, w.starts * w.encoding.bits // 8, w.records
     table = words(*columns[: 2 + (w.records is not None)], after=w.tap_starts)
-    is_along_depth = w.depth.stride == taps and list(w.tap_starts) == list(range(taps))
+    is_along_depth = w.depth.stride == taps and sorted(w.tap_starts) == list(range(taps))
     order = "depth" if is_along_depth else "width" if w.width.stride == 1 else "neither"
-    kind = Kind(
-        w.encoding, order, w.records is not None, len(w.extras), pixels is not None, epilogue
-    )
+    is_by_address, is_paired = w.records is not None, rows.dtype == BFLOAT16
+    kind = Kind(w.encoding, order, is_by_address, len(w.extras), bool(windows), is_paired, epilogue)
     sizes = Sizes(count, height, w.depth.size, w.width.size, w.depth.stride, w.width.stride, taps)
     operands = [table, rows, w.data, *w.extras]
-    if pixels is not None:
-        sizes = sizes._replace(places=len(pixels), pixels=rows.shape[2])
-        operands.append(pixels)
+    if windows:
+        (lines, _), (places, line_taps) = windows.across.shape, windows.along.shape
+        sizes = sizes._replace(image=rows.shape[1], places=places, lines=lines, line_taps=line_taps)
+        operands.append(np.append(windows.along, windows.across))
     results = [jax.ShapeDtypeStruct((count, height, sizes.width), epilogue.dtype)]
-    if pixels is None and order == "depth" and height <= TUNING.streamed_rows:
+    if not windows and order == "depth" and height <= TUNING.streamed_rows:
         stages, sizes = _along_depth(kind, sizes)
-    elif pixels is None and order == "width" and height <= MOST_ROWS:
+    elif not windows and order == "width" and height <= MOST_ROWS:
         stages, sizes = _along_width(kind, sizes)
         results.append(jax.ShapeDtypeStruct((count, sizes.parts, height, sizes.width), FLOAT))
     else:
@@ -138,7 +160,8 @@ def _by_blocks(kind: Kind, sizes: Sizes) -> tuple[list[Stage], Sizes]:
     work = sizes.count * sizes.height * sizes.depth * sizes.taps * sizes.width
     wanted = tasks.wanted(work, TUNING.task_products) / sizes.count
     # Each part of the rows decodes the matrix again, so the columns are split first.
-    rows = tasks.part(sizes.height, math.ceil(sizes.height / BLOCK_ROWS), TILE_ROWS)
+    most_rows = min(BLOCK_ROWS, MOST_ADDRESSES // sizes.taps // TILE_ROWS * TILE_ROWS)
+    rows = tasks.part(sizes.height, sizes.height / most_rows, TILE_ROWS)
     columns = tasks.part(sizes.width, wanted / -(-sizes.height // rows), BLOCK_COLUMNS // 2)
     strips = -(-sizes.width // columns)
     rows = min(

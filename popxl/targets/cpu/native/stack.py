@@ -15,6 +15,7 @@ class Kind(NamedTuple):
     Attributes:
         order: The axis along which the matrix is contiguous: `"depth"`, `"width"` or `"neither"`.
         extras: How many further arrays its encoding takes.
+        is_paired: Whether both operands are bfloat16, and are multiplied two terms at a time.
     """
 
     encoding: Encoding
@@ -22,6 +23,7 @@ class Kind(NamedTuple):
     is_by_address: bool
     extras: int
     is_convolution: bool
+    is_paired: bool
     epilogue: Epilogue
 
 
@@ -29,7 +31,9 @@ class Sizes(NamedTuple):
     """`count` products of `(height, taps * depth)` and `(taps * depth, width)`.
 
     Attributes:
-        places, pixels: How many an image of a convolution's result has, and one of its operand.
+        image: The elements of an image of a convolution's operand.
+        places, lines: How many places a line of its result has, and how many lines an image.
+        line_taps: How many of the taps lie along a line.
         columns, rows: How many a task takes. `rows` are the matrix's, if its sums have `parts`.
     """
 
@@ -40,8 +44,10 @@ class Sizes(NamedTuple):
     depth_stride: Any
     width_stride: Any
     taps: Any
+    image: Any = 0
     places: Any = 0
-    pixels: Any = 0
+    lines: Any = 0
+    line_taps: Any = 0
     columns: Any = 0
     rows: Any = 0
     parts: Any = 1
@@ -61,7 +67,7 @@ class Operands:
             kind.encoding, origin(data, *record) + start, position, others[: kind.extras], sizes
         )
         del others[: kind.extras]
-        self.pixels = others.pop(0) if kind.is_convolution else None
+        self.windows = others.pop(0) if kind.is_convolution else None
         self._finishing = others[: len(kind.epilogue.sides) + 1]
         self._epilogue, self._first_row, self._width = (
             kind.epilogue,

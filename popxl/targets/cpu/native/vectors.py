@@ -49,6 +49,15 @@ def fma(a: Number, b: Number, c: Number) -> Value:
     return call(f"llvm.fma.v{operands[0].lanes}f32", operands[0], *operands)
 
 
+def fma_pairs(a: Value, b: Value, c: Value) -> Value:
+    """Return `c` plus two products in each lane, where `a` and `b` hold pairs of bfloat16."""
+    a, b = a.view(np.int32), b.view(np.int32)
+    if module().isa.multiplies_bfloat16:
+        return call(f"llvm.x86.avx512bf16.dpbf16ps.{32 * c.lanes}", c, c, a, b)
+    high = fma((a & -0x10000).view(FLOAT), (b & -0x10000).view(FLOAT), c)
+    return fma((a << 16).view(FLOAT), (b << 16).view(FLOAT), high)
+
+
 def reduced(combine: Callable[[Value, Value], Value], x: Value) -> Value:
     """Return the lanes combined into a scalar."""
     while (half := x.lanes // 2) > 0:

@@ -1,0 +1,175 @@
+"""Native convolutions and their epilogues, against XLA's own on whole numbers."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from jax import lax
+
+from popxl import ops
+from popxl.targets.cpu import native_convolutions
+from popxl.targets.cpu.native import isa, library
+from popxl.targets.cpu.native.epilogue import Epilogue
+from popxl.targets.cpu.native.vectors import BFLOAT16
+from popxl.targets.cpu.tuning import TUNING
+from tests.lowering.helpers import with_cpu_rules
+from tests.programs import run
+from tests.targets.native.guarded import CPUS, between_guards
+from tests.targets.test_cpu_convolutions import FORMS, convolution, whole_numbers, with_gradients
+from tests.values.helpers import long
+
+pytestmark = pytest.mark.on_a_cpu
+
+
+@pytest.fixture
+def at_any_size(monkeypatch):
+    for name, value in {"native_convolution": 0, "fewest_outputs": 1, "shortest_tap": 3}.items():
+        monkeypatch.setattr(TUNING, name, value)
+
+
+def primitives_of_equal_results(function, *arrays):
+    """Return the names of the primitives that give what XLA does for `function`."""
+    with jax.enable_x64(True):
+        traced = jax.jit(with_cpu_rules(function, *arrays, is_native=True)).trace(*arrays)
+        found = traced.lower().compile()(*arrays)
+        for actual, expected in zip(found, jax.jit(function)(*arrays), strict=True):
+            np.testing.assert_array_equal(np.float32(actual), np.float32(expected), strict=True)
+            assert actual.dtype == expected.dtype
+    return [equation.primitive.name for equation in traced.jaxpr.eqns]
+
+
+SHORT = "wide", "few channels", "transposed"
+NATIVE = [form for form in FORMS if form not in ("one step", "long kernel", "depthwise")]
+
+
+@pytest.mark.parametrize("form", [form if form in SHORT else long(form) for form in NATIVE])
+def test_each_form_and_its_gradients(form, at_any_size):
+    x, w, function = FORMS[form]
+    arrays = whole_numbers(*x), whole_numbers(*w)
+    assert "ffi_call" in primitives_of_equal_results(with_gradients(function), *arrays)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mapped", [(0, None), (None, 0), (0, 0)])
+def test_mapped_over_replicas(mapped, at_any_size):
+    *shapes, function = FORMS["wide"]
+    arrays = [whole_numbers(*[3] * (a == 0), *s) for a, s in zip(mapped, shapes, strict=True)]
+    mapping = jax.vmap(with_gradients(function), mapped)
+    assert "ffi_call" in primitives_of_equal_results(mapping, *arrays)
+
+
+def drawn_convolution(rng, dtype):
+    """Return the operands and the parameters of one, with its channels last."""
+    rank, channels, outputs = rng.integers(1, 3), 2 * rng.integers(4, 50), rng.integers(2, 150)
+    entries, groups, (strides, gaps) = (
+        rng.integers(1, 4, rank),
+        rng.integers(1, 3),
+        rng.integers(1, 3, (2, rank)),
+    )
+    x = whole_numbers(
+        rng.integers(1, 4), *rng.integers(5, 23, rank), groups * channels, dtype=dtype
+    )
+    w = whole_numbers(groups * outputs, channels, *entries, dtype=dtype)
+    images = 0, rank + 1, *range(1, rank + 1)
+    params = {
+        "window_strides": strides.tolist(),
+        "padding": rng.integers(-1, 3, (rank, 2)).tolist(),
+        "lhs_dilation": gaps.tolist(),
+        "rhs_dilation": [1] * rank,
+        "dimension_numbers": lax.ConvDimensionNumbers(images, tuple(range(rank + 2)), images),
+        "feature_group_count": int(groups),
+        "batch_group_count": 1,
+    }
+    return x, w, params
+
+
+def natively(x, w, params):
+    like = {"shape": (), "dtype": np.float32, "flipped": (), "epilogue": Epilogue()}
+    return native_convolutions._native_convolution(x, w, **like, **params)
+
+
+def in_torch(x, w, params):
+    widths = zip(params["padding"], params["lhs_dilation"], strict=True)
+    x = lax.pad(
+        np.float32(x), np.float32(0), [(0, 0, 0), *((*p, n - 1) for p, n in widths), (0, 0, 0)]
+    )
+    x, w = torch.tensor(np.array(x)).movedim(-1, 1), torch.tensor(np.float32(w))
+    function = torch.conv1d if x.ndim == 3 else torch.conv2d
+    y = function(x, w, stride=params["window_strides"], groups=params["feature_group_count"])
+    return y.movedim(1, -1).numpy()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("cpu", CPUS)
+@pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])
+def test_drawn_sizes_between_guard_pages(cpu, dtype, monkeypatch):
+    monkeypatch.setattr(native_convolutions, "_multiplies_pairs", lambda: True)
+    rng = np.random.default_rng(0)
+    with between_guards(cpu):
+        for _ in range(8):
+            drawn = drawn_convolution(rng, dtype)
+            np.testing.assert_array_equal(natively(*drawn), in_torch(*drawn))
+
+
+@pytest.mark.long
+def test_a_cpu_that_multiplies_pairs_gets_that_instruction(monkeypatch):
+    features = frozenset(["avx512f", "avx512bw", "avx512vl", "avx512bf16"])
+    cpu, linked = isa.Isa.of("x86_64-linux-gnu", "x86-64", features), {}
+    monkeypatch.setattr(isa, "current", lambda: cpu)
+    monkeypatch.setattr(library, "link", linked.update)
+    x, w, params = drawn_convolution(np.random.default_rng(0), BFLOAT16)
+    with jax.enable_x64(True):
+        jax.eval_shape(lambda x, w: natively(x, w, params), x, w)
+    vdpbf16ps = rb"\x62[\x02-\xf2].[\x40-\x5f]\x52"
+    assert len(re.findall(vdpbf16ps, [*linked.values()][-1], re.DOTALL)) >= 24
+
+
+SAME = convolution((1, 1), "SAME")
+
+
+def residual(x, w, bias, skip):
+    y = (SAME(x, w) - bias[:, None, None]) * 0.75 + SAME(skip, w)
+    return [jnp.where(y > 0, y, 0.25 * y)]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, long(BFLOAT16)])
+def test_a_bias_a_residual_and_an_activation_join_the_kernel(dtype, at_any_size):
+    shapes = (2, 5, 6, 7), (11, 5, 3, 3), (11,), (2, 5, 6, 7)
+    x, w, bias, skip = (whole_numbers(*shape).clip(-1, 1).astype(dtype) for shape in shapes)
+    x[1, 2, 3, 4] = np.nan
+    primitives = primitives_of_equal_results(residual, x, w, bias, skip[::-1])
+    assert primitives.count("ffi_call") == 2
+    assert not {"add", "mul", "gt"} & set(primitives)
+
+
+@pytest.mark.long
+def test_what_others_read_too_is_still_stored(at_any_size):
+    def shared(x, w, by_pixel):
+        biased = (y := SAME(x, w)) + 1
+        other = SAME(x, -w) * 2 + by_pixel
+        return y.sum(0), jnp.maximum(biased, 0), biased > 3, other, (SAME(x, w * 2) > 0).astype("f")
+
+    arrays = whole_numbers(2, 5, 6, 7), whole_numbers(7, 5, 3, 3), whole_numbers(6, 7)
+    assert primitives_of_equal_results(shared, *arrays).count("ffi_call") == 3
+
+
+@pytest.mark.parametrize("overflow", ["saturate", long("inf")])
+def test_float16_overflows_in_an_epilogue_as_it_does_elsewhere(overflow):
+    x, w = whole_numbers(2, 32, 9, 9) * 100, whole_numbers(40, 32, 3, 3) * 10
+    bias = whole_numbers(40, 1, 1) * 8000
+
+    def narrowed(y):
+        with np.errstate(over="ignore"):
+            return np.float16(y.clip(-65504, 65504) if overflow == "saturate" else y)
+
+    y = narrowed(torch.conv2d(torch.tensor(x), torch.tensor(w)).numpy())
+    expected = narrowed(np.float32(y) + bias).clip(0)
+    arrays = map(np.float16, (x, w, bias))
+    found = run(
+        lambda x, w, bias: ops.relu(ops.conv(x, w) + bias), *arrays, float16_overflow=overflow
+    )
+    np.testing.assert_array_equal(found, expected)
+    assert (expected >= 65504).any()
