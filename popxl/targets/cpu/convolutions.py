@@ -30,6 +30,7 @@ from jax import Array, lax
 
 from popxl.lowering.kernel import Kernel
 from popxl.targets.cpu import large_kernels
+from popxl.targets.cpu.storing import stored
 from popxl.targets.cpu.tuning import TUNING
 from popxl.targets.cpu.windows import Axis, axes_of, groups_last, is_a_correlation, padded
 from popxl.xla.primitives import CONVOLUTION
@@ -165,6 +166,9 @@ def _correlate_one_group(x: Array, w: Array, axes: Sequence[Axis]) -> Array:
         return jnp.moveaxis(y, 0, -2)
 
     def multiply(x: Array, w: Array) -> Array:
+        if outputs < rows == x.shape[-1]:  # It is pointwise, and the smaller is transposed.
+            met = padded(x, axes)[:, *(only for (only,) in slices)].reshape(-1, rows)
+            return (stored(w.reshape(-1, outputs).T) @ met).T
         # Transposed before it is padded, or XLA would transpose it again for each slice.
         planes = padded(jnp.moveaxis(x, -1, 0), axes, first_spatial=2)
         patches = _patches(planes, slices, first_spatial=2, channels=0)

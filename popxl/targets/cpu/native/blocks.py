@@ -243,14 +243,26 @@ def by_blocks(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, vectors: 
             block.decode(top, channels, left, columns)
             for row in loop(first_row, end_row, TILE_ROWS):
                 own = sums + select(is_last & (top == 0), 0, row - first_row) * _SUMS_STRIDE
+                # The last tap meets what no earlier tile has read.
+                coming = least(row + TILE_ROWS, end_row - 1) - first_row
+                coming = addresses + (
+                    (coming - coming % TILE_ROWS + TILE_ROWS) * sizes.taps - TILE_ROWS
+                )
+                offset, length = (n * operands.rows.dtype.itemsize for n in (top, channels))
                 for panel in loop(0, panels):
+                    for byte in loop(panel * CACHE_LINE, length, panels * CACHE_LINE):
+                        for i in range(TILE_ROWS):
+                            Pointer.at(coming[i] + offset + byte).prefetch()
+                    with when(is_last):
+                        for i in loop(row, row + TILE_ROWS):
+                            operands.prefetch(i, left + panel * panel_width, panel_width)
                     for number in loop(fetched.value, least(fetched.value + share, wanted)):
                         block.prefetch(*following, number)
                     fetched.value += share
                     at = block.panels + panel * block.panel_size
                     _multiply_tile(
                         addresses + (row - first_row) * sizes.taps,
-                        top * operands.rows.dtype.itemsize,
+                        offset,
                         padding,
                         sizes.taps,
                         channels >> int(kind.is_paired),

@@ -1,12 +1,13 @@
 """What the three ways through a product share: its sizes, and its operands inside a kernel."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from popxl.targets.cpu.native.builder import Pointer, Value
 from popxl.targets.cpu.native.entries import origin
 from popxl.targets.cpu.native.epilogue import Epilogue
-from popxl.targets.cpu.native.weights import Encoding, Matrix
+from popxl.targets.cpu.native.weights import CACHE_LINE, Encoding, Matrix
 
 
 class Kind(NamedTuple):
@@ -79,3 +80,10 @@ class Operands:
         """Write a vector of the result."""
         row = self._first_row + row
         self._epilogue.store(sums, self._finishing, row, column, self._width, count)
+
+    def prefetch(self, row: Value, column: Value, columns: int) -> None:
+        """Ask for what `finish` is going to read and write there."""
+        are_whole = [side.varies_by_row for side in self._epilogue.sides] + [True]
+        for data in itertools.compress(self._finishing, are_whole):
+            for i in range(0, columns, CACHE_LINE // data.dtype.itemsize):
+                (data + ((self._first_row + row) * self._width + column + i)).prefetch()
