@@ -140,8 +140,8 @@ def _is_faster(plan: _Plan, rows: np.dtype) -> bool:
         return height <= TUNING.few_rows
     if plan.view.rows:
         return True
-    if plan.view.dtype == rows == BFLOAT16 and isa.current().multiplies_bfloat16:
-        return height <= TUNING.few_rows
+    if plan.view.dtype == rows == BFLOAT16:  # XLA's library is slow without the instruction.
+        return height <= TUNING.few_rows or not isa.current().multiplies_bfloat16
     is_copied = plan.view.dtype != FLOAT or plan.view.shifts
     return height <= (TUNING.many_rows if is_copied else TUNING.several_rows)
 
