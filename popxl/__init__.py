@@ -6,7 +6,18 @@ Build an `Ir` from the functions in `popxl.ops`, then run it in a `Session`.
 from popxl._base.collector import collector_paused as _collector_paused
 
 with _collector_paused(is_lasting=True):  # Collections would take a seventh of the import.
-    from popxl import dtypes, errors, fp8_utils, ops, optim, session, tensor, testing, transforms, utils
+    from popxl import (
+        dtypes,
+        errors,
+        fp8_utils,
+        ops,
+        optim,
+        session,
+        tensor,
+        testing,
+        transforms,
+        utils,
+    )
 from popxl._base.version import __version__
 from popxl._build.tensor_spec import TensorSpec
 from popxl._build.variables import (

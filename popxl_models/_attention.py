@@ -1,13 +1,11 @@
 """Causal attention, over the tokens at hand or over a cache of keys and values."""
 
 import contextlib
-import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import popxl
 from popxl import Tensor, ops
-
 
 
 class Cache:
@@ -16,7 +14,9 @@ class Cache:
     They are variables, or else entries of remote buffers, which a loop can choose between.
     """
 
-    def __init__(self, layers: int, shape: tuple[int, ...], dtype: popxl.dtype, remote: bool) -> None:
+    def __init__(
+        self, layers: int, shape: tuple[int, ...], dtype: popxl.dtype, remote: bool
+    ) -> None:
         self.positions, kinds = shape[2], ("keys", "values")
         self._buffers = [popxl.remote_buffer(shape, dtype, layers) for _ in kinds if remote]
         self._variables = [
@@ -28,7 +28,8 @@ class Cache:
         """Return a layer's keys and values."""
         if self._buffers:
             return [ops.remote_load(buffer, layer) for buffer in self._buffers]
-        return [*self._variables[operator.index(layer)]]
+        assert isinstance(layer, int), "Only remote buffers take a tensor as the layer."
+        return [*self._variables[layer]]
 
     @contextlib.contextmanager
     def updating(self, layer: int | Tensor) -> Iterator[list[Tensor]]:

@@ -90,7 +90,9 @@ class Weights:
         own = [self._own_shape(name, shape) for name, shape in shapes.items()]
         widths, inputs = [shape[OUTPUTS] for shape in own], own[0][INPUTS]
         specs = _quantized.specs(inputs, sum(widths), bits)
-        codes, scales = (self._declare(f"{first}.{kind}", *spec, parts) for kind, spec in specs.items())
+        codes, scales = (
+            self._declare(f"{first}.{kind}", *spec, parts) for kind, spec in specs.items()
+        )
         packed = Packed(codes, scales, widths, _quantized.padding(inputs))
         self._plans.append(_quantized.Plan(packed, [*shapes], bits, axis, parts))
         return packed

@@ -1,6 +1,9 @@
 """Each family of models, and each way to store one, against `transformers`."""
 
 import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import popxl
 import popxl_models
-from popxl_models import Config, Decoder, InputError, ModelFiles
+from popxl_models import Config, Decoder, InputError, ModelFiles, _model
 from tests.models.tiny import (
     EMBEDDING,
     HEAD,
@@ -51,13 +54,16 @@ def logits_in_an_ir(folder, tokens, **options):
         return decoder, session.run()[scores][0]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_decoder_has_the_scores_of_transformers(family, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "remote"),
+    [("llama", False), ("qwen2", True), long("mistral", False), long("qwen3", False)],
+)
+def test_a_decoder_has_the_scores_of_transformers(family, remote, tmp_path):
     folder, text = (
         save_model(tmp_path, family, num_hidden_layers=2, **FAMILIES[family]),
         random_text(40),
     )
-    _, actual = logits_in_an_ir(folder, text, dtype=popxl.float32)
+    _, actual = logits_in_an_ir(folder, text, dtype=popxl.float32, remote=remote)
     np.testing.assert_allclose(actual, expected_logits(reference(folder), text), atol=2e-4)
 
 
@@ -97,6 +103,33 @@ def test_half_precision_is_closer_than_that_of_transformers(plain, dtype, replic
     half = transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=dtype)
     theirs = half(torch.tensor([text])).logits[0].detach().float().numpy()
     assert 0 < np.abs(actual - expected).mean() < np.abs(theirs - expected).mean()
+
+
+def is_mapped(path):
+    return str(path) in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.long
+@pytest.mark.on_a_cpu
+@pytest.mark.skipif(sys.platform != "linux", reason="/proc")
+@pytest.mark.parametrize(
+    ("replicas", "placement", "backend"),
+    [(1, "auto", "cpu"), (2, "folded", "cpu"), (2, "spread", "cpu"), (1, "auto", "gpu")],
+)
+def test_a_wide_model_runs_from_its_files(tmp_path, monkeypatch, replicas, placement, backend):
+    """At this size weights and caches go by address. A GPU's program has no loop over layers."""
+    monkeypatch.setenv("POPXL_PLACEMENT", placement)
+    monkeypatch.setattr(_model, "jax", SimpleNamespace(default_backend=lambda: backend))
+    sizes = {"hidden_size": 192, "intermediate_size": 384, "head_dim": 48, "num_hidden_layers": 3}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_window_layers": 2}
+    folder = save_model(tmp_path / "theirs", "qwen3", "float32", **sizes, **WINDOWED)
+    prompts, theirs = [random_text(n, seed=n) for n in (60, 3, 140)], reference(folder)
+    expected = [expected_tokens(theirs, prompt, 6) for prompt in prompts]
+    copy = edited(folder, tmp_path / "ours")
+    with popxl_models.load(copy, replicas=replicas) as model:
+        assert is_mapped(ModelFiles(copy).tensors["model.layers.2.mlp.up_proj.weight"].path)
+        assert [*model.generate(prompts[0], 6)] == expected[0]
+        assert np.transpose([*model.generate(prompts, 6)]).tolist() == expected
 
 
 def rewritten(folder, change):

@@ -30,16 +30,20 @@ def rounded(model, bits, parts):
     return model
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
-    ("bits", "replicas"),
-    [(4, 1), *(pytest.param(*x, marks=pytest.mark.long) for x in [(8, 3), (4, 3)])],
+    ("bits", "replicas", "width"),
+    [(4, 1, 96), (8, 3, 96), (4, 3, 96), (4, 1, 1024), (8, 3, 1024)],  # The wider are mapped.
 )
-def test_scores_are_those_of_the_rounded_weights(tmp_path, monkeypatch, bits, replicas):
+def test_scores_are_those_of_the_rounded_weights(tmp_path, monkeypatch, bits, replicas, width):
     monkeypatch.setattr(_quantized, "BLOCK_COLUMNS", 32)  # Blocks then straddle joined matrices.
-    sizes = {"hidden_size": 96, "intermediate_size": 150, "tie_word_embeddings": True}
+    sizes = {"hidden_size": width, "intermediate_size": 150 * width // 96 // 3 * 3}
+    sizes |= {"tie_word_embeddings": True, "num_hidden_layers": 2}
     folder, text = save_model(tmp_path, "qwen2", **sizes), random_text(30)
     with popxl_models.load(folder, "float32", f"int{bits}", 30, replicas) as model:
         actual = model.logits(text)
+    with popxl_models.load(folder, "float32", f"int{bits}", 30, replicas) as cached:
+        np.testing.assert_array_equal(cached.logits(text), actual)
     expected = expected_logits(rounded(reference(folder), bits, replicas), text)
     # A kernel may round the activations to int8. Four-bit weights move the scores by 30%.
     assert np.abs(actual - expected).mean() < 0.03 * np.abs(expected).mean()

@@ -222,6 +222,20 @@ def test_a_program_that_cannot_fit_names_its_largest_buffers(monkeypatch):
         popxl.Session(ir, "cpu")
 
 
+def test_a_remote_variable_can_be_declared_by_its_shape():
+    ir = popxl.Ir()
+    with ir.main_graph:
+        buffer = popxl.remote_buffer((300, 300), popxl.float16)
+        w = popxl.remote_variable(None, buffer, shape=(300, 300), dtype=popxl.float16)
+        with pytest.raises(TypeError, match="either `data`, or a `shape`"):
+            popxl.remote_variable(None, buffer)
+        sink = store(ops.remote_load(buffer, 0))
+    with popxl.Session(ir, "cpu") as session:
+        assert not session.run()[sink].any()
+        session.write_variable_data(w, np.ones((300, 300), np.float16))
+        assert session.run()[sink].all()
+
+
 def test_the_limits_are_this_hosts():
     host, *_ = memory_limits.limits()
     assert 0 < host.used < os.sysconf("SC_PHYS_PAGES") * resource.getpagesize() <= host.total

@@ -6,6 +6,8 @@ import pytest
 
 import popxl
 from popxl import ops
+from popxl.lowering.pipeline import lower_roots
+from popxl.lowering.replicas.placement import Placement
 from tests.lowering.helpers import graph_of, scratch_bytes
 from tests.programs import PLACEMENTS, load, store
 from tests.values.helpers import long
@@ -197,6 +199,39 @@ def test_a_store_does_not_overtake_a_slow_reader():
         for i in range(10):
             found = session.run({source: x, replacements: w[0] + i + 1})[sink]
             np.testing.assert_array_equal(found, x @ (w[0] + i))
+
+
+def test_quantised_weights_and_their_scales_are_read_where_they_lie():
+    x, ir = small_numbers((1, 1024), np.float32) * 127 / 2, popxl.Ir()
+    packed = [popxl.quantize(small_numbers((1024, 1024), np.float32, i), 4) for i in range(2)]
+    with ir.main_graph:
+        tables = [table_of(np.stack(arrays))[0] for arrays in zip(*packed, strict=True)]
+        multiply, rows = popxl.function(ops.quantized_matmul), popxl.variable(x)
+
+        def layer(_, i):
+            return None, multiply(rows, *(ops.remote_load(table, i) for table in tables))
+
+        sink = store(ops.scan(layer, None, np.arange(2))[1])
+    with popxl.Session(ir, "cpu") as session:
+        found = session.run()[sink]
+    expected = np.stack([x @ popxl.dequantize(*each) for each in packed])
+    assert np.abs(found - expected).max() < 0.02 * np.abs(expected).max()
+    assert scratch_bytes(ir) < packed[0].scales.nbytes / 2
+
+
+def test_one_offset_is_checked_once_for_each_range():
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        stream, i = load(np.int32(0))
+        tables = [popxl.remote_buffer((2,), popxl.float32, entries) for entries in (3, 3, 2, 2)]
+        for table in tables:
+            ops.remote_store(table, i, ops.remote_load(table, i) + 1)
+        sink = store(ops.concat([ops.remote_load(table, 1) for table in tables]))
+    assert len(lower_roots(ir._program, Placement(1, 1))[None].fault_sites) == 2
+    with popxl.Session(ir, "cpu") as session:
+        assert session.run({stream: np.int32(1)})[sink].tolist() == [1] * 8
+        with pytest.raises(popxl.errors.PopartRuntimeError, match="buffer 3 with its 2 entries"):
+            session.run({stream: np.int32(2)})
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, long(np.float32)])

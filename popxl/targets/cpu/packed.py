@@ -161,7 +161,9 @@ KERNELS = [
     Kernel(_decompressed_matmul, _native_decompressed_matmul, _has_whole_vectors, is_vendor=True),
     # Required kernels come last, by when scales that are held as bits would have been copied.
     *(
-        Kernel(PACKED_PRODUCT, _packed_product, reads=_where_they_lie, is_vendor=True, is_required=x)
+        Kernel(
+            PACKED_PRODUCT, _packed_product, reads=_where_they_lie, is_vendor=True, is_required=x
+        )
         for x in (False, True)
     ),
 ]
