@@ -1,10 +1,12 @@
 """Pooling regions of interest to a fixed size."""
 
+import functools
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from popxl._build.emit import emit
 from popxl.core.gradient import STOP, by_vjp
@@ -20,6 +22,8 @@ from popxl.ops._shared.rules import listed, require_floats, require_ints
 from popxl.tensor import Tensor
 
 __all__ = ["roi_align"]
+
+_MOST_TERMS = 16
 
 
 def _pooled(t: Value, rois: Value, batch_index: Value, *, bins: Shape, **attrs: Any) -> Spec:
@@ -69,10 +73,25 @@ def _roi_align(
     rows, row_weights = _taps(y1, y2, t.shape[2], bins[0], samples)
     columns, column_weights = _taps(x1, x2, t.shape[3], bins[1], samples)
     # The axes are box, bin row, bin column, row tap, column tap, and then channel.
-    image = bounded(batch_index, len(t)).reshape(-1, 1, 1, 1, 1)
-    pixels = images.at[image, rows[:, :, None, :, None], columns[:, None, :, None, :]]
+    image = bounded(batch_index, len(t)).astype(jnp.int64).reshape(-1, 1, 1, 1, 1)
+    rows, columns = rows[:, :, None, :, None], columns[:, None, :, None, :]
+    is_inside = (image < len(t)) & (rows < t.shape[2]) & (columns < t.shape[3])
+    # What lies outside reads a further pixel of zeros.
+    pixels = jnp.pad(lax.collapse(images, 0, 3), [(0, 1), (0, 0)])
+    numbers = jnp.where(
+        is_inside, (image * t.shape[2] + rows) * t.shape[3] + columns, len(pixels) - 1
+    )
     weights = row_weights[:, :, None, :, None] * column_weights[:, None, :, None, :]
-    pooled = (pixels.get(mode="fill", fill_value=0) * weights[..., None]).sum((3, 4))
+    # XLA makes vector code of a sum that is written out, but not of a reduction of a gather.
+    written_out = math.gcd(taps := (2 * samples) ** 2, _MOST_TERMS)
+    numbers, weights = (
+        x.reshape(len(rois), *bins, written_out, taps // written_out) for x in (numbers, weights)
+    )
+    terms = (
+        pixels.at[numbers[..., i, :]].get(mode="clip") * weights[..., i, :, None]
+        for i in range(written_out)
+    )
+    pooled = functools.reduce(jnp.add, terms).sum(3)
     return pooled.transpose(0, 3, 1, 2).astype(t.dtype)
 
 
