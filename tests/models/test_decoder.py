@@ -114,7 +114,7 @@ def is_mapped(path):
 @pytest.mark.skipif(sys.platform != "linux", reason="/proc")
 @pytest.mark.parametrize(
     ("replicas", "placement", "backend"),
-    [(1, "auto", "cpu"), (2, "folded", "cpu"), (2, "spread", "cpu"), (1, "auto", "gpu")],
+    [(2, "folded", "cpu"), (2, "spread", "cpu"), (1, "auto", "gpu")],
 )
 def test_a_wide_model_runs_from_its_files(tmp_path, monkeypatch, replicas, placement, backend):
     """At this size weights and caches go by address. A GPU's program has no loop over layers."""

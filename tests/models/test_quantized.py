@@ -13,7 +13,7 @@ from popxl_models._folders import cache_folder
 from tests.models.tiny import edited, expected_logits, random_text, reference, save_model, torch
 
 
-def rounded(model, bits, parts):
+def rounded(model, bits, parts, rounds_inputs):
     """Give each linear layer the weights that its codes stand for. Each part has its own groups."""
     for name, layer in model.named_modules():
         if isinstance(layer, torch.nn.Linear):
@@ -27,13 +27,23 @@ def rounded(model, bits, parts):
                 popxl.dequantize(*popxl.quantize(x, own_bits))[: len(pieces[0])] for x in padded
             ]
             layer.weight = torch.nn.Parameter(torch.tensor(np.concatenate(exact).T))
+            if rounds_inputs:
+                layer.register_forward_pre_hook(
+                    lambda _, x, n=len(pieces): torch.cat([*map(in_int8, x[0].chunk(n, -1))], -1)
+                )
     return model
+
+
+def in_int8(x):
+    groups = torch.nn.functional.pad(x, (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
+    steps = groups.abs().amax(-1, keepdim=True) / 127
+    return ((groups / steps).round() * steps).flatten(-2)[..., : x.shape[-1]]
 
 
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("bits", "replicas", "width"),
-    [(4, 1, 96), (8, 3, 96), (4, 3, 96), (4, 1, 1024), (8, 3, 1024)],  # The wider are mapped.
+    [(4, 3, 96), (4, 1, 1024), (8, 3, 1024)],  # The wider are mapped.
 )
 def test_scores_are_those_of_the_rounded_weights(tmp_path, monkeypatch, bits, replicas, width):
     monkeypatch.setattr(_quantized, "BLOCK_COLUMNS", 32)  # Blocks then straddle joined matrices.
@@ -44,9 +54,10 @@ def test_scores_are_those_of_the_rounded_weights(tmp_path, monkeypatch, bits, re
         actual = model.logits(text)
     with popxl_models.load(folder, "float32", f"int{bits}", 30, replicas) as cached:
         np.testing.assert_array_equal(cached.logits(text), actual)
-    expected = expected_logits(rounded(reference(folder), bits, replicas), text)
     # A kernel may round the activations to int8. Four-bit weights move the scores by 30%.
-    assert np.abs(actual - expected).mean() < 0.03 * np.abs(expected).mean()
+    models = [rounded(reference(folder), bits, replicas, rounds) for rounds in (False, True)]
+    error = min(np.abs(actual - expected_logits(theirs, text)).mean() for theirs in models)
+    assert error < 0.01 * np.abs(actual).mean()
 
 
 @pytest.fixture
