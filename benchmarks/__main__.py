@@ -16,6 +16,8 @@ from benchmarks.language_rows import LANGUAGE_ROWS
 from benchmarks.measure import check_agreement, in_fresh_process
 from benchmarks.rows import ROWS
 
+HEADER = "| Workload | Median, peak memory | Against | Ratio | Target |\n|---|---|---|---|---|"
+
 
 def is_installed(contender):
     if "llama_cpp" in contender.function:
@@ -100,7 +102,7 @@ def main():
         f"Python {platform.python_version()}, jax {importlib.metadata.version('jax')}, "
         f"{os.cpu_count()} cores, float32 matmul at {gflops:.0f} GFLOP/s\n"
     )
-    print("| Workload | Median, peak memory | Against | Ratio | Target |\n|---|---|---|---|---|")
+    print(HEADER)
     for row in (*on_the_gpu, *ROWS, *KERNEL_ROWS, *LANGUAGE_ROWS):
         if row.name in (args.rows or names):
             print_row(row, args.rounds)
