@@ -155,6 +155,33 @@ def test_a_cache_is_patched_and_read_in_its_entry(placement, dtype, is_called):
             )
 
 
+@pytest.mark.parametrize(
+    ("loaded", "stored"),
+    [
+        (lambda i: i // 2 % 3, None),
+        long(lambda i: ops.gather(popxl.constant([2, 0, 0, 1, 2, 1]), i), None),
+        long(lambda i: i % 3, lambda i: i % 2),
+        long(lambda i: i // 2, lambda i: i // 3),
+    ],
+)
+def test_a_patch_is_stored_alone_if_its_index_is_computed_again_alike(loaded, stored):
+    w, ir = small_numbers((3, 500, 200), np.float32), popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        (table, variables), (source, i) = table_of(w), load(np.int32(0))
+        entry = ops.remote_load(table, origin := loaded(i))
+        row = popxl.constant(np.full((1, 200), 9, np.float32))
+        ops.dynamic_update_(entry, i.reshape((1,)), row, [0], [1], False)
+        ops.remote_store(table, target := (stored or loaded)(i), entry)
+        sinks = store(origin), store(target)
+    with popxl.Session(ir, "cpu") as session:
+        assert stored or session.report().temporary_bytes < w[0].nbytes / 20
+        for step in range(6):
+            origin, target = map(session.run({source: np.int32(step)}).get, sinks)
+            w[target] = w[origin]
+            w[target, step] = 9
+    np.testing.assert_array_equal([*map(session.get_tensor_data, variables)], w)
+
+
 def test_a_loaded_entry_keeps_its_value_when_the_entry_is_overwritten():
     w, x, ir = (
         small_numbers((2, 300, 300), np.float32),

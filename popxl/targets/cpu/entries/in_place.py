@@ -24,7 +24,7 @@ from popxl.ssa.inline import inline
 from popxl.ssa.ir import CALL, Function, Step, Temp, all_steps, callees_first
 from popxl.ssa.rewrite import Rewriter
 from popxl.targets.cpu.entries.copies import Indexing, is_worth_it, store_patch
-from popxl.targets.cpu.entries.indices import Index, index_of
+from popxl.targets.cpu.entries.indices import Index, Indices
 from popxl.targets.cpu.entries.ordering import Overwritten, overwritten_tables
 from popxl.targets.cpu.strides import is_a_view, of_entries
 from popxl.targets.cpu.tuning import TUNING
@@ -117,7 +117,7 @@ class _Loader:
         self, function: Function, overwritten: Overwritten, callees: dict[Function, Function]
     ) -> None:
         self._function, self._overwritten, self._callees = function, overwritten, callees
-        self._rewriter = Rewriter(function)
+        self._rewriter, self._indices = Rewriter(function), Indices(function)
         self._entries: dict[Temp, _Entry] = {}
         self._derived: dict[Temp, Step] = {}
         self._fresh: dict[tuple[Temp, Temp], Temp] = {}
@@ -128,7 +128,7 @@ class _Loader:
             rewriter.node = step.node
             if _is_a_large_load(step):
                 table, index = step.inputs
-                self._entries[step.outputs[0]] = _Entry(table, index_of(function, index), step)
+                self._entries[step.outputs[0]] = _Entry(table, self._indices.of(index), step)
                 self._keep_a_copy(step.outputs[0])
             elif step.op == STORE:
                 self._store(step)
@@ -210,7 +210,7 @@ class _Loader:
         for x, entry in [*self._entries.items()]:
             if entry.table is table:
                 del self._entries[x]
-                if store and entry.index.differs_from(index_of(self._function, store.inputs[1])):
+                if store and entry.index.differs_from(self._indices.of(store.inputs[1])):
                     self._entries[x] = entry._replace(table=store.outputs[0])
 
     def _store(self, step: Step) -> None:
@@ -235,7 +235,7 @@ class _Loader:
         self._overwrite(table, step)
         for x in _before_reshapes(self._function, data):
             self._entries[x] = _Entry(
-                step.outputs[0], index_of(self._function, step.inputs[1]), load
+                step.outputs[0], self._indices.of(step.inputs[1]), load
             )
             self._keep_a_copy(x)
 
@@ -248,7 +248,7 @@ class _Loader:
         entry = self._entries[steps[0].inputs[0] if steps else data]
         if (entry.table, entry.index, load.attrs["rows"]) != (
             table,
-            index_of(self._function, index),
+            self._indices.of(index),
             rows,
         ):
             return []
