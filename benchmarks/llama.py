@@ -172,7 +172,7 @@ def time_tokens(c, scores_after):
         position = next(positions)
         return scores_after((7919 * position + 1) % c.vocabulary, position).max()
 
-    return time_steps(step, seconds=3) | {"tolerance": 0.01}
+    return time_steps(step, seconds=max(3, c.layers / 2)) | {"tolerance": 0.01}
 
 
 def in_popxl(folder=None, **config):
@@ -185,7 +185,8 @@ def in_popxl(folder=None, **config):
         return session.run({words: word - offsets, positions: 0 * offsets + position})[output][0]
 
     session = popxl.Session(ir, "cpu")
-    for name, variable in () if folder else matrices.items():
+    # The largest come first, so that the array which each is written from adds little to the peak.
+    for name, variable in [] if folder else sorted(matrices.items(), key=lambda x: -x[1].nelms):
         session.write_variable_data(variable, c.weights(name))
     with session:
         return time_tokens(c, scores_after) | {

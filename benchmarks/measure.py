@@ -15,14 +15,14 @@ CHECKED_STEPS = 3
 
 
 def time_steps(step, seconds=1.5):
-    """Return the median time of `step`, and its first results for comparing with other code."""
+    """Return the median and least time of `step`, and its first results for comparisons."""
     results = [float(step()) for _ in range(CHECKED_STEPS)]
     times, end = [], time.perf_counter() + seconds
     while len(times) < 5 or time.perf_counter() < end:
         start = time.perf_counter()
         step()
         times.append(time.perf_counter() - start)
-    return {"seconds": statistics.median(times), "results": results}
+    return {"seconds": statistics.median(times), "fastest": min(times), "results": results}
 
 
 def check_agreement(contender, sample, first):

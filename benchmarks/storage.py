@@ -114,15 +114,16 @@ def print_llama(c, sources, rounds):
         speeds.append(in_fresh_process("storage.bandwidth"))
     speed = max(each["bytes_per_second"] for each in speeds)
     print(f"\nA Llama of {c.layers} layers has {size / 1e9:.2f} GB. Memory is read at {speed / 1e9:.1f} GB/s.\n")
-    print("| Weights | A token | Of transformers' (0.7) | Of the bandwidth | Anonymous memory | Peak memory |")
+    print("| Weights | A token | Of transformers' (0.7) | Of the bandwidth, at best | Anonymous memory | Peak memory |")
     print("|---" * 6 + "|")
     for source, own in samples.items():
         seconds, peer = bench.median(own, "seconds"), samples.get("transformers")
+        fastest = min(each["fastest"] for each in own)
         cells = [
             contenders[source].label,
-            f"{seconds * 1e3:.0f} ms",
+            f"{seconds * 1e3:.0f} ms, at best {fastest * 1e3:.0f}",
             f"{seconds / bench.median(peer, 'seconds'):.2f}" if peer else "",
-            f"{c.bytes(without='embedding') / seconds / speed:.0%}",
+            f"{c.bytes(without='embedding') / fastest / speed:.0%}",
             *(
                 f"{bench.median(own, key) * 2**20 / size:.3f}" if key in own[0] else ""
                 for key in ("anonymous_mb", "total_mb")

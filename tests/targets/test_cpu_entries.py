@@ -159,7 +159,7 @@ def test_a_cache_is_patched_and_read_in_its_entry(placement, dtype, is_called):
     ("loaded", "stored"),
     [
         (lambda i: i // 2 % 3, None),
-        long(lambda i: ops.gather(popxl.constant([2, 0, 0, 1, 2, 1]), i), None),
+        long(lambda i: ops.where(ops.greater(i, popxl.constant(2)), i - 3, i), None),
         long(lambda i: i % 3, lambda i: i % 2),
         long(lambda i: i // 2, lambda i: i // 3),
     ],
