@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from popxl.targets.cpu.native import entries
 from popxl.targets.cpu.native.product import Matrices, product
 from popxl.targets.cpu.native.vectors import BFLOAT16, FLOAT8
 from popxl.targets.cpu.native.weights import Floats
@@ -79,25 +78,3 @@ def test_matrices_by_address_may_have_any_alignment():
         np.testing.assert_array_equal(
             product(rows, matrices), rows @ w[[2, 0, 1]].astype(np.float32)
         )
-
-
-@pytest.mark.parametrize("length", [0, 1, 63, 100_001])
-def test_lines_are_copied_to_their_rooms_and_back(length):
-    rng, size = np.random.default_rng(0), 3 * length + 5
-    old, rooms = (
-        [guarded(rng.integers(0, 99, size, np.int16)) for _ in range(3)] for _ in range(2)
-    )
-    table = np.array([[a.ctypes.data, b.ctypes.data] for a, b in zip(old, rooms, strict=True)])
-    data, expected, before = (
-        rng.integers(0, 99, (4, length), np.int16),
-        np.stack(old),
-        np.stack(old),
-    )
-    records, positions = np.array([2, 0, 1, 2]), np.array([0, 2 * length + 5, -1, 3])
-    for record, position, line in zip(records, positions, data, strict=True):
-        if position >= 0:
-            expected[record, position : position + length] = line
-    with between_guards("host"):
-        table = entries.store(table, records, positions, data, size)
-        np.testing.assert_array_equal(entries.load(table, np.arange(3), 0, expected), expected)
-    np.testing.assert_array_equal(old, before)

@@ -210,7 +210,7 @@ class _Loader:
         for x, entry in [*self._entries.items()]:
             if entry.table is table:
                 del self._entries[x]
-                if store and entry.index.differs_from(self._indices.of(store.inputs[1])):
+                if store and entry.number.differs_from(self._indices.of(store.inputs[1])):
                     self._entries[x] = entry._replace(table=store.outputs[0])
 
     def _store(self, step: Step) -> None:
