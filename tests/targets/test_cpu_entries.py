@@ -182,6 +182,34 @@ def test_a_patch_is_stored_alone_if_its_index_is_computed_again_alike(loaded, st
     np.testing.assert_array_equal([*map(session.get_tensor_data, variables)], w)
 
 
+@pytest.mark.parametrize(("dtype", "used"), [(BFLOAT16, 4000), long(np.float16, 3000)])
+def test_attention_reads_the_part_of_an_entry_that_it_uses_where_it_lies(dtype, used):
+    cache, query = small_numbers((2, 2, 4000, 64), dtype), small_numbers((2, 1, 64), dtype, 1)
+    ir = popxl.Ir()
+    with ir.main_graph:
+        table, _ = table_of(cache)
+        keys, values = (ops.remote_load(table, i)[:, :used] for i in range(2))
+        sink = store(ops.attention(popxl.variable(query), keys, values))
+    with popxl.Session(ir, "cpu") as session:
+        found = session.run()[sink]
+        assert session.report().temporary_bytes < cache[0].nbytes / 10
+    powers = np.exp(exact(query, cache[0, :, :used].mT) / 8)
+    expected = exact(powers / powers.sum(-1, keepdims=True), cache[1, :, :used])
+    np.testing.assert_allclose(found.astype(np.float32), expected, rtol=0.01, atol=1e-5)
+
+
+@pytest.mark.long
+def test_a_quantised_product_reads_its_codes_and_scales_where_they_lie():
+    packed, ir = popxl.quantize(small_numbers((2048, 1024), np.float32), 8), popxl.Ir()
+    with ir.main_graph:
+        entries = [ops.remote_load(table_of(x[None])[0], 0) for x in packed]
+        sink = store(ops.quantized_matmul(popxl.variable(np.ones((1, 2048), "f")), *entries))
+    with popxl.Session(ir, "cpu") as session:
+        found = session.run()[sink]
+        assert session.report().temporary_bytes < packed[1].nbytes / 4
+    np.testing.assert_allclose(found[0], popxl.dequantize(*packed).sum(0), atol=1e-3)
+
+
 def test_a_loaded_entry_keeps_its_value_when_the_entry_is_overwritten():
     w, x, ir = (
         small_numbers((2, 300, 300), np.float32),

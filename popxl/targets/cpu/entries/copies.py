@@ -226,7 +226,11 @@ def _gathered(rewriter: Rewriter, step: Step) -> Read:
 
 
 KERNELS = [
-    *(Kernel(view, _load_view, reads=_viewed) for view in (SLICE, DYNAMIC_SLICE, BITCAST)),
+    # These come with the last kernels, since any before those may still read the view in place.
+    *(
+        Kernel(view, _load_view, reads=_viewed, is_required=True)
+        for view in (SLICE, DYNAMIC_SLICE, BITCAST)
+    ),
     Kernel(GATHER, _load_windows, reads=_gathered),
     Kernel(LOAD, _load, reads=_numbered, is_required=True),
     Kernel(STORE, _store, reads=_as_any_type, is_required=True),
