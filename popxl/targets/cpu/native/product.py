@@ -131,7 +131,9 @@ def _bytes(kind: Kind, sizes: Sizes) -> int:
 
 def _along_depth(kind: Kind, sizes: Sizes) -> tuple[list[Stage], Sizes]:
     wanted = tasks.wanted(_bytes(kind, sizes) * math.ceil(sizes.height / 2), TUNING.task_bytes)
-    columns = min(tasks.part(sizes.width, wanted / sizes.count, 48), MOST_COLUMNS)
+    # Three or four streams share a task's columns. Whole vectors of them may be too few tasks.
+    multiple = 48 if sizes.count * sizes.width >= 48 * 4 * tasks.threads() else 12
+    columns = min(tasks.part(sizes.width, wanted / sizes.count, multiple), MOST_COLUMNS)
     height = math.ceil(sizes.height / math.ceil(sizes.height / MOST_ROWS))
     write = functools.partial(along_depth, kind=kind, height=height)
     return [Stage(write, sizes.count * -(-sizes.width // columns))], sizes._replace(columns=columns)
