@@ -6,6 +6,7 @@ import functools
 import inspect
 import logging
 import os
+import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ _REQUIRE_TLS = "jax_distributed_verify_secure_credentials"
 _log = Logger("devicex")
 _startup_lock = threading.RLock()
 _startup_errors: list[str] = []
+_private_clients: list[Any] = []
 _forked_after_startup = False
 
 
@@ -285,7 +287,12 @@ def refuse_forked_child() -> None:
 def _note_fork() -> None:
     global _forked_after_startup
     # `backends_are_initialized` takes a lock, which another thread may have held during the fork.
-    _forked_after_startup = bool(getattr(_bridge(), "_backends", None))
+    backends = getattr(_bridge(), "_backends", {})
+    _forked_after_startup = bool(backends)
+    # Freed as the child exits, each of these would crash in joining threads that are not there.
+    pool = getattr(sys.modules.get("jax._src.interpreters.mlir"), "global_thread_pool", None)
+    for owner in pool, *backends.values(), *_private_clients:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
 
 
 os.register_at_fork(after_in_child=_note_fork)
@@ -314,7 +321,9 @@ def _private_cpu_client(devices: int) -> Any:
     ):
         from jaxlib import xla_client
 
-        return xla_client.make_cpu_client(asynchronous=devices > 1, num_devices=devices)
+        client = xla_client.make_cpu_client(asynchronous=devices > 1, num_devices=devices)
+    _private_clients.append(client)
+    return client
 
 
 # Jobs of several processes.
