@@ -152,7 +152,9 @@ def build(c, folder):
                 ops.remote_store(buffer, number, updated)
             return x, number + 1
 
-        x, _ = ops.repeat(ir.create_graph(next_layer, x, first, position), c.layers, x, first, position)
+        x, _ = ops.repeat(
+            ir.create_graph(next_layer, x, first, position), c.layers, x, first, position
+        )
         output = addons.host_store(loading(Head(c), ["head"], x)(first, x))
     return ir, inputs, output, matrices
 
@@ -253,4 +255,6 @@ def state_for_transformers(c):
             "mlp.up_proj": by_columns(parts(f"{i}.up")),
             "mlp.down_proj": parts(f"{i}.down").flatten(0, 1).T,
         }
-        yield from ((f"model.layers.{i}.{name}.weight", w.contiguous()) for name, w in layer.items())
+        yield from (
+            (f"model.layers.{i}.{name}.weight", w.contiguous()) for name, w in layer.items()
+        )

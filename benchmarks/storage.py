@@ -40,7 +40,9 @@ def products(is_remote):
             table, first = popxl.remote_buffer(w.shape[1:], x.dtype, LAYERS), popxl.constant(0)
             for i in range(LAYERS):
                 popxl.remote_variable(w, table, i, **own)
-            body = ir.create_graph(lambda x, i: (layer(x, ops.remote_load(table, i)), i + 1), x, first)
+            body = ir.create_graph(
+                lambda x, i: (layer(x, ops.remote_load(table, i)), i + 1), x, first
+            )
             x, _ = ops.repeat(body, LAYERS, x, first)
         else:
             for _ in range(LAYERS):
@@ -106,15 +108,23 @@ def print_llama(c, sources, rounds):
             in_fresh_process("llama.write_files", folder=folder, **arguments)
         contenders = {
             "ram": Contender("popxl, from RAM", "llama.in_popxl", arguments),
-            "files": Contender("popxl, from files", "llama.in_popxl", arguments | {"folder": folder}),
+            "files": Contender(
+                "popxl, from files", "llama.in_popxl", arguments | {"folder": folder}
+            ),
             "transformers": Contender("transformers", "llama.in_transformers", arguments),
         }
         speeds = [in_fresh_process("storage.bandwidth")]
-        samples = dict(zip(sources, bench.measure([contenders[x] for x in sources], rounds), strict=True))
+        samples = dict(
+            zip(sources, bench.measure([contenders[x] for x in sources], rounds), strict=True)
+        )
         speeds.append(in_fresh_process("storage.bandwidth"))
     speed = max(each["bytes_per_second"] for each in speeds)
-    print(f"\nA Llama of {c.layers} layers has {size / 1e9:.2f} GB. Memory is read at {speed / 1e9:.1f} GB/s.\n")
-    print("| Weights | A token | Of transformers' (0.7) | Of the bandwidth, at best | Anonymous memory | Peak memory |")
+    print(
+        f"\nA Llama of {c.layers} layers has {size / 1e9:.2f} GB. Memory is read at {speed / 1e9:.1f} GB/s.\n"
+    )
+    print(
+        "| Weights | A token | Of transformers' (0.7) | Of the bandwidth, at best | Anonymous memory | Peak memory |"
+    )
     print("|---" * 6 + "|")
     for source, own in samples.items():
         seconds, peer = bench.median(own, "seconds"), samples.get("transformers")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as bench
-from benchmarks import gpu, gpu_check, gpu_decoding, gpu_gpt, gpu_rows
+from benchmarks import gpu, gpu_check, gpu_decoding, gpu_gpt, gpu_rows, llama
 from benchmarks.rows import pair
 
 
@@ -60,6 +60,21 @@ def test_the_gpu_check_reports_each_result_and_outlives_a_crash(tmp_path, monkey
     assert re.search(r"1 passed, 1 failed, \*\*crashed \(Aborted\)\*\* in `.*::test_c`", report)
     assert re.search(r"FAILED .*::test_b", report) and "float9" in report
     assert re.search(r"gpu-float8, float16: [\d.]+ ms, ratio [\d.]+\n\n2 failures", report)
+
+
+@pytest.mark.long
+@pytest.mark.on_a_cpu
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_llama_in_remote_buffers_agrees_with_transformers(tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(
+        llama, "time_steps", lambda step, seconds: {"y": [step() for _ in range(4)]}
+    )
+    config = {"layers": 2, "width": 512, "hidden": 768, "heads": 8, "vocabulary": 1024}
+    llama.write_files(tmp_path, **config)
+    expected = llama.in_transformers(**config)["y"]
+    for folder in None, tmp_path:
+        np.testing.assert_allclose(llama.in_popxl(folder, **config)["y"], expected, rtol=5e-3)
 
 
 def test_the_gpu_check_stops_what_hangs():

@@ -17,8 +17,8 @@ class Decoder:
 
     def __init__(self, replicas=1, seed=0):
         self.ir, self._rng = popxl.Ir(replicas), np.random.default_rng(seed)
-        self._w = self._drawn(LAYERS, self.ir.replication_factor, WIDTH, WIDTH)
-        self.cache = np.zeros((*self._w.shape[:2], CONTEXT, WIDTH), np.float32)
+        self.weights = self._drawn(LAYERS, self.ir.replication_factor, WIDTH, WIDTH)
+        self.cache = np.zeros((*self.weights.shape[:2], CONTEXT, WIDTH), np.float32)
         own, self._steps = self.ir.replica_grouping(group_size=1), 0
 
         def table_of(arrays):
@@ -35,8 +35,10 @@ class Decoder:
             return i + 1, total + ops.collectives.replicated_all_reduce(x @ cache.T)
 
         with self.ir.main_graph, popxl.in_sequence():
-            (weights, _), (caches, self.variables) = table_of(self._w), table_of(self.cache)
-            self._streams, inputs = zip(load(self._drawn(1, WIDTH)), load(np.int32([0])), strict=True)
+            (weights, _), (caches, self.variables) = table_of(self.weights), table_of(self.cache)
+            self._streams, inputs = zip(
+                load(self._drawn(1, WIDTH)), load(np.int32([0])), strict=True
+            )
             operands = popxl.constant(0), popxl.constant(np.zeros((1, CONTEXT), "f")), *inputs
             _, self.total = ops.repeat(self.ir.create_graph(layer, *operands), LAYERS, *operands)
             self._sink = store(self.total)
@@ -53,8 +55,10 @@ class Decoder:
     def check(self, session, steps=2):
         for _ in range(steps):
             x, position, self._steps = self._drawn(WIDTH), self._steps % CONTEXT, self._steps + 1
-            self.cache[:, :, position] = x @ self._w
-            for found in session.run(self.inputs(session, x, position))[self._sink].reshape(-1, CONTEXT):
+            self.cache[:, :, position] = x @ self.weights
+            for found in session.run(self.inputs(session, x, position))[self._sink].reshape(
+                -1, CONTEXT
+            ):
                 np.testing.assert_array_equal(found, (self.cache @ x).sum((0, 1)))
 
     def check_caches(self, session):

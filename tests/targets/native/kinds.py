@@ -55,6 +55,11 @@ def nibble_product(rows, dim):
     return [given(float16, rows, 4096) @ group_quantize_decompress(*packed, dim)]
 
 
+def convolution(dtype):
+    y = ops.conv(given(dtype, 8, 128, 56, 56), given(dtype, 128, 128, 3, 3), padding=(1, 1, 1, 1))
+    return [ops.relu(y + given(dtype, 128, 1, 1))]
+
+
 def decoding():
     keys, values = (entry(float16, 8, 4096, 128) for _ in range(2))
     return [ops.attention(given(float16, 32, 1, 128), keys, values, given(popxl.bool, 4096))]
@@ -72,9 +77,9 @@ def written_out_attention():
 
 
 def copies():
-    table, (i, j) = popxl.remote_buffer((4096, 4096), float16, 2), given(popxl.int32, 2)
+    table, i = popxl.remote_buffer((4096, 4096), float16, 2), given(popxl.int32)
     old = ops.remote_load(table, i)
-    ops.remote_store(table, j, given(float16, 4096, 4096))
+    ops.remote_store(table, i, given(float16, 4096, 4096))
     return [old]
 
 
@@ -89,6 +94,8 @@ KINDS = {
     "int4 rows": (lambda: quantized_product(4, 512), "multiply"),
     "nibbles, row": (lambda: nibble_product(1, 0), "along_depth"),
     "nibbles, blocks": (lambda: nibble_product(128, -1), "by_blocks"),
+    "convolution": (lambda: convolution(float32), "by_blocks"),
+    "convolution in pairs": (lambda: convolution(bfloat16), "by_blocks"),
     "decoding": (decoding, "join_parts"),
     "training": (training, "attend attend_backward"),
     "written out": (written_out_attention, "attend"),
@@ -107,10 +114,12 @@ def generating_for(cpu):
 
 
 def trace(kind, objects):
+    """Return the names of the kernels that are of that kind."""
     ir, (build, names) = popxl.Ir(), KINDS[kind]
     with ir.main_graph, popxl.in_sequence():
         for result in build():
             store(result)
     with tracing_settings(CPU):
         computation(ir).trace("popxl")
-    assert {f"popxl_{name}" for name in names.split()} <= {x.rpartition("_")[0] for x in objects}
+    found = {name.rpartition("_")[0]: name for name in objects}
+    return [found[f"popxl_{name}"] for name in names.split()]

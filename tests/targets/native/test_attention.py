@@ -101,6 +101,8 @@ def test_a_size_of_zero_is_left_to_the_plain_form(empty):
     shapes = (queries, depth), (keys, depth), (keys, values)
     arrays = [np.ones((batch, 2, *shape), np.float32) for shape in shapes]
     result, *grads = run(lambda *x: [ops.attention(*x), *gradients_of(ops.attention, *x)], *arrays)
-    np.testing.assert_allclose(result, np.full((batch, 2, queries, values), bool(keys)), strict=False)
+    np.testing.assert_allclose(
+        result, np.full((batch, 2, queries, values), bool(keys)), strict=False
+    )
     for grad, x, wanted in zip(grads, arrays, (0, 0, queries / max(keys, 1)), strict=True):
         np.testing.assert_allclose(grad, x * wanted, atol=1e-5, strict=True)

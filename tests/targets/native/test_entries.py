@@ -19,7 +19,9 @@ def test_lines_are_copied_to_their_rooms_and_back(cpu, is_a_trial):
             before, data = (rng.integers(0, 99, s, dtype) for s in [(3, size), (lines, length)])
             old = [*map(guarded, before)]
             rooms = [*map(guarded, ~before)] if is_a_trial else old
-            table = np.array([[x.ctypes.data for x in pair] for pair in zip(old, rooms, strict=True)])
+            table = np.array(
+                [[x.ctypes.data for x in pair] for pair in zip(old, rooms, strict=True)]
+            )
             records, last = rng.integers(0, 3, lines), size - length
             positions, expected = rng.choice([-1, 0, last // 2, last], lines), before.copy()
             for record, position, line in zip(records, positions, data, strict=True):

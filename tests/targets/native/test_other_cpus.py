@@ -27,9 +27,8 @@ def assert_is_for(cpu, code):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_kernel_compiles(cpu, kind):
     with generating_for(cpu) as objects:
-        trace(kind, objects)
-    for name in objects.keys() - {pool.SHARE}:
-        assert_is_for(cpu, objects[name])
+        for name in trace(kind, objects):
+            assert_is_for(cpu, objects[name])
 
 
 @pytest.mark.parametrize("cpu", CPUS.values(), ids=CPUS)
@@ -39,19 +38,14 @@ def test_the_pool_compiles(cpu):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_large_kernel_keeps_64_threads_busy_to_the_end(monkeypatch, kind):
-    counts = []
-
     def count_tasks(write, target):
-        if write is not pool.write_pool:
-            counts.append(max(stage.tasks for stage in write.args[1]))
-        return b""
+        return write is pool.write_pool or max(stage.tasks for stage in write.args[1])
 
     monkeypatch.setattr(tasks, "threads", lambda: THREADS)
     monkeypatch.setattr(library, "compiled", count_tasks)
-    with generating_for(CPUS["avx512"]) as objects:
-        trace(kind, objects)
-    for count in filter(None, counts):
-        assert count / (math.ceil(count / THREADS) * THREADS) >= 0.75, counts
+    with generating_for(CPUS["avx512"]) as counts:
+        for count in map(counts.get, trace(kind, counts)):
+            assert count >= 0.75 * THREADS * math.ceil(count / THREADS) > 0
 
 
 def test_the_pieces_of_a_length_are_even():

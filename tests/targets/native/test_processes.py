@@ -15,7 +15,7 @@ from tests.targets.native.decoder import Decoder
 pytestmark = pytest.mark.on_a_cpu
 
 PRELUDE = """
-import os, sys, threading, time, numpy as np, popxl, pytest
+import os, sys, numpy as np, popxl, pytest
 from popxl.targets.cpu.native import library
 from tests.targets.native.decoder import Decoder
 
@@ -71,15 +71,13 @@ print(kernels())
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("is_running", [False, True])
-def test_a_process_ends_with_its_own_status_while_helpers_are_busy(is_running):
-    script = f"""
-model = Decoder()
+def test_a_process_ends_with_its_own_status_while_helpers_look_for_work():
+    script = """
+from popxl.targets.cpu.native import pool
+
+pool._LINGER_NANOSECONDS, model = 10**9, Decoder()
 session = popxl.Session(model.ir, "cpu").__enter__()
 model.check(session)
-if {is_running}:
-    threading.Thread(target=model.check, args=(session, 10**9), daemon=True).start()
-    time.sleep(0.1)
 sys.exit(7)
 """
     output_of(script, status=7)
@@ -109,7 +107,9 @@ for setting in "0", "1", "0":
     model.check_caches(session)
     print(session.report().cache_hit, "llvmlite" in sys.modules)
 """
-    assert output_of(script, POPXL_CACHE_DIR=str(tmp_path)) == "False False\nFalse True\nTrue True\n"
+    assert (
+        output_of(script, POPXL_CACHE_DIR=str(tmp_path)) == "False False\nFalse True\nTrue True\n"
+    )
 
 
 @pytest.mark.long

@@ -234,9 +234,7 @@ class _Loader:
         rewriter.substitute(step.outputs, [current])
         self._overwrite(table, step)
         for x in _before_reshapes(self._function, data):
-            self._entries[x] = _Entry(
-                step.outputs[0], self._indices.of(step.inputs[1]), load
-            )
+            self._entries[x] = _Entry(step.outputs[0], self._indices.of(step.inputs[1]), load)
             self._keep_a_copy(x)
 
     def _patches(self, store: Step) -> list[tuple[Step, dict[str, Any]]]:
