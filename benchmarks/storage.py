@@ -119,12 +119,9 @@ def print_llama(c, sources, rounds):
         )
         speeds.append(in_fresh_process("storage.bandwidth"))
     speed = max(each["bytes_per_second"] for each in speeds)
-    print(
-        f"\nA Llama of {c.layers} layers has {size / 1e9:.2f} GB. Memory is read at {speed / 1e9:.1f} GB/s.\n"
-    )
-    print(
-        "| Weights | A token | Of transformers' (0.7) | Of the bandwidth, at best | Anonymous memory | Peak memory |"
-    )
+    print(f"\n{c.layers} layers: {size / 1e9:.2f} GB. Memory is read at {speed / 1e9:.1f} GB/s.\n")
+    print("| Llama | A token | Of transformers' (target 0.7) | Of the bandwidth, at best", end=" ")
+    print("| Anonymous memory over the weights | Peak memory over the weights |")
     print("|---" * 6 + "|")
     for source, own in samples.items():
         seconds, peer = bench.median(own, "seconds"), samples.get("transformers")

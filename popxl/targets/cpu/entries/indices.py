@@ -21,7 +21,7 @@ class Index(NamedTuple):
 
 
 class Indices:
-    """For each temporary of a function, an `Index` that equals another's only if their values do."""
+    """An `Index` for each temporary of a function. Two are equal only if their values are."""
 
     def __init__(self, function: Function) -> None:
         self._known: dict[Temp, Index] = {}
