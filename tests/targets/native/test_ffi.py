@@ -22,6 +22,7 @@ SCALARS = {
 def header():
     text = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
     text = re.sub(r"//.*|/\*(?s:.*?)\*/", "", text)
+    text = re.sub(r"\bXLA_FFI_InternalExtension\b", "XLA_FFI_Extension_Base", text)  # Its new name.
     return re.sub(r"_XLA_FFI_API_STRUCT_FIELD\((\w+)\)", r"\1* \1", text)
 
 
