@@ -157,6 +157,61 @@ def test_a_cache_is_patched_and_read_in_its_entry(placement, dtype, is_called):
             )
 
 
+@pytest.mark.parametrize(
+    ("loaded", "stored"),
+    [
+        (lambda i: i // 2 % 3, None),
+        long(lambda i: ops.where(ops.greater(i, popxl.constant(2)), i - 3, i), None),
+        long(lambda i: i % 3, lambda i: i % 2),
+        long(lambda i: i // 2, lambda i: i // 3),
+    ],
+)
+def test_a_patch_is_stored_alone_if_its_index_is_computed_again_alike(loaded, stored):
+    w, ir = small_numbers((3, 500, 200), np.float32), popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        (table, variables), (source, i) = table_of(w), load(np.int32(0))
+        entry = ops.remote_load(table, origin := loaded(i))
+        row = popxl.constant(np.full((1, 200), 9, np.float32))
+        ops.dynamic_update_(entry, i.reshape((1,)), row, [0], [1], False)
+        ops.remote_store(table, target := (stored or loaded)(i), entry)
+        sinks = store(origin), store(target)
+    with popxl.Session(ir, "cpu") as session:
+        assert stored or session.report().temporary_bytes < w[0].nbytes / 20
+        for step in range(6):
+            origin, target = map(session.run({source: np.int32(step)}).get, sinks)
+            w[target] = w[origin]
+            w[target, step] = 9
+    np.testing.assert_array_equal([*map(session.get_tensor_data, variables)], w)
+
+
+@pytest.mark.parametrize(("dtype", "used"), [(BFLOAT16, 4000), long(np.float16, 3000)])
+def test_attention_reads_the_part_of_an_entry_that_it_uses_where_it_lies(dtype, used):
+    cache, query = small_numbers((2, 2, 4000, 64), dtype), small_numbers((2, 1, 64), dtype, 1)
+    ir = popxl.Ir()
+    with ir.main_graph:
+        table, _ = table_of(cache)
+        keys, values = (ops.remote_load(table, i)[:, :used] for i in range(2))
+        sink = store(ops.attention(popxl.variable(query), keys, values))
+    with popxl.Session(ir, "cpu") as session:
+        found = session.run()[sink]
+        assert session.report().temporary_bytes < cache[0].nbytes / 10
+    powers = np.exp(exact(query, cache[0, :, :used].mT) / 8)
+    expected = exact(powers / powers.sum(-1, keepdims=True), cache[1, :, :used])
+    np.testing.assert_allclose(found.astype(np.float32), expected, rtol=0.01, atol=1e-5)
+
+
+@pytest.mark.long
+def test_a_quantised_product_reads_its_codes_and_scales_where_they_lie():
+    packed, ir = popxl.quantize(small_numbers((2048, 1024), np.float32), 8), popxl.Ir()
+    with ir.main_graph:
+        entries = [ops.remote_load(table_of(x[None])[0], 0) for x in packed]
+        sink = store(ops.quantized_matmul(popxl.variable(np.ones((1, 2048), "f")), *entries))
+    with popxl.Session(ir, "cpu") as session:
+        found = session.run()[sink]
+        assert session.report().temporary_bytes < packed[1].nbytes / 4
+    np.testing.assert_allclose(found[0], popxl.dequantize(*packed).sum(0), atol=1e-3)
+
+
 def test_a_loaded_entry_keeps_its_value_when_the_entry_is_overwritten():
     w, x, ir = (
         small_numbers((2, 300, 300), np.float32),
