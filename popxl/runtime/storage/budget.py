@@ -50,7 +50,7 @@ def plan_memory(
         if (total := needed + untouched * limit.counts_untouched) > limit.total:
             largest = sorted(needs, key=needs.__getitem__, reverse=True)[:_MOST_NAMED]
             raise OutOfMemoryError(
-                f"This program needs {with_prefix(total, 'B')} of the host's memory, but "
+                f"This program needs {with_prefix(total, 'B')} of memory, but "
                 f"{limit.name} allows {with_prefix(limit.total, 'B')}. Use smaller batches or "
                 "recomputation for temporaries, and memory-mapped files for variables. The "
                 "largest buffers are:"

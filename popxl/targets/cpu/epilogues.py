@@ -6,7 +6,6 @@
 Nothing else may read what lies between. A reshape that keeps the last axis is no obstacle.
 """
 
-import heapq
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -60,10 +59,11 @@ def chains(function: Function, is_a_start: Callable[[Step], bool]) -> dict[Temp,
 
 
 def _longest(function: Function, product: Step, free: dict[Step, int]) -> list[Step]:
-    (result,), waiting, steps, length = product.outputs, [free[product]], [], 0
+    (result,), waiting, length = product.outputs, [free[product]], 0
+    steps: list[Step] = []
     values: set[Temp] = set()
     while waiting and len(steps) <= _MOST_STEPS:
-        step = function.steps[heapq.heappop(waiting)]
+        step = function.steps[waiting.pop(0)]
         if steps and not _can_follow(step, values, result):
             break
         steps.append(step)

@@ -198,7 +198,7 @@ def _interleaved(phases: Sequence[Array], counts: Sequence[int]) -> Array:
     return parts[0]
 
 
-KERNELS = [
+KERNELS: list[Kernel] = [
     Kernel(name, _native_convolution, reads=_planned, is_vendor=True)
     for name in (CONVOLUTION, *LAST_STEPS)
 ]

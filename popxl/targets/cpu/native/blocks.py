@@ -254,8 +254,8 @@ def by_blocks(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, vectors: 
                         for i in range(TILE_ROWS):
                             Pointer.at(coming[i] + offset + byte).prefetch()
                     with when(is_last):
-                        for i in loop(row, row + TILE_ROWS):
-                            operands.prefetch(i, left + panel * panel_width, panel_width)
+                        for written in loop(row, row + TILE_ROWS):
+                            operands.prefetch(written, left + panel * panel_width, panel_width)
                     for number in loop(fetched.value, least(fetched.value + share, wanted)):
                         block.prefetch(*following, number)
                     fetched.value += share
