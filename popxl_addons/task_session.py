@@ -1,5 +1,6 @@
 """A Session that knows its streams and its variables by name, and keeps checkpoints."""
 
+import functools
 import importlib
 import logging
 import os
@@ -213,9 +214,7 @@ class TaskSession(popxl.Session):
             if report_missing == "warn":
                 _refuse_misfit(variables, checkpoint_dir, paths)
             _compare_keys("variables", variables, checkpoint_dir, paths, report_missing)
-            arrays = {
-                t: files.read_variable(paths[k], t) for k, t in variables.items() if k in paths
-            }
+            arrays = {t: _checked_data(paths[k], t) for k, t in variables.items() if k in paths}
             state = self.__session_state_in(folder, checkpoint_dir, report_missing)
             if self.__dataloader is not None:
                 self.__dataloader.resume(filename=str(folder / layout.DATALOADER))
@@ -261,6 +260,14 @@ def initialise_memmap_dir_from_checkpoint(checkpoint_dir: _Folder, memmap_dir: _
     """
     with layout.reading(_local_copy(checkpoint_dir)) as folder:
         resume.restore(folder, _resolved(memmap_dir))
+
+
+def _checked_data(path: Path, variable: Variable) -> Any:
+    """Return the data, or what reads it again if it is for a file. Those may exceed the memory."""
+    data = files.read_variable(path, variable)
+    if variable._memmap_arr is None or path.suffix != ".npz":
+        return data
+    return functools.partial(files.read_variable, path, variable)
 
 
 def _refuse_misfit(ours: Collection[str], source: object, theirs: Collection[str]) -> None:

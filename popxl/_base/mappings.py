@@ -3,13 +3,16 @@
 A page that its file cannot back ends the process with SIGBUS, so each such danger is checked first.
 """
 
+import contextlib
 import ctypes
 import errno
 import mmap
 import os
 import tempfile
 import weakref
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO, BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -21,12 +24,20 @@ SCRATCH_DIR = "POPXL_SCRATCH_DIR"
 _POPULATE_READ, _POPULATE_WRITE = 22, 23  # Linux's advice, which fails where an access would.
 
 
-class Mapping(NamedTuple):
-    """The pages of a file, which end at its byte `end`."""
+@dataclass(frozen=True, eq=False)
+class Mapping:
+    """The pages of a file, which end at its byte `end`.
 
-    pages: mmap.mmap
+    Attributes:
+        size: Gives the file's size now.
+        file: Its device and inode, if they are known.
+    """
+
+    pages: np.ndarray
     path: object
     end: int
+    size: Callable[[], int]
+    file: tuple[int, int] | None = None
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Mapping | None":
@@ -34,12 +45,30 @@ class Mapping(NamedTuple):
         pages = getattr(array, "_mmap", None)
         if not isinstance(array, np.memmap) or pages is None:
             return None
-        start = array.offset - array.offset % mmap.ALLOCATIONGRANULARITY
-        return cls(pages, array.filename, start + len(pages))
+        end = array.offset - array.offset % mmap.ALLOCATIONGRANULARITY + len(pages)
+        status = array.filename and _status(array.filename)
+        file = (status.st_dev, status.st_ino) if status else None
+        return cls(np.ndarray(len(pages), np.uint8, pages), array.filename, end, pages.size, file)
+
+    @classmethod
+    def for_reading(cls, file: BinaryIO) -> "Mapping":
+        """Map all of an open file, which may then be closed."""
+        path, mapped = os.path.abspath(file.name), os.fstat(file.fileno())
+
+        def size() -> int:
+            now = _status(path)  # What has lost its name is in no danger of being cut.
+            return (now if now and os.path.samestat(now, mapped) else mapped).st_size
+
+        return cls(_mapped(file, mapped.st_size, is_writable=False), path, mapped.st_size, size)
+
+    def span_of(self, array: np.ndarray) -> range:
+        """Return the bytes of the file that `array` is."""
+        start = self.end - len(self.pages) + array.ctypes.data - self.pages.ctypes.data
+        return range(start, start + array.nbytes)
 
     def require_whole(self) -> None:
         """Raise if the file has become too short."""
-        if (size := self.pages.size()) < self.end:
+        if (size := self.size()) < self.end:
             raise OSError(
                 f"{self.path} is mapped up to byte {self.end:,}, but has been cut to {size:,}. "
                 "Restore it. To replace a mapped file, write a new one and rename that."
@@ -67,18 +96,27 @@ def scratch(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
             getattr(os, "posix_fallocate", lambda fd, _, n: os.truncate(fd, n))(
                 file.fileno(), 0, size
             )
-            # Python's own `mmap` would hold a descriptor, of which there may be too few.
-            address = libc().mmap(
-                None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, file.fileno(), 0
-            )
-            if address == -1:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            return _mapped(file, size, is_writable=True).view(dtype).reshape(shape)
     except OSError as error:
         raise OSError(
             error.errno,
             f"{error.strerror}: {folder} cannot take a scratch file of {with_prefix(size, 'B')}. "
             f"Set {SCRATCH_DIR} to a folder on a disk that has room.",
         ) from None
+
+
+def _mapped(file: IO[bytes], size: int, is_writable: bool) -> np.ndarray:
+    """Python's own `mmap` would hold a descriptor, of which there may be too few."""
+    access = mmap.PROT_READ | mmap.PROT_WRITE * is_writable
+    if (address := libc().mmap(None, size, access, mmap.MAP_SHARED, file.fileno(), 0)) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     pages = (ctypes.c_char * size).from_address(address)
     weakref.finalize(pages, libc().munmap, address, size).atexit = False
-    return np.frombuffer(memoryview(pages), dtype).reshape(shape)
+    view = memoryview(pages)
+    return np.frombuffer(view if is_writable else view.toreadonly(), np.uint8)
+
+
+def _status(path: str | os.PathLike[str]) -> os.stat_result | None:
+    with contextlib.suppress(OSError):
+        return os.stat(path)
+    return None

@@ -71,3 +71,12 @@ def owner_of(array: Any) -> Any:
     while getattr(array, "base", None) is not None:
         array = array.base
     return array
+
+
+def rebased(part: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Return the view of `new` that `part` is of `old`, or else `part`."""
+    if 0 <= (offset := part.ctypes.data - old.ctypes.data) < old.nbytes:
+        return np.ndarray(
+            part.shape, part.dtype, new.reshape(-1).view(np.uint8), offset, part.strides
+        )
+    return part

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from popxl._base import mappings, pages
+from popxl._base import mappings, memory_limits, pages
 from popxl._base.mappings import Mapping
 
 
@@ -13,6 +13,17 @@ class DeviceCopy(Protocol):
     """What a host copy knows of one Session's copy of the variable."""
 
     is_in_sync: bool
+
+
+class Borrower(Protocol):
+    """What reads a host copy where it lies."""
+
+    def move(self, host: "HostCopy", copy: np.ndarray) -> None:
+        """Read `copy` from now on, in place of the array of `host`."""
+
+
+# Those that are the user's files. Several, even of different Irs, may lie in one.
+_IN_FILES: weakref.WeakSet["HostCopy"] = weakref.WeakSet()
 
 
 class HostCopy:
@@ -26,7 +37,8 @@ class HostCopy:
         suspect: What a fault left on a device that has since been detached. It stands in for
             `array`, which keeps the last good value, until that is next written.
         version: Counts the changes, so that a device copy can tell that it is behind.
-        borrowers: Those who read `array` where it lies. They see no change, unless it is a file.
+        borrowers: Those who read `array` where it lies. They see no change but those that the user
+            makes to a file.
     """
 
     def __init__(self, array: np.ndarray, is_declared: bool = False) -> None:
@@ -34,8 +46,10 @@ class HostCopy:
         self.suspect: np.ndarray | None = None
         self.version = 0
         self.device_copies: weakref.WeakSet[DeviceCopy] = weakref.WeakSet()
-        self.borrowers: weakref.WeakSet[object] = weakref.WeakSet()
+        self.borrowers: weakref.WeakSet[Borrower] = weakref.WeakSet()
         self._is_exposed = False
+        if self.mapping:
+            _IN_FILES.add(self)
 
     @property
     def latest(self) -> np.ndarray:
@@ -70,12 +84,14 @@ class HostCopy:
             not self._is_exposed and self.suspect is None and self.array.nbytes >= pages.LARGE_BYTES
         )
 
-    def for_writing(self) -> np.ndarray:
-        """Return the array, all of which the caller is about to overwrite."""
-        self._reclaim()
+    def for_writing(self, is_partial: bool = False) -> np.ndarray:
+        """Return the array, all of which the caller is about to overwrite unless `is_partial`."""
+        self._reclaim(keeps_content=is_partial)
         if self.mapping:
             self.mapping.require_whole()
             self.mapping.require_room(self.array, is_written=True)
+            for host in [host for host in [*_IN_FILES] if host.borrowers and self._overlaps(host)]:
+                host._part_with_borrowers()
         self.set_suspect(None)
         pages.prepare_to_fill(self.array)
         return self.array
@@ -92,17 +108,15 @@ class HostCopy:
         self.version += 1
 
     def spare(self) -> np.ndarray:
-        """Return a copy of the latest value. That of a large file is in a file too."""
-        if not (self.mapping and self.array.nbytes >= pages.LARGE_BYTES):
-            return np.array(self.latest)
-        copy = mappings.scratch(self.array.shape, self.array.dtype)
+        """Return a copy of the latest value."""
+        copy = self._blank()
         copy[...] = self.latest
         return copy
 
     def exposed(self) -> np.ndarray:
         """Return a view of the array for the user, who may write it unless it is a checkpoint's."""
         if not self.mapping:
-            self._reclaim()
+            self._reclaim(keeps_content=True)
             self._is_exposed = True
         return self.array.view()
 
@@ -111,13 +125,38 @@ class HostCopy:
         if isinstance(self.array, np.memmap) and self.array.flags.writeable:
             self.array.flush()
 
-    def _reclaim(self) -> None:
+    def _blank(self) -> np.ndarray:
+        """Return zeros like the array. Those for a large file are in a file too, if they can be."""
+        if self.mapping and self.array.nbytes >= pages.LARGE_BYTES:
+            try:
+                return mappings.scratch(self.array.shape, self.array.dtype)
+            except OSError:
+                if self.array.nbytes > memory_limits.free_bytes() / 2:
+                    raise
+        return pages.zeros(self.array.shape, self.array.dtype)
+
+    def _reclaim(self, keeps_content: bool) -> None:
         """Make the array writable and our own. Borrowers keep the old one."""
         if self.is_file or (self.array.flags.writeable and not self.borrowers):
             return
-        if self._is_blank:
-            self.array = pages.zeros(self.array.shape, self.array.dtype)
-        else:
-            self.array = self.spare() if self.mapping else pages.copy_of(self.array)
-        self.mapping = None
+        array = self._blank()
+        if keeps_content and not self._is_blank:
+            pages.prepare_to_fill(array)
+            array[...] = self.latest if self.mapping else self.array
+        self.array, self.mapping = array, None
+        self.borrowers.clear()
+
+    def _overlaps(self, other: "HostCopy") -> bool:
+        ours, theirs = self.mapping, other.mapping
+        if not (ours and theirs and ours.file and ours.file == theirs.file):
+            return other is self
+        one, two = ours.span_of(self.array), theirs.span_of(other.array)
+        return max(one.start, two.start) < min(one.stop, two.stop)
+
+    def _part_with_borrowers(self) -> None:
+        """The file is about to change, so they get a copy."""
+        copy = self._blank()
+        copy[...] = self.array
+        for borrower in [*self.borrowers]:
+            borrower.move(self, copy)
         self.borrowers.clear()

@@ -109,7 +109,7 @@ class Attachment:
         if dropped := self.weights.changed:
             _log.warn(
                 f"The changes to {dropped} are dropped. They are lost on the device, backed by a "
-                "read-only np.memmap, or held in part by an instance that is out of reach."
+                "file that cannot be written, or held in part by an instance that is out of reach."
             )
 
     def release(self) -> None:

@@ -32,7 +32,7 @@ from popxl.runtime.entry_points import EntryPoints
 from popxl.runtime.report import Report, report_on
 from popxl.runtime.state import checkpoint
 from popxl.runtime.state.save_rules import vet_save
-from popxl.runtime.state.writes import fills_for, require_own, tensor_for
+from popxl.runtime.state.writes import fill_from, fills_for, require_own, tensor_for
 from popxl.runtime.turns import DeferredSignals
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
 from popxl.tensor import Constant, Tensor, Variable
@@ -289,9 +289,14 @@ class Session:
             self.__attachment.write(fills_for(self.__program, tensors))
 
     def _load(self, tensors: Mapping[Variable, Any]) -> None:
-        """Write what a checkpoint of another format holds. That recovers from lost state."""
+        """Write what a checkpoint of another format holds. That recovers from lost state.
+
+        Data that is known to fit may be a function that reads it.
+        """
+        fills = {t._weight: fill_from(read) for t, read in tensors.items() if callable(read)}
+        arrays = {t: data for t, data in tensors.items() if not callable(data)}
         with self._turn():
-            self.__attachment.load(fills_for(self.__program, tensors, converts=False))
+            self.__attachment.load(fills | fills_for(self.__program, arrays, converts=False))
 
     def save_variables(
         self, path: str | os.PathLike[str], variables: Iterable[Variable | str] | None = None

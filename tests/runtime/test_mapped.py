@@ -5,6 +5,7 @@ import resource
 import shutil
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import safetensors.numpy
 import popxl
 from popxl import ops
 from popxl._base import memory_limits
+from popxl_addons import NamedTensors, TaskSession
 from tests.programs import PLACEMENTS, load, store
 from tests.runtime.models import finish, mapped, start_python
 
@@ -271,3 +273,84 @@ print(all((file == 4 / 1024).all() for file in files))
 """
     process = start_python(script, tmp_path, kind, POPXL_SCRATCH_DIR=str(tmp_path))
     assert finish(process)[0] == "[1.0, 4.0] True\nTrue\n"
+
+
+def counted(ir):
+    with ir.main_graph:
+        count = popxl.variable(0, name="count")
+        count += 1
+    return count
+
+
+@pytest.mark.parametrize("mishap", ["cut checkpoint", "no scratch"])
+def test_training_from_a_mapped_checkpoint_outlives(mishap, tmp_path, monkeypatch):
+    ir, variable, _, _, step = trainer(np.zeros(SHAPE, np.float32), is_remote=True)
+    safetensors.numpy.save_file({"w": W}, old := tmp_path / "old.safetensors")
+    (session := popxl.Session(ir)).load_variables(old, mmap=True)
+    with session:
+        step(session, 2)
+        if mishap == "cut checkpoint":
+            os.truncate(old, 100)
+        else:
+            monkeypatch.setenv("POPXL_SCRATCH_DIR", str(tmp_path / "gone"))
+        session.save_variables(new := tmp_path / "new.safetensors")
+        step(session, 3)
+    np.testing.assert_array_equal(safetensors.numpy.load_file(new)["w"], W + 2)
+    np.testing.assert_array_equal(session.get_tensor_data(variable), W + 5)
+
+
+def test_a_file_that_cannot_take_its_download_costs_no_other_variable(tmp_path):
+    ir, _, _, _, step = trainer(mapped(tmp_path / "w", W), is_remote=False)
+    count = counted(ir)
+    with pytest.raises(OSError, match="has been cut"), popxl.Session(ir) as session:
+        step(session)
+        os.truncate(tmp_path / "w", 0)
+    assert session.get_tensor_data(count) == 1
+
+
+@pytest.mark.parametrize("kernels", ["1", "0"])
+@pytest.mark.parametrize("writer", ["a write", "a download"])
+def test_what_another_session_puts_in_a_file_changes_no_reader(
+    writer, kernels, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("POPXL_VENDOR_KERNELS", kernels)
+    file = mapped(tmp_path / "w", W)
+    with (ir := popxl.Ir()).main_graph:
+        frozen = popxl.variable(file if writer == "a write" else np.memmap(file.filename, "f", "r"))
+        sink = store(frozen.reshape(SHAPE)[-1])
+    with popxl.Session(ir) as reader:
+        if writer == "a write":
+            popxl.Session(ir).write_variable_data(frozen, W + 1)
+        else:
+            other, _, _, _, step = trainer(file, is_remote=False)
+            with popxl.Session(other) as session:
+                step(session)
+        np.testing.assert_array_equal(file, W + 1)
+        np.testing.assert_array_equal(reader.run()[sink], W[-1])
+        reader.weights_from_host()
+        np.testing.assert_array_equal(reader.run()[sink], W[-1] + 1)
+
+
+def test_a_mapped_checkpoint_holds_no_descriptor(tmp_path):
+    ir, variable, *_ = trainer(np.zeros(SHAPE, np.float32), is_remote=True)
+    safetensors.numpy.save_file({"w": W}, path := tmp_path / "w.safetensors")
+    session, before = popxl.Session(ir), len(os.listdir("/proc/self/fd"))
+    session.load_variables(path, mmap=True)
+    assert len(os.listdir("/proc/self/fd")) <= before
+    np.testing.assert_array_equal(session.get_tensor_data(variable), W)
+
+
+def test_a_task_session_resumes_its_files_one_at_a_time(tmp_path):
+    with (ir := popxl.Ir()).main_graph:
+        files = {f"w{i}": mapped(tmp_path / f"w{i}", W + i) for i in range(16)}
+        state = NamedTensors(**{name: popxl.variable(file) for name, file in files.items()})
+    counted(ir)
+    session = TaskSession([], [], state, ir=ir)
+    session.save_checkpoint(tmp_path / "saved")
+    files["w9"][...] = 0
+    tracemalloc.start()
+    session.load_checkpoint(tmp_path / "saved")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 6 * W.nbytes
+    np.testing.assert_array_equal(files["w9"], W + 9)

@@ -37,7 +37,7 @@ class Program:
         data["mapped"] = mapped(folder / "mapped", data["mapped"])
         ir = popxl.Ir(replicas)
         with ir.main_graph:
-            self.buffer = popxl.remote_buffer((2,), popxl.int32, 2)
+            self.buffer = popxl.remote_buffer((SIZES["remote"],), popxl.int32, 2)
             self.slots = {"remote": 0, "neighbour": 1}
             self.variables = {
                 name: popxl.remote_variable(x, self.buffer, self.slots[name], name=name)
@@ -214,7 +214,7 @@ class Machine(RuleBasedStateMachine):
             with pytest.raises(popart.popart_runtime_error, match="lost"):
                 self.sessions[i].get_tensor_data(t)
             return
-        assert set(self.sessions[i].get_tensor_data(t)) == {self.values(side)[name]}
+        assert set(np.unique(self.sessions[i].get_tensor_data(t))) == {self.values(side)[name]}
         if side.device:
             self.download(side)
 
@@ -265,7 +265,7 @@ class Machine(RuleBasedStateMachine):
             return
         side, session, (values, steps) = self.sides[i], self.sessions[i], self.files[path]
         if "." in path:
-            session.load_variables(self.folder / path)
+            session.load_variables(self.folder / path, mmap=self.written % 200 > 0)
         else:
             session.load_checkpoint(self.folder / path)
             side.steps = steps
@@ -276,7 +276,9 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def every_file_holds_what_it_should(self):
-        assert set(np.fromfile(self.program.folder / "mapped", np.int32)) == {self.host["mapped"]}
+        assert set(np.unique(np.fromfile(self.program.folder / "mapped", np.int32))) == {
+            self.host["mapped"]
+        }
         for path, (values, steps) in self.files.items():
             if (place := self.folder / path).is_dir():
                 assert json.loads((place / "session_info.json").read_text()) == {"steps": steps}
@@ -289,14 +291,19 @@ class Machine(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize(
-    ("replicas", "placement", "examples"),
+    ("replicas", "placement", "examples", "size"),
     [
-        (1, None, 15),
-        pytest.param(1, None, 120, marks=pytest.mark.long),
-        pytest.param(2, "folded", 40, marks=pytest.mark.long),
+        (1, None, 15, 2),
+        pytest.param(1, None, 120, 2, marks=pytest.mark.long),
+        pytest.param(2, "folded", 40, 2, marks=pytest.mark.long),
+        pytest.param(1, None, 30, 1 << 15, marks=pytest.mark.long),  # These are given by address.
     ],
 )
-def test_every_read_and_every_file_agrees_with_the_model(tmp_path, replicas, placement, examples):
+def test_every_read_and_every_file_agrees_with_the_model(
+    tmp_path, monkeypatch, replicas, placement, examples, size
+):
+    for name in SIZES.keys() - {"borrowed"}:
+        monkeypatch.setitem(SIZES, name, size)
     program = Program(tmp_path, replicas, placement)
     drawn = settings(
         max_examples=examples,

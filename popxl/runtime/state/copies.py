@@ -4,7 +4,7 @@ import numpy as np
 
 from popxl.core.ir import Slot, Weight
 from popxl.runtime.storage.base import Storage
-from popxl.runtime.storage.weight_layout import ContentOf, absorb, first_holders, for_all_replicas
+from popxl.runtime.storage.weight_layout import absorb, first_holders, for_all_replicas
 
 
 class Copies:
@@ -96,33 +96,30 @@ class Copies:
             return
         content_of = (self.storage.own_contents if is_alone else self.storage.contents)(weight)
         if self._is_suspect:
-            self._host.set_suspect(self._gathered(content_of, sources, is_kept=True))
+            absorb(weight, data := self._host.spare(), content_of, sources)
+            self._host.set_suspect(data)
         else:
-            absorb(weight, self._host.for_writing(), content_of, sources)
+            absorb(weight, self._host.for_writing(is_partial=is_alone), content_of, sources)
         self._rows = None
         if weight.all_replicas and not is_alone:
             self._rows = for_all_replicas(weight, self._host.latest, self._replicas, content_of)
         self.is_changed, self._is_partial, self._version = False, False, self._host.version
-
-    def _gathered(
-        self, content_of: ContentOf, sources: list[int], is_kept: bool = False
-    ) -> np.ndarray:
-        data = self._host.spare() if is_kept else np.array(self._host.latest)
-        absorb(self.weight, data, content_of, sources)
-        return data
 
     def current(self, by_replica: bool = False, is_for_a_file: bool = True) -> np.ndarray:
         """Return the current value, and change nothing. It may be the host copy itself.
 
         A file must have every instance's parts, but one instance may read alone before a run.
         """
-        data, content_of = self._host.latest, None
+        content_of = None
         is_stale = self.is_changed or self._is_behind or (self._is_partial and is_for_a_file)
         if self.storage and self.is_on_device and is_stale:
             content_of = self.storage.contents(self.weight)
-            data = self._gathered(content_of, first_holders(self.weight, self._replicas))
+            data = np.empty(self._host.array.shape, self._host.array.dtype)
+            absorb(self.weight, data, content_of, first_holders(self.weight, self._replicas))
         elif by_replica and self._rows is not None and not self._is_behind:
             return self._rows.copy()
+        else:
+            data = self._host.latest
         return (
             for_all_replicas(self.weight, data, self._replicas, content_of) if by_replica else data
         )

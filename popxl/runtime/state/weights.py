@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
+from typing import Any
 
 import jax
 
@@ -76,16 +77,21 @@ class Weights:
 
     def download(self, is_leaving: bool = False, is_alone: bool = False) -> None:
         """Give the host what it can take of the changes, and flush the files. See `Copies`."""
+        errors: list[Exception] = []
         for copies in self.all.values():
             try:
                 copies.download(is_leaving, is_alone)
             except BaseException as error:
                 error.add_note(
                     f"The host copy of '{copies.name}' may be partly overwritten. While still "
-                    f"attached, call `Session.weights_to_host` to complete {self.changed}."
+                    "attached, call `Session.weights_to_host` to complete the download."
                 )
-                raise
+                if not isinstance(error, OSError | MemoryError):
+                    raise
+                errors.append(error)  # One variable's file is no reason to lose the others.
         self.flush()
+        if errors:
+            raise errors[0]
         _log.debug("Writing weights to host complete.")
 
     def overwrite(self, fills: dict[Weight, Fill]) -> None:
@@ -94,6 +100,9 @@ class Weights:
         try:
             for weight, fill in fills.items():
                 names.append(weight.value.name)
+                own: Any = self[weight].storage
+                if own and weight.host_copy.is_file:  # An upload follows, so it needs no copy.
+                    weight.host_copy.borrowers.discard(own)
                 fill(weight.host_copy)
         except BaseException as error:
             error.add_note(

@@ -55,6 +55,11 @@ def fills_for(
     }
 
 
+def fill_from(read: Callable[[], np.ndarray]) -> Fill:
+    """Return a fill that reads its data only when it is due. That must be known to fit."""
+    return lambda host: _fill(read(), host)
+
+
 def _fill(data: np.ndarray, host: HostCopy) -> None:
     np.copyto(host.for_writing(), data)
 

@@ -28,7 +28,13 @@ class Borrowed(DeviceVariable):
             if weight.host_copy.can_be_lent:
                 self._lender = weight.host_copy
                 self._lender.borrowers.add(self)
-            self.array = self._put(functools.partial(content_for, weight))
+            self._content = functools.partial(content_for, weight)
+            self.array = self._put(self._content)
+
+    def move(self, host: HostCopy, copy: np.ndarray) -> None:
+        """See `Borrower.move`."""
+        with jax.enable_x64(True):
+            self.array = self._put(lambda i: pages.rebased(self._content(i), host.array, copy))
 
     def host_bytes(self, weights: Sequence[Weight]) -> int:
         """See `Storage.host_bytes`."""

@@ -114,6 +114,15 @@ class Entries(Storage):
         self._read_only[offset] = parts
         return parts
 
+    def move(self, host: HostCopy, copy: np.ndarray) -> None:
+        """See `Borrower.move`."""
+        records = self._records()
+        for offset in [offset for offset, lender in self._lenders.items() if lender is host]:
+            parts = [pages.rebased(part, host.array, copy) for part in self._read_only[offset]]
+            self._read_only[offset] = parts
+            records[:, offset] = [[part.ctypes.data] for part in parts]
+        self.array = self._table(records)
+
     def _give_back(self, offset: int) -> None:
         self._read_only.pop(offset, None)
         if offset in self._lenders:

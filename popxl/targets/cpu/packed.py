@@ -22,7 +22,7 @@ from popxl.ops.matmul import _matmul
 from popxl.ops.quantized import _quantized_matmul
 from popxl.quantization import PANEL
 from popxl.ssa.ir import Function, Step, Temp, internal_op
-from popxl.ssa.rewrite import Rewriter, pattern, rewrite
+from popxl.ssa.rewrite import NoMatch, Rewriter, pattern, rewrite
 from popxl.targets.cpu.native import isa
 from popxl.targets.cpu.native.builder import FLOAT
 from popxl.targets.cpu.native.entries import Located
@@ -96,6 +96,9 @@ def _decompression(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
     source, (result,) = rewriter.made_by(matrix, _group_quantize_decompress), step.outputs
     if not source or not {x.dtype._native, result.dtype._native} <= set(READABLE):
         return None
+    readers = rewriter.original.users.get(matrix, [None])
+    if not all(each and each.op is _matmul and each.inputs[0] is not matrix for each in readers):
+        raise NoMatch("the kernel does not round the matrix, which something else sees")
     attrs = {**source.attrs, **step.attrs}
     return [rewriter.emit(_decompressed_matmul, x, *source.inputs, out=result, **attrs)]
 

@@ -173,3 +173,12 @@ def test_float16_overflows_in_an_epilogue_as_it_does_elsewhere(overflow):
     )
     np.testing.assert_array_equal(found, expected)
     assert (expected >= 65504).any()
+
+
+@pytest.mark.long
+def test_an_epilogue_tells_the_two_zeros_apart(at_any_size):
+    def extremes(x, w):
+        return [1 / f(y := SAME(x, n * w), -y) for n, f in ((1, lax.max), (2, lax.min))]
+
+    arrays = whole_numbers(2, 5, 6, 7), whole_numbers(7, 5, 3, 3)
+    assert "max" not in primitives_of_equal_results(extremes, *arrays)

@@ -8,10 +8,18 @@ import numpy as np
 import pytest
 
 import popxl
+from popxl import ops
 from popxl.targets.cpu.native import isa, library, quantized
 from popxl.targets.cpu.native.entries import Located
 from popxl.targets.cpu.native.vectors import BFLOAT16
 from popxl.targets.cpu.packed import _nibble_product
+from popxl_addons.ops.group_quantize_decompress import (
+    group_quantize_compress_numpy,
+    group_quantize_decompress,
+    group_quantize_decompress_numpy,
+)
+from tests.lowering.helpers import scratch_bytes
+from tests.programs import run, store
 from tests.targets.native.guarded import CPUS, between_guards
 from tests.values.helpers import long
 
@@ -99,13 +107,44 @@ def test_the_largest_products_do_not_overflow(codes, value, sign):
     np.testing.assert_array_equal(found, 64 * 127 * sign * value)
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_an_activation_that_is_not_finite_spoils_its_own_row(bad):
+@pytest.mark.parametrize("bits", [4, long(8)])
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf, 3e38])
+def test_an_extreme_activation_reaches_its_own_row_with_the_right_sign(odd, bits):
     rows = np.ones((1, 4, 64), np.float32)
-    rows[0, 2, 40] = bad
-    with between_guards("host"):
-        found = multiplied(rows, [popxl.quantize(np.ones((64, 16)), 4)])
-    np.testing.assert_array_equal(np.isfinite(found[0]).sum(1), [16, 16, 0, 16])
+    rows[0, 2, 40] = odd
+    packed = popxl.quantize(np.resize([1e-3, -1e-3], (64, 16)), bits)
+    with between_guards("host"), np.errstate(invalid="ignore"):
+        expected = rows @ popxl.dequantize(*packed)
+        np.testing.assert_allclose(multiplied(rows, [packed]), expected, rtol=1e-5)
+
+
+def test_a_decompressed_matrix_that_is_also_stored_has_one_value():
+    def build(identity, *parts):
+        matrix = group_quantize_decompress(*parts)
+        return matrix, ops.matmul(identity, matrix, output_type=popxl.float32)
+
+    parts = group_quantize_compress_numpy(np.random.default_rng(0).normal(size=(64, 64)), 32)
+    np.testing.assert_array_equal(*run(build, np.eye(64, dtype=np.float16), *parts))
+
+
+@pytest.mark.on_a_cpu
+@pytest.mark.parametrize("placement", ["folded", long("spread")])
+@pytest.mark.parametrize("dim", [0, long(-1)])
+def test_a_program_never_stores_its_decompressed_matrix(dim, placement):
+    rng = np.random.default_rng(0)
+    x, w = np.float16(rng.normal(size=(2, 1, 512))), rng.normal(size=(2, 512, 256))
+    parts = [group_quantize_compress_numpy(each, 64, dim) for each in w]
+    matrices = np.float32([group_quantize_decompress_numpy(*each, dim) for each in parts])
+
+    def build(x, *parts):
+        return x @ group_quantize_decompress(*parts, dim)
+
+    arrays = x, *map(np.stack, zip(*parts, strict=True))
+    found = run(build, *arrays, replicas=2, placement=placement)
+    np.testing.assert_allclose(found, x @ matrices, atol=0.15)
+    with (ir := popxl.Ir()).main_graph:
+        store(build(*(popxl.variable(each[0]) for each in arrays)))
+    assert scratch_bytes(ir) < matrices[0].size
 
 
 @pytest.mark.parametrize("cpu", CPUS)

@@ -6,7 +6,6 @@ Our metadata adds the format's version, and each variable's dtype and CRC-32.
 import contextlib
 import errno
 import functools
-import mmap
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -202,10 +201,8 @@ def _tensors_in(file: BufferedReader, opened: _Opener) -> dict[str, Stored]:
     @functools.cache
     def mapping() -> Mapping:
         with opened() as again:
-            pages = mmap.mmap(again.fileno(), 0, access=mmap.ACCESS_READ)
-        return Mapping(pages, file.name, size)
+            return Mapping.for_reading(again)
 
-    size = os.fstat(file.fileno()).st_size
     with _damage_reported(file.name):
         length = _header_length(file)
         header = parse_json(file.read(length))

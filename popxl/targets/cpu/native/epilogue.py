@@ -1,23 +1,27 @@
 """Elementwise steps that a product applies to its results while they are still in the cache."""
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from popxl.targets.cpu.native.builder import BOOL, FLOAT, Pointer, Value, select
+from popxl.targets.cpu.native.builder import BOOL, FLOAT, Pointer, Value, greatest, select
 from popxl.targets.cpu.native.vectors import lanes, narrowed, read, widened
 from popxl.xla.primitives import names
 
 
-def _extremum(is_beyond: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
-    return select(is_beyond(a, b) | (a != a), a, b)
+def _greater(a: Value, b: Value) -> Value:
+    """Either order gives its second operand for a tie. 0.0 is greater than -0.0."""
+    tie = (greatest(a, b).view(np.int32) & greatest(b, a).view(np.int32)).view(FLOAT)
+    return select((a != a) | (b != b), a + b, tie)
+
+
+def _lesser(a: Value, b: Value) -> Value:
+    return -_greater(-a, -b)
 
 
 _OPERATORS = "add sub mul neg eq ne lt le gt ge"
-_greater, _lesser = (functools.partial(_extremum, beyond) for beyond in (operator.gt, operator.lt))
 
 # Each gives the same bits as XLA's own, so the steps need no fences here.
 FORMULAS: dict[str, Callable[..., Value]] = {

@@ -195,8 +195,10 @@ def _round(task: Value, sizes: _Sizes, rows: Pointer, *arrays: Pointer, bits: in
         x, room = (rows + block * _BLOCK).load(_BLOCK), arrays[-1] + block * _BLOCK_BYTES
         # As bits, a NaN is the largest of all. It reaches the result through the scale.
         peak = reduced(greatest, x.view(np.int32) & 0x7FFFFFFF).view(FLOAT)
+        is_infinite = x.view(np.int32) & 0x7FFFFFFF == 0x7F800000
+        share = select(is_infinite, least(greatest(x, -1), 1), x / select(peak > 0, peak, 1))
         # Adding 1.5 * 2**23 rounds to a whole number, and leaves it in the lowest bits.
-        whole = fma(x / select(peak > 0, peak, 1), 127, 1.5 * 2**23).view(np.int32) - 0x4B400000
+        whole = fma(share, 127, 1.5 * 2**23).view(np.int32) - 0x4B400000
         room.of(np.int8).store(whole.to(np.int8))
         (room + _SCALE).of(FLOAT).store(peak / 127)
         offset = _arithmetic(module().isa, bits).offset
@@ -282,7 +284,7 @@ def _tile(
             scale = (block + _SCALE).of(FLOAT).load()
             for y, factor, each in zip(own, factors, totals, strict=True):
                 each.value = fma(
-                    arithmetic.end(y, correction).to(FLOAT) * scale, factor, each.value
+                    arithmetic.end(y, correction).to(FLOAT), scale * factor, each.value
                 )
         is_last = number + 1 == end_of_group.value
         group.value += is_last.to(np.int64)
