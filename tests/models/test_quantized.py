@@ -1,5 +1,6 @@
 """Quantised models, and the folder that keeps their weights and executables."""
 
+import functools
 import os
 
 import numpy as np
@@ -28,10 +29,12 @@ def rounded(model, bits, parts, rounds_inputs):
             ]
             layer.weight = torch.nn.Parameter(torch.tensor(np.concatenate(exact).T))
             if rounds_inputs:
-                layer.register_forward_pre_hook(
-                    lambda _, x, n=len(pieces): torch.cat([*map(in_int8, x[0].chunk(n, -1))], -1)
-                )
+                layer.register_forward_pre_hook(functools.partial(round_inputs, len(pieces)))
     return model
+
+
+def round_inputs(parts, layer, inputs):
+    return torch.cat([*map(in_int8, inputs[0].chunk(parts, -1))], -1)
 
 
 def in_int8(x):
