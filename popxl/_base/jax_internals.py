@@ -69,6 +69,11 @@ def lower_unpinned(traced: jax.stages.Traced) -> jax.stages.Lowered:
     return lowered
 
 
+def hoisted_constants(compiled: jax.stages.Compiled) -> list[Any]:
+    """Return the constants that jax 0.12 passes to each call, since they were too large to embed."""
+    return getattr(compiled._params, "const_args", [])
+
+
 def drop_labels(lowered: jax.stages.Lowered) -> None:
     """Take the shardings and names off the arguments and results of a program for one device.
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from popxl._base.heap import return_free_memory
-from popxl._base.jax_internals import refuse_forked_child
+from popxl._base.jax_internals import hoisted_constants, refuse_forked_child
 from popxl.core.ir import Program
 from popxl.lowering.computation import Computation
 from popxl.lowering.functionalise.faults import first_fault
@@ -60,7 +60,9 @@ class EntryPoint:
         call = with_pinned_outputs(self.executable.compiled, computation)
         call = for_local_replicas(call, computation)
         # JAX takes 64-bit host arrays only in 64-bit mode, which is slow to enter.
-        is_wide = any(stream.dtype._native.itemsize >= 8 for stream in lowered.inputs)
+        types = [stream.dtype._native for stream in lowered.inputs]
+        types += (constant.dtype for constant in hoisted_constants(executable.compiled))
+        is_wide = any(dtype.itemsize >= 8 for dtype in types)
         self.call = _in_64_bit_mode(call) if is_wide else call
 
         cpus = len(mesh.local_devices) if computation.target.shares_host_memory else 0

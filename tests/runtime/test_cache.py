@@ -64,6 +64,17 @@ def test_a_hit_reports_the_memory_that_compiling_found():
     assert loaded.temporary_bytes == compiled.temporary_bytes >= 128 * 128 * 4
 
 
+@pytest.mark.parametrize("dtype", [popxl.int64, popxl.float64])
+def test_a_hit_keeps_a_large_constant_of_64_bits(dtype):
+    ir, large = popxl.Ir(), np.arange(1000) + 2**40
+    with ir.main_graph:
+        sink = store(popxl.variable(1, dtype) + popxl.constant(large, dtype))
+    for is_a_hit in False, True:
+        with popxl.Session(ir) as session:
+            np.testing.assert_array_equal(session.run()[sink], large + 1)
+            assert session.report().cache_hit == is_a_hit
+
+
 def program(
     constant=1.0,
     op=ops.add,
