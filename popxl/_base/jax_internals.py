@@ -70,7 +70,7 @@ def lower_unpinned(traced: jax.stages.Traced) -> jax.stages.Lowered:
 
 
 def hoisted_constants(compiled: jax.stages.Compiled) -> list[Any]:
-    """Return the constants that jax 0.12 passes to each call, since they were too large to embed."""
+    """Return the constants that jax 0.12 passes to each call, being too large to embed."""
     return getattr(compiled._params, "const_args", [])
 
 
