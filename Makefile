@@ -38,7 +38,7 @@ lint: $(VENV)/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/dev.installed
+bench: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks $(ROWS)
 
 docs: $(VENV)/docs.installed
