@@ -184,8 +184,18 @@ def sampled(x):
     return lax.scan(step, jax.random.key(0), x)[1]
 
 
+def with_arranged_keys(x):
+    keys = jax.random.split(jax.random.key(1), (256, 256))
+    at = jnp.argmax(x)
+    keys = keys.T.at[at].set(keys[3])[::-1]
+    keys = jnp.where(at > 0, jnp.concatenate([keys[5:], keys[:5]]), keys)
+    picked = lax.dynamic_slice_in_dim(keys, at, 2)[1, jnp.arange(x.size) * 7]
+    return x * jax.vmap(jax.random.uniform)(picked).reshape(x.shape)
+
+
 @pytest.mark.parametrize(
-    "fn", [halving, doubled_until_ten, counted, chosen, decayed, solved, sampled]
+    "fn",
+    [halving, doubled_until_ten, counted, chosen, decayed, solved, sampled, with_arranged_keys],
 )
 @pytest.mark.parametrize("placement", ["folded", pytest.param("spread", marks=pytest.mark.long)])
 def test_ordinary_jax_code_gives_what_jax_gives(fn, placement):

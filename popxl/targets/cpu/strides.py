@@ -10,13 +10,14 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from popxl.lowering.addresses import LOAD
 from popxl.ssa.ir import Function, Step, Temp
-from popxl.ssa.rewrite import Rewriter
+from popxl.ssa.rewrite import NoMatch, Rewriter
 from popxl.xla.primitives import BITCAST, BROADCAST, CONVERT, DYNAMIC_SLICE, SLICE, TRANSPOSE, VIEWS
 
 
@@ -134,9 +135,10 @@ def view_in(
     It looks at the original function, in which no kernel has replaced a step on the way yet.
     """
     function = rewriter.original
-    view, arrays = _view_of(
-        function, result if operand is None else function.producers[result].inputs[operand]
-    )
+    x = result if operand is None else function.producers[result].inputs[operand]
+    if jax.dtypes.issubdtype(x.dtype._native, jax.dtypes.extended):
+        raise NoMatch("it holds random keys, whose layout is JAX's own")
+    view, arrays = _view_of(function, x)
     return view, rewriter.current(arrays)
 
 
