@@ -76,6 +76,19 @@ def streams_may_be_empty():
         assert session.run({stream: empty})[output].shape == empty.shape
 
 
+def the_rows_of_all_instances_are_trimmed_with_one_warning():
+    ir, rows = popxl.Ir("popdist"), np.arange(10, dtype=np.int32).reshape(5, 2)
+    ir.num_host_transfers = 2
+    with ir.main_graph, popxl.in_sequence():
+        stream, x = load(np.int32(0))
+        output = store(x * 100 + ops.host_load(stream))
+    with popxl.Session(ir, "cpu") as session:
+        for _ in range(2):
+            assert_array_equal(session.run({stream: rows[:4]})[output][0], [2, 103])
+        with assert_raises_regex(ValueError, "has 5 rows"):
+            session.run({stream: rows})
+
+
 def lookup():
     ir = popxl.Ir("popdist")
     with ir.main_graph:
@@ -218,6 +231,7 @@ if __name__ == "__main__":
     for check in (
         plain_programs_stay_local,
         streams_may_be_empty,
+        the_rows_of_all_instances_are_trimmed_with_one_warning,
         experts_may_be_in_other_instances,
         entry_points_share_their_state,
         instances_may_leave_a_loop_apart,

@@ -283,10 +283,11 @@ resource.setrlimit(resource.RLIMIT_DATA, (used + layers * size * size * 4 // 3,)
 with popxl.Session(ir, "cpu") as session:
     results = [float(session.run()[sink]) * 1024 for _ in range(2)]
     print(results, {float(f[9, 9]) for f in files} <= {0})
-print(all((file == 4 / 1024).all() for file in files))
+print(all((file == 3.5 / 1024).all() for file in files))
 """
     process = start_python(script, tmp_path, kind, POPXL_SCRATCH_DIR=str(tmp_path))
-    assert finish(process)[0] == "[1.0, 4.0] True\nTrue\n"
+    # In 1024ths, a step adds `y + 1` to each weight, and `y` is 0 and then 1536 / 1024.
+    assert finish(process)[0] == "[1.0, 3.5] True\nTrue\n"
 
 
 def counted(ir):

@@ -37,6 +37,7 @@ def test_two_instances_run_one_program(tmp_path):
         "--num-instances", 2, "--num-replicas", 4, sys.executable, script, tmp_path
     )
     assert (status, stdout.count("every check has held")) == (0, 2), stderr
+    assert stderr.count("has 4 rows, but a run takes only num_host_transfers, 2") == 2
 
 
 @pytest.mark.long

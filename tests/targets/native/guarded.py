@@ -28,7 +28,8 @@ def cpu_called(name):
     if name == "avx2":
         if "avx512f" not in host.features:
             pytest.skip("This CPU has nothing beyond AVX2 to mask.")
-        return isa.Isa.of(host.triple, "haswell", frozenset(["avx", "avx2", "fma", "f16c"]))
+        newer = {x for x in host.features if x.startswith(("avx", "amx", "evex"))} - {"avx", "avx2"}
+        return isa.Isa.of(host.triple, "haswell", host.features - newer)
     if name == "host":
         return host
     return dataclasses.replace(host, lanes=16 if name == "wide" else 4, registers=32)
