@@ -1,12 +1,12 @@
 """What a Session compiled, and what running it costs."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 
 from popxl._base.amounts import with_prefix
-from popxl.core.ir import Buffer, Value
+from popxl.core.ir import Buffer
 from popxl.lowering.computation import Computation
+from popxl.lowering.functionalise.scope import Register
 from popxl.lowering.replicas.axes import array_shape
 from popxl.lowering.target import Target
 from popxl.runtime.compile.compiler import Executable
@@ -56,10 +56,12 @@ class Report:
 def report_on(computation: Computation, executable: Executable) -> Report:
     """Return the report on `executable`. This traces the program."""
     lowered, devices = computation.lowered, computation.lowered.placement.devices
-    sizes = Counter[type]()
+    sizes = {True: 0, False: 0}
     for location, temp in lowered.state:
+        if location is Register.STOP:  # That is the host's own.
+            continue
         size = math.prod(array_shape(temp)) * temp.dtype._native.itemsize
-        sizes[type(location)] += devices * size
+        sizes[isinstance(location, Buffer)] += devices * size
     # The arithmetic that a target's rewrites add or save is not the program's own.
     as_written = Computation(lowered, computation.mesh, Target("plain"))
     return Report(
@@ -68,7 +70,7 @@ def report_on(computation: Computation, executable: Executable) -> Report:
         cache_hit=executable.cache_hit,
         compile_seconds=executable.seconds,
         flops=devices * count_flops(as_written.trace("popxl").jaxpr),
-        variable_bytes=sizes[Value],
-        remote_buffer_bytes=sizes[Buffer],
+        variable_bytes=sizes[False],
+        remote_buffer_bytes=sizes[True],
         temporary_bytes=devices * executable.temporary_bytes,
     )

@@ -137,12 +137,14 @@ def examples(monkeypatch, tmp_path):
 @pytest.mark.parametrize("quantize", [None, "int4"])
 def test_a_decoder_with_a_cache_compiles(quantize, tmp_path):
     from popxl_models import Decoder, Span
+    from popxl_models._attention import Cache
     from tests.models.tiny import save_model
 
     ir = popxl.Ir(3)
     with ir.main_graph, popxl.in_sequence():
         decoder = Decoder(save_model(tmp_path), quantize=quantize, split=True)
-        cache = [[popxl.variable(np.zeros((2, 1, 256, 8), BFLOAT16)) for _ in "kv"]]
+        layers, heads, size = decoder.cache_shape
+        cache = Cache(layers, (2, heads, 256, size), decoder.dtype, remote=False)
         tokens, start = (load(np.zeros(shape, np.int32))[1] for shape in [(2, 4), (2,)])
         store(decoder.logits(decoder.hidden(tokens, Span(4, cache, start))))
     assert compiled(ir, "spread").instructions("all-reduce-start")
