@@ -62,7 +62,7 @@ class Tuning:
     streamed_depth: int = 256
     streamed_width: int = 4096
     # With fewer rows in a task, decoding the matrix for each would take too much of the time.
-    fewest_task_rows: int = 96
+    fewest_task_rows: int = 192
 
     # Reductions.
     # Up to this length, adding the halves of a first axis beats XLA's loop.

@@ -166,9 +166,8 @@ def _by_blocks(kind: Kind, sizes: Sizes) -> tuple[list[Stage], Sizes]:
     rows = tasks.part(sizes.height, sizes.height / most_rows, TILE_ROWS)
     columns = tasks.part(sizes.width, wanted / -(-sizes.height // rows), BLOCK_COLUMNS // 2)
     strips = -(-sizes.width // columns)
-    rows = min(
-        rows, max(tasks.part(sizes.height, wanted / strips, TILE_ROWS), TUNING.fewest_task_rows)
-    )
+    bands = min(wanted / strips, max(sizes.height // TUNING.fewest_task_rows, 1))
+    rows = min(rows, tasks.part(sizes.height, bands, TILE_ROWS))
     write = functools.partial(by_blocks, kind=kind, vectors=vectors)
     count = sizes.count * strips * -(-sizes.height // rows)
     return [Stage(write, count)], sizes._replace(columns=columns, rows=rows)
