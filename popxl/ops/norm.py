@@ -206,7 +206,7 @@ def _batch_norm_inference(
 ) -> Array:
     x = widened(t)
     scale, bias, mean, var = (_per_channel(p, x) for p in (scale, bias, mean, var))
-    return ((x - mean) / jnp.sqrt(var + epsilon) * scale + bias).astype(t.dtype)
+    return ((x - mean) * (scale / jnp.sqrt(var + epsilon)) + bias).astype(t.dtype)
 
 
 def batch_norm_inference(

@@ -21,8 +21,10 @@ from popxl.targets.cpu.native.builder import (
     select,
     when,
 )
+from popxl.targets.cpu.native.prefetches import CACHE_LINE, Prefetches, fetch
 from popxl.targets.cpu.native.stack import Kind, Operands, Sizes
 from popxl.targets.cpu.native.vectors import (
+    UNROLLED,
     fma,
     fma_pairs,
     for_each_vector,
@@ -31,7 +33,7 @@ from popxl.targets.cpu.native.vectors import (
     transposed,
     zeros,
 )
-from popxl.targets.cpu.native.weights import CACHE_LINE, Floats
+from popxl.targets.cpu.native.weights import Floats
 
 TILE_ROWS, BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_DEPTH = 6, 384, 128, 256
 # A convolution's block has all of its taps, for as many channels as fit into this depth.
@@ -39,6 +41,8 @@ MOST_DEPTH = 288
 MOST_ADDRESSES = 16 * BLOCK_ROWS  # A task has one for each of its rows and taps.
 # Rows that are a power of two apart would compete for a few places in the cache.
 _SUMS_STRIDE = BLOCK_COLUMNS + 16
+# One tile may ask for all of the next block, and for less than as much again beside it.
+_MOST_PREFETCHES = 2 * MOST_DEPTH * BLOCK_COLUMNS * FLOAT.itemsize // CACHE_LINE
 
 
 @routine
@@ -51,24 +55,33 @@ def _multiply_tile(
     panel: Pointer,
     sums: Pointer,
     is_first: Value,
+    queued: Pointer,
     *,
     vectors: int,
     is_paired: bool,
 ) -> None:
     """For each tap, `panel` has `depth` steps, and `rows` the addresses of a tile's rows.
 
-    Those are read from `offset` bytes on. The address 0 stands for `padding`.
+    Those are read from `offset` bytes on. The address 0 stands for `padding`. Each turn of
+    the loop fetches `vectors` of the `queued` lines, which are far apart in case there are few.
     """
     places = [
         [sums + (i * _SUMS_STRIDE + v * lanes()) for v in range(vectors)] for i in range(TILE_ROWS)
     ]
     held = [[Variable(zeros()) for _ in row] for row in places]
-    width = vectors * lanes()
+    width, turn = vectors * lanes(), Variable(constant(0))
+
+    def meanwhile() -> None:
+        for i in range(vectors):
+            fetch(queued + i * taps * (depth // UNROLLED) + turn.value)
+        turn.value += 1
+
     for tap in loop(0, taps):
         addresses = (rows[tap * TILE_ROWS + i] for i in range(TILE_ROWS))
         starts = [Pointer.at(select(x == 0, padding.address, x + offset), FLOAT) for x in addresses]
         tile, steps = [[each.value for each in row] for row in held], panel + tap * depth * width
-        tile = tile_products(tile, starts, 1, steps, width, depth, fma_pairs if is_paired else fma)
+        add = fma_pairs if is_paired else fma
+        tile = tile_products(tile, starts, 1, steps, width, depth, add, meanwhile=meanwhile)
         for variables, row in zip(held, tile, strict=True):
             for variable, x in zip(variables, row, strict=True):
                 variable.value = x
@@ -170,26 +183,23 @@ class _Block:
 
             self._kind.encoding.for_each_block(length, square)
 
-    def cache_lines(self) -> int:
-        """Return how many a block spans, at most."""
-        return self._lines() * self._cache_lines_in_a_line()
+    def lines(self, channels: Value, columns: Value) -> Value:
+        """Return how many contiguous lines of the matrix a block has."""
+        return columns if self._kind.order == "depth" else channels * self._taps
 
-    def _lines(self) -> int:
-        return BLOCK_COLUMNS if self._kind.order == "depth" else BLOCK_DEPTH
-
-    def _cache_lines_in_a_line(self) -> int:
-        depth = MOST_DEPTH if self._kind.is_convolution else BLOCK_DEPTH
-        length = depth if self._kind.order == "depth" else BLOCK_COLUMNS
-        return -(-length * self._kind.encoding.bits // (8 * CACHE_LINE))
-
-    def prefetch(self, top: Value, left: Value, number: Value) -> None:
-        """Ask for one of the cache lines of another block."""
-        line, part = number // self._cache_lines_in_a_line(), number % self._cache_lines_in_a_line()
+    def prefetch(
+        self, queue: Prefetches, top: Value, channels: Value, left: Value, line: Value
+    ) -> None:
+        """Ask for one of the lines of a block that is to come."""
+        sizes, length = self._sizes, constant(BLOCK_COLUMNS)
         if self._kind.order == "depth":
-            place = self._matrix.line(left + line, self._sizes.width_stride).place(top * self._taps)
+            place = self._matrix.line(left + line, sizes.width_stride).place(top * self._taps)
+            length = channels * self._taps
         else:
-            place = self._matrix.line(top + line, self._sizes.depth_stride).place(left)
-        (place + part * CACHE_LINE).prefetch(is_for_later=True)
+            start = (top + line // self._taps) * sizes.depth_stride
+            start += self._operands.tap_starts[line % self._taps]
+            place = self._matrix.line(start, constant(1)).place(left)
+        queue.add(place, length * self._kind.encoding.bits // 8)
 
 
 def _row_addresses(sizes: Sizes, operands: Operands, first: Value, end: Value) -> Pointer:
@@ -229,17 +239,23 @@ def by_blocks(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, vectors: 
     addresses = _row_addresses(sizes, operands, first_row, end_row)
     padding.clear(MOST_DEPTH)
     sums = array(FLOAT, (BLOCK_ROWS + TILE_ROWS) * _SUMS_STRIDE)
+    queue = Prefetches(_MOST_PREFETCHES, vectors * MOST_DEPTH // UNROLLED)
     most_columns = BLOCK_COLUMNS - BLOCK_COLUMNS % panel_width
     for left in loop(first_column, end_column, most_columns):
         columns = least(most_columns, end_column - left)
         panels = (columns + panel_width - 1) // panel_width
         tiles = panels * ((end_row - first_row + TILE_ROWS - 1) // TILE_ROWS)
-        share = (block.cache_lines() + tiles - 1) // tiles
         for top in loop(0, sizes.depth, block.most_channels):
             channels = least(block.most_channels, sizes.depth - top)
             is_last, fetched = top + channels == sizes.depth, Variable(constant(0))
-            following = select(is_last, 0, top + channels), select(is_last, left + columns, left)
-            wanted = select(following[1] < end_column, block.cache_lines(), 0)
+            next_top, next_left = (
+                select(is_last, 0, top + channels),
+                select(is_last, left + columns, left),
+            )
+            next_channels = least(block.most_channels, sizes.depth - next_top)
+            wanted = block.lines(next_channels, least(most_columns, end_column - next_left))
+            wanted = select(next_left < end_column, wanted, 0)
+            share, steps = (wanted + tiles - 1) // tiles, channels >> int(kind.is_paired)
             block.decode(top, channels, left, columns)
             for row in loop(first_row, end_row, TILE_ROWS):
                 own = sums + select(is_last & (top == 0), 0, row - first_row) * _SUMS_STRIDE
@@ -250,14 +266,16 @@ def by_blocks(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, vectors: 
                 )
                 offset, length = (n * operands.rows.dtype.itemsize for n in (top, channels))
                 for panel in loop(0, panels):
-                    for byte in loop(panel * CACHE_LINE, length, panels * CACHE_LINE):
-                        for i in range(TILE_ROWS):
-                            Pointer.at(coming[i] + offset + byte).prefetch()
+                    for i in loop(panel, TILE_ROWS, panels):
+                        with when(coming[i] != 0):
+                            queue.add(Pointer.at(coming[i] + offset), length)
                     with when(is_last):
                         for written in loop(row, row + TILE_ROWS):
-                            operands.prefetch(written, left + panel * panel_width, panel_width)
-                    for number in loop(fetched.value, least(fetched.value + share, wanted)):
-                        block.prefetch(*following, number)
+                            operands.prefetch(
+                                queue, written, left + panel * panel_width, panel_width
+                            )
+                    for line in loop(fetched.value, least(fetched.value + share, wanted)):
+                        block.prefetch(queue, next_top, next_channels, next_left, line)
                     fetched.value += share
                     at = block.panels + panel * block.panel_size
                     _multiply_tile(
@@ -265,10 +283,11 @@ def by_blocks(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, vectors: 
                         offset,
                         padding,
                         sizes.taps,
-                        channels >> int(kind.is_paired),
+                        steps,
                         at,
                         own + panel * panel_width,
                         top == 0,
+                        queue.taken(vectors * sizes.taps * (steps // UNROLLED)),
                         vectors=vectors,
                         is_paired=kind.is_paired,
                     )

@@ -32,6 +32,7 @@ from popxl.targets.cpu.native.builder import (
 )
 from popxl.targets.cpu.native.entries import Located, origin
 from popxl.targets.cpu.native.library import Stage, launch, words
+from popxl.targets.cpu.native.prefetches import CACHE_LINE
 from popxl.targets.cpu.native.vectors import (
     BFLOAT16,
     fma,
@@ -41,7 +42,6 @@ from popxl.targets.cpu.native.vectors import (
     total,
     widened,
 )
-from popxl.targets.cpu.native.weights import CACHE_LINE
 from popxl.targets.cpu.tuning import TUNING
 
 _BLOCK = GROUP_STEP

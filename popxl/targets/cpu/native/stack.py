@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from popxl.targets.cpu.native.builder import Pointer, Value
 from popxl.targets.cpu.native.entries import origin
 from popxl.targets.cpu.native.epilogue import Epilogue
-from popxl.targets.cpu.native.weights import CACHE_LINE, Encoding, Matrix
+from popxl.targets.cpu.native.prefetches import Prefetches
+from popxl.targets.cpu.native.weights import Encoding, Matrix
 
 
 class Kind(NamedTuple):
@@ -81,9 +82,9 @@ class Operands:
         row = self._first_row + row
         self._epilogue.store(sums, self._finishing, row, column, self._width, count)
 
-    def prefetch(self, row: Value, column: Value, columns: int) -> None:
+    def prefetch(self, queue: Prefetches, row: Value, column: Value, columns: int) -> None:
         """Ask for what `finish` is going to read and write there."""
         are_whole = [side.varies_by_row for side in self._epilogue.sides] + [True]
         for data in itertools.compress(self._finishing, are_whole):
-            for i in range(0, columns, CACHE_LINE // data.dtype.itemsize):
-                (data + ((self._first_row + row) * self._width + column + i)).prefetch()
+            place = data + ((self._first_row + row) * self._width + column)
+            queue.add(place, columns * data.dtype.itemsize)

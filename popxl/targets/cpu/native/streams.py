@@ -15,9 +15,9 @@ from popxl.targets.cpu.native.builder import (
     module,
     select,
 )
+from popxl.targets.cpu.native.prefetches import CACHE_LINE
 from popxl.targets.cpu.native.stack import Kind, Operands, Sizes
 from popxl.targets.cpu.native.vectors import fma, for_each_vector, lanes, total, zeros
-from popxl.targets.cpu.native.weights import CACHE_LINE
 from popxl.targets.cpu.tuning import TUNING
 
 MOST_ROWS, MOST_COLUMNS = 4, 1536  # In the registers at once, and in one task of `along_depth`.

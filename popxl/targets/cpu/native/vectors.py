@@ -30,6 +30,8 @@ READABLE = FLOAT, HALF, BFLOAT16, *FLOAT8
 # The `exp` of anything lower is subnormal in float32, which XLA's threads flush to 0.
 UNDERFLOW = -87.4
 
+UNROLLED = 4  # The steps of a product in one turn of its loop.
+
 Tile = list[list[Value]]
 
 
@@ -165,12 +167,13 @@ def tile_products(
     depth: Value,
     add: Callable[[Value, Value, Value], Value] = fma,
     dtype: np.dtype | None = None,
-    unrolled: int = 4,
+    unrolled: int = UNROLLED,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> Tile:
     """Return `sums` plus a product that stays in registers: the heart of every large kernel.
 
     At each step of `depth`, one number of each of `rows` multiplies the vectors of `columns`,
-    which are widened from `dtype` if that is given.
+    which are widened from `dtype` if that is given. `meanwhile` joins each `unrolled` steps.
     """
     held = [[Variable(x) for x in row] for row in sums]
 
@@ -191,6 +194,7 @@ def tile_products(
                 variable.value = x
 
     for k in loop(0, whole := depth - depth % unrolled, unrolled):
+        meanwhile()
         steps(k, unrolled)
     for k in loop(whole, depth) if unrolled > 1 else ():
         steps(k, 1)

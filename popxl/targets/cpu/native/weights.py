@@ -22,8 +22,6 @@ from popxl.targets.cpu.native.builder import (
 from popxl.targets.cpu.native.library import as_stored
 from popxl.targets.cpu.native.vectors import fma, for_each_vector, lanes, read, widened
 
-CACHE_LINE = 64
-
 
 class Line(Protocol):
     """One line of a matrix."""

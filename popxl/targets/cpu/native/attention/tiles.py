@@ -19,6 +19,7 @@ from popxl.targets.cpu.native.builder import (
     shuffle,
     when,
 )
+from popxl.targets.cpu.native.prefetches import CACHE_LINE
 from popxl.targets.cpu.native.vectors import (
     fma,
     for_each_vector,
@@ -30,7 +31,6 @@ from popxl.targets.cpu.native.vectors import (
     transposed,
     zeros,
 )
-from popxl.targets.cpu.native.weights import CACHE_LINE
 
 TILE_ROWS = 6
 _KEYS_AT_ONCE, _AHEAD_KEYS = 4, 16
