@@ -15,8 +15,10 @@ from popxl.targets.cpu.native.builder import (
     Pointer,
     Value,
     alike,
+    call,
     constant,
     loop,
+    module,
     shuffle,
 )
 from popxl.targets.cpu.native.library import as_stored
@@ -144,14 +146,29 @@ class _NibbleLine:
     def vectors(self, start: Value, count: Value | None = None) -> list[Value]:
         group = (start.view(np.uint64) // self.encoding.group).view(np.int64)
         scale, bias = (widened(x[group].spread(lanes()), self.encoding.dtype) for x in self.factors)
-        # Each lane gets the word of its code, with as many of its neighbours as fit.
-        codes = min(lanes(), 8)
-        shifts = [i // 4 * 16 + 12 - i % 4 * 4 for i in range(codes)] * (lanes() // codes)
-        found = []
-        for i in range(self.encoding.vectors):
-            at = (self.place(start) + i * lanes() // 2).of(f"u{codes // 2}")
-            packed = at.load(lanes() // codes).to(np.uint32)
-            packed = shuffle(packed, packed, [lane // codes for lane in range(lanes())])
-            whole = (packed >> constant(shifts, np.uint32)).view(np.int32) & 15
-            found.append(fma(whole.to(FLOAT), scale, bias))
-        return found
+        places = [self.place(start) + i * lanes() // 2 for i in range(self.encoding.vectors)]
+        if lanes() == 16 and "avx512vbmi" in module().isa.features:
+            table = fma(constant(range(16), FLOAT), scale, bias)
+            return [_looked_up(table, place) for place in places]
+        return [fma(_codes(place).to(FLOAT), scale, bias) for place in places]
+
+
+def _first_bit(code: int) -> int:
+    return code // 4 * 16 + 12 - code % 4 * 4
+
+
+def _codes(place: Pointer) -> Value:
+    """Each lane gets the word of its code, with as many of its neighbours as fit."""
+    codes = min(lanes(), 8)
+    shifts = [_first_bit(lane % codes) for lane in range(lanes())]
+    packed = place.of(f"u{codes // 2}").load(lanes() // codes).to(np.uint32)
+    packed = shuffle(packed, packed, [lane // codes for lane in range(lanes())])
+    return (packed >> constant(shifts, np.uint32)).view(np.int32) & 15
+
+
+def _looked_up(table: Value, place: Pointer) -> Value:
+    """One instruction moves each code to the low bits of its lane, and another decodes it."""
+    shifts = constant([_first_bit(byte // 4) for byte in range(64)], np.uint8)
+    packed = place.of(np.uint64).load().spread(8).view(np.uint8)
+    codes = call("llvm.x86.avx512.pmultishift.qb.512", packed, shifts, packed)
+    return call("llvm.x86.avx512.permvar.sf.512", table, table, codes.view(np.int32))
