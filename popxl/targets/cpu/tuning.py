@@ -61,7 +61,7 @@ class Tuning:
     # A stream of a matrix's rows adds this many to one partial sum, whose width stays in the cache.
     streamed_depth: int = 256
     streamed_width: int = 4096
-    # With fewer rows in a task, decoding the matrix for each would take too much of the time.
+    # With fewer rows in a task, decoding the matrix for each pays only to fill idle threads.
     fewest_task_rows: int = 192
 
     # Reductions.
