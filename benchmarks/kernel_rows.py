@@ -42,6 +42,11 @@ def model(name, title, target, **arguments):
     ]
 
 
+def resnet_training(dtype):
+    name, title = f"resnet-train-{dtype}", f"ResNet-18, training step, {dtype}"
+    return against_torch(name, title, "models.", 0.8, model="resnet", dtype=dtype, train=True)
+
+
 def against_engines(model, title, dtype, batch):
     arguments = {"model": model, "batch": batch}
     contenders = [
@@ -112,7 +117,9 @@ KERNEL_ROWS = [
     ),
     saturation("transformer"),
     saturation("resnet"),
-    *model("resnet", "ResNet-18", 0.9, model="resnet"),
+    against_torch("resnet", "ResNet-18, inference", "models.", 0.9, model="resnet"),
+    resnet_training("float32"),
+    resnet_training("bfloat16"),
     *(
         selection(op, dtype)
         for op in ("topk", "median", "cumsum", "argmax")
