@@ -23,7 +23,7 @@ from popxl.targets.cpu.native.blocks import MOST_DEPTH
 from popxl.targets.cpu.native.builder import FLOAT
 from popxl.targets.cpu.native.epilogue import Epilogue
 from popxl.targets.cpu.native.product import Matrices, Windows, product
-from popxl.targets.cpu.native.vectors import BFLOAT16, READABLE
+from popxl.targets.cpu.native.vectors import READABLE
 from popxl.targets.cpu.native.weights import Floats
 from popxl.targets.cpu.strides import Run
 from popxl.targets.cpu.tuning import TUNING
@@ -73,10 +73,6 @@ def _has_short_taps(channels: int, axes: Sequence[Axis]) -> bool:
 
 def _can_join_taps(axes: Sequence[Axis], groups: int) -> bool:
     return groups == axes[-1].dilation == axes[-1].input_dilation == 1
-
-
-def _multiplies_pairs() -> bool:
-    return isa.current().multiplies_bfloat16
 
 
 def _is_native(step: Step) -> bool:
@@ -155,8 +151,7 @@ def _native_convolution(
         starts = x.shape[-2] - axes[-1].kernel_length + 1
         axes[-1] = axes[-1]._replace(padding=(0, 0), input_length=starts, kernel_length=1)
         (*entries, inputs, outputs), flipped = range(w.ndim), ()
-    is_paired = x.dtype == w.dtype == BFLOAT16 and w.shape[inputs] % 2 == 0 and _multiplies_pairs()
-    images = x.astype(BFLOAT16 if is_paired else FLOAT).reshape(len(x), -1)
+    images = x.reshape(len(x), -1)
 
     strides = [math.prod(w.shape[axis + 1 :]) for axis in range(w.ndim)]
     depth, width = (

@@ -19,7 +19,7 @@ from popxl.ssa.ir import Step, Temp
 from popxl.ssa.rewrite import NoMatch, Rewriter
 from popxl.targets.cpu.native import isa
 from popxl.targets.cpu.native.builder import FLOAT
-from popxl.targets.cpu.native.product import Matrices, product
+from popxl.targets.cpu.native.product import Matrices, multiplies_pairs, product
 from popxl.targets.cpu.native.vectors import BFLOAT16, READABLE
 from popxl.targets.cpu.native.weights import Floats
 from popxl.targets.cpu.strides import Run, View, joined, offsets_of, view_in
@@ -141,7 +141,7 @@ def _is_faster(plan: _Plan, rows: np.dtype) -> bool:
     if plan.view.rows:
         return True
     if plan.view.dtype == rows == BFLOAT16:  # XLA's library is slow without the instruction.
-        return height <= TUNING.few_rows or not isa.current().multiplies_bfloat16
+        return height <= TUNING.paired_rows or not multiplies_pairs()
     is_copied = plan.view.dtype != FLOAT or plan.view.shifts
     return height <= (TUNING.many_rows if is_copied else TUNING.several_rows)
 
@@ -152,11 +152,7 @@ def _native_product(
     view, stack, height, depth, width = plan
     stacked = [part for part in stack if part.in_rows]
     stored = sorted(stacked + height + depth, key=lambda part: part.in_rows or ())
-    rows = (
-        rows.astype(FLOAT)
-        .reshape(_sizes(stored))
-        .transpose([*map(stored.index, stacked + height + depth)])
-    )
+    rows = rows.reshape(_sizes(stored)).transpose([*map(stored.index, stacked + height + depth)])
     rows = rows.reshape([math.prod(_sizes(parts)) for parts in (stacked, height, depth)])
     numbers = np.arange(len(rows)).reshape([part.run.size if part.in_rows else 1 for part in stack])
 

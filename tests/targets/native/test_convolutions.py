@@ -11,7 +11,7 @@ from jax import lax
 
 from popxl import ops
 from popxl.targets.cpu import native_convolutions
-from popxl.targets.cpu.native import isa, library
+from popxl.targets.cpu.native import isa, library, product
 from popxl.targets.cpu.native.epilogue import Epilogue
 from popxl.targets.cpu.native.vectors import BFLOAT16
 from popxl.targets.cpu.tuning import TUNING
@@ -106,7 +106,7 @@ def in_torch(x, w, params):
 @pytest.mark.parametrize("cpu", CPUS)
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])
 def test_drawn_sizes_between_guard_pages(cpu, dtype, monkeypatch):
-    monkeypatch.setattr(native_convolutions, "_multiplies_pairs", lambda: True)
+    monkeypatch.setattr(product, "multiplies_pairs", lambda: True)
     rng = np.random.default_rng(0)
     with between_guards(cpu):
         for _ in range(8):

@@ -53,6 +53,25 @@ def test_any_size_gives_numpys_sums(cpu, dtype, heights, order):
             np.testing.assert_array_equal(found, rows @ w.astype(np.float32), strict=True)
 
 
+@pytest.mark.parametrize("cpu", CPUS)
+@pytest.mark.parametrize("order", ["nk", "kn", long("apart")])
+def test_bfloat16_in_pairs_gives_numpys_sums(cpu, order, monkeypatch):
+    monkeypatch.setattr("popxl.targets.cpu.native.product.multiplies_pairs", lambda: True)
+    rng = np.random.default_rng(0)
+    with between_guards(cpu):
+        for _ in range(12):
+            depth, width, gap = 2 * drawn_size(rng, 700), 1 + drawn_size(rng, 300), rng.integers(2)
+            rows = rng.integers(-9, 10, (1, rng.choice([17, 50, 391]), depth)).astype(np.float32)
+            strides = {"nk": (1, depth + gap), "kn": (width + gap, 1), "apart": (2 * width, 2)}
+            places = np.add.outer(*map(np.multiply, map(range, (depth, width)), strides[order]))
+            # A NaN lies wherever the matrix does not.
+            stored = np.full(places.max() + 1, np.nan, BFLOAT16)
+            stored[places] = w = rng.integers(-4, 5, (depth, width)).astype(np.float32)
+            runs = map(Run, (depth, width), strides[order])
+            matrices = Matrices(stored, Floats(BFLOAT16), *runs, np.zeros(1, int))
+            np.testing.assert_array_equal(product(rows.astype(BFLOAT16), matrices), rows @ w)
+
+
 @pytest.mark.parametrize("dtype", [long(np.float16), long(BFLOAT16), *FLOAT8])
 def test_every_number_of_a_narrow_type_is_read_as_itself(dtype):
     size = np.dtype(dtype).itemsize

@@ -3,7 +3,11 @@
 A block of the matrix is decoded into *panels* on the stack, each as wide as a tile of registers. It
 stays in the second-level cache while the rows pass by it, a tile's height at a time. Meanwhile the
 next block is fetched from memory.
+
+Each *step* of a panel is one channel, or two if bfloat16 is multiplied in pairs.
 """
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -33,10 +37,10 @@ from popxl.targets.cpu.native.vectors import (
     transposed,
     zeros,
 )
-from popxl.targets.cpu.native.weights import Floats
+from popxl.targets.cpu.native.weights import Floats, Line, Pairs
 
 TILE_ROWS, BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_DEPTH = 6, 384, 128, 256
-# A convolution's block has all of its taps, for as many channels as fit into this depth.
+# A convolution's block has all of its taps, for as many steps as fit into this depth.
 MOST_DEPTH = 288
 MOST_ADDRESSES = 16 * BLOCK_ROWS  # A task has one for each of its rows and taps.
 # Rows that are a power of two apart would compete for a few places in the cache.
@@ -93,6 +97,13 @@ def _multiply_tile(
         place.store(each.value)
 
 
+def _step_of(first: Value, second: Value | None = None) -> Value:
+    """Return one channel as it is, or two of bfloat16 in the halves of a float32."""
+    if second is None:
+        return first
+    return (first.view(np.uint32) >> 16 | second.view(np.uint32)).view(FLOAT)
+
+
 class _Block:
     """The channels from `top` on and the columns from `left` on, decoded into `panels`."""
 
@@ -104,9 +115,9 @@ class _Block:
         )
         self.panel_size = (MOST_DEPTH + kind.encoding.vectors * lanes()) * panel_width
         self.panels = array(FLOAT, self.panel_size * -(-BLOCK_COLUMNS // panel_width))
-        self.most_channels = constant(BLOCK_DEPTH)
-        if kind.is_convolution:
-            self.most_channels = MOST_DEPTH // sizes.taps & -2
+        most_steps = MOST_DEPTH // sizes.taps if kind.is_convolution else constant(BLOCK_DEPTH)
+        self._per_step = 1 + kind.is_paired
+        self.most_channels = most_steps * self._per_step
 
     def _at(self, step: Value, column: Value) -> Pointer:
         panel, within = column // self._width, column % self._width
@@ -115,36 +126,30 @@ class _Block:
     def decode(self, top: Value, channels: Value, left: Value, columns: Value) -> None:
         """Columns beyond the matrix get any finite numbers, or repeat its last."""
         padded = (columns + self._width - 1) // self._width * self._width
+        steps = channels // self._per_step
         if self._kind.order == "depth":
-            self._decode_columns(top, channels, left, columns, padded)
-        else:
-            for k in loop(0, channels):
-                for tap in loop(0, self._taps):
-                    start = (top + k) * self._sizes.depth_stride + self._operands.tap_starts[tap]
-                    self._decode_row(start, tap * channels + k, left, columns, padded)
-        if self._kind.is_paired:
-            self._pair(channels * self._taps, padded)
+            self._decode_columns(top, steps, left, columns, padded)
+            return
+        for k in loop(0, steps):
+            for tap in loop(0, self._taps):
+                rows = (top + k * self._per_step + i for i in range(self._per_step))
+                first = self._operands.tap_starts[tap]
+                starts = [first + row * self._sizes.depth_stride for row in rows]
+                self._decode_step(starts, tap * steps + k, left, columns, padded)
 
-    def _pair(self, steps: Value, columns: Value) -> None:
-        """Join each two steps of bfloat16 into one."""
-        for column in loop(0, columns, lanes()):
-            first = self._at(constant(0), column).of(np.uint32)
-            for k in loop(0, steps // 2):
-                even, odd = ((first + (2 * k + i) * self._width).load(lanes()) for i in range(2))
-                (first + k * self._width).store(even >> 16 | odd)
-
-    def _decode_row(
-        self, start: Value, step: Value, left: Value, columns: Value, padded: Value
+    def _decode_step(
+        self, starts: Sequence[Value], step: Value, left: Value, columns: Value, padded: Value
     ) -> None:
         encoding = self._kind.encoding
         for column in loop(columns - columns % lanes(), padded, lanes()):
             self._at(step, column).store(zeros())
         if self._kind.order == "width":
-            line = self._matrix.line(start, constant(1))
+            lines = [self._matrix.line(start, constant(1)) for start in starts]
 
             def copy(first: Value, count: Value | None) -> None:
-                for i, x in enumerate(line.vectors(left + first, count)):
-                    self._at(step, first + i * lanes()).store(x)
+                vectors = [line.vectors(left + first, count) for line in lines]
+                for i, each in enumerate(zip(*vectors, strict=True)):
+                    self._at(step, first + i * lanes()).store(_step_of(*each))
 
             encoding.for_each_block(columns, copy)
             return
@@ -152,36 +157,51 @@ class _Block:
         for first in loop(0, columns, self._width):
             at = self._at(step, first)
             for j in loop(0, least(self._width, columns - first)):
-                at[j] = encoding.element(
-                    self._matrix, start + (left + first + j) * self._sizes.width_stride
-                )
+                offset = (left + first + j) * self._sizes.width_stride
+                at[j] = _step_of(*(encoding.element(self._matrix, x + offset) for x in starts))
 
     def _decode_columns(
-        self, top: Value, channels: Value, left: Value, columns: Value, padded: Value
+        self, top: Value, steps: Value, left: Value, columns: Value, padded: Value
     ) -> None:
-        taps, length = self._taps, channels * self._taps
-        block = self._kind.encoding.vectors * lanes()
-        steps = array(INDEX, MOST_DEPTH + block)
-        if self._kind.is_convolution:  # It is stored with the taps innermost.
-            for channel in loop(0, channels):
-                for tap in loop(0, taps):
-                    place = channel * taps + self._operands.tap_starts[tap]
-                    steps[place] = tap * channels + channel
-            for k in loop(length, length + block):
-                steps[k] = k
+        kind, start = self._kind, top * self._taps // self._per_step
+        stored = array(FLOAT, (MOST_DEPTH + lanes()) * lanes())
         for first in loop(0, padded, lanes()):
             numbers = [left + least(first + j, columns - 1) for j in range(lanes())]
             lines = [self._matrix.line(number, self._sizes.width_stride) for number in numbers]
+            lines = [*map(Pairs, lines)] if kind.is_paired else lines
             panel = self._at(constant(0), first)
+            if kind.is_convolution:
+                self._transpose(lines, start, steps * self._taps, stored, lanes())
+                self._order_by_tap(stored, steps, panel)
+            else:
+                self._transpose(lines, start, steps, panel, self._width)
 
-            def square(k: Value, count: Value | None = None) -> None:
-                vectors = [line.vectors(top * taps + k, count) for line in lines]
-                for i, each in enumerate(zip(*vectors, strict=True)):
-                    for j, row in enumerate(transposed(each), i * lanes()):
-                        step = steps[k + j] if self._kind.is_convolution else k + j
-                        (panel + step * self._width).store(row)
+    def _transpose(
+        self, lines: Sequence[Line], start: Value, length: Value, to: Pointer, stride: int
+    ) -> None:
+        def square(k: Value, count: Value | None = None) -> None:
+            vectors = [line.vectors(start + k, count) for line in lines]
+            for i, each in enumerate(zip(*vectors, strict=True)):
+                for j, row in enumerate(transposed(each), i * lanes()):
+                    (to + (k + j) * stride).store(row)
 
-            self._kind.encoding.for_each_block(length, square)
+        self._kind.encoding.for_each_block(length, square)
+
+    def _order_by_tap(self, stored: Pointer, steps: Value, panel: Pointer) -> None:
+        """A kernel is stored with its taps innermost, so its pairs are not those of a step."""
+
+        def weights(place: Value) -> Value:
+            if not self._kind.is_paired:
+                return (stored + place * lanes()).load(lanes())
+            pair = (stored + (place >> 1) * lanes()).load(lanes()).view(np.uint32)
+            return (pair >> (place % 2 * 16).to(np.uint32).spread(lanes()) << 16).view(FLOAT)
+
+        for tap in loop(0, self._taps):
+            first = self._operands.tap_starts[tap]
+            for k in loop(0, steps):
+                channels = (k * self._per_step + i for i in range(self._per_step))
+                step = _step_of(*(weights(first + c * self._taps) for c in channels))
+                (panel + (tap * steps + k) * self._width).store(step)
 
     def lines(self, channels: Value, columns: Value) -> Value:
         """Return how many contiguous lines of the matrix a block has."""

@@ -33,6 +33,8 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(names("select_n"), lambda is_second, one, other: select(is_second, other, one)),
     **dict.fromkeys(names("convert_element_type"), lambda x: x),
 }
+# These keep the magnitude of an operand, so their results need no rounding.
+_EXACT = names("max min clamp select_n neg")
 
 
 class Side(NamedTuple):
@@ -88,6 +90,7 @@ class Epilogue(NamedTuple):
                 )
         for name, operands, dtype in self.instructions:
             x = FORMULAS[name](*(values[i] for i in operands))
-            values.append(x if dtype in (BOOL, FLOAT) else widened(narrowed(x, dtype), dtype))
-        result = values[-1] if self.instructions else product
-        (arrays[-1] + (row * width + column)).store(narrowed(result, self.dtype), count)
+            is_exact = dtype in (BOOL, FLOAT) or name in _EXACT
+            values.append(x if is_exact else widened(narrowed(x, dtype), dtype))
+        result = narrowed(values[-1] if self.instructions else product, self.dtype, is_exact=True)
+        (arrays[-1] + (row * width + column)).store(result, count)

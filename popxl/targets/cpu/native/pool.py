@@ -33,7 +33,8 @@ SHARE = "popxl_share"
 # Several devices or Sessions may each have a job on offer. Any further one is done alone.
 _OFFERS = 8
 # How often a thread looks again at once, and how long a helper then goes on, letting others run.
-_SPINS, _LINGER_NANOSECONDS = 200, 1_000_000
+# Meanwhile XLA's own kernels lack that thread, so it only bridges the small ops between two jobs.
+_SPINS, _LINGER_NANOSECONDS = 200, 50_000
 _WORDS_IN_A_LINE = 8
 _FUNCTION, _FRAME, _NEXT, _TASKS = range(4)  # The words of a job.
 

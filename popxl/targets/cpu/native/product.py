@@ -1,6 +1,7 @@
 """One product, `rows @ matrix` for a stack of matrices, which reads each where it lies.
 
-The rows are float32, and sums are too. There are three ways through it:
+Sums are float32, and so are the rows unless the CPU multiplies bfloat16 in pairs. There are
+three ways through it:
 
 | Rows | Matrix | Way |
 |---|---|---|
@@ -40,7 +41,7 @@ from popxl.targets.cpu.native.streams import (
     sum_parts,
 )
 from popxl.targets.cpu.native.vectors import BFLOAT16
-from popxl.targets.cpu.native.weights import Encoding
+from popxl.targets.cpu.native.weights import Encoding, Floats
 from popxl.targets.cpu.strides import Run
 from popxl.targets.cpu.tuning import TUNING
 
@@ -91,8 +92,7 @@ def product(
     """Return `(stack, height, width)`, in which each matrix multiplies one of `rows`' own stack.
 
     Args:
-        rows: `(stack, height, depth)`. For a convolution, `(images, elements)`, which are bfloat16
-            if they are to be multiplied in pairs.
+        rows: `(stack, height, depth)`. For a convolution, `(images, elements)`.
         matrices: No size may be 0.
         row_numbers: For each matrix, the position of its rows in their stack.
         windows: For a convolution, whose result has a row for each image, line and place.
@@ -106,23 +106,35 @@ def product(
     table = words(*columns[: 2 + (w.records is not None)], after=w.tap_starts)
     is_along_depth = w.depth.stride == taps and sorted(w.tap_starts) == list(range(taps))
     order = "depth" if is_along_depth else "width" if w.width.stride == 1 else "neither"
-    is_by_address, is_paired = w.records is not None, rows.dtype == BFLOAT16
+    most_streamed = {"depth": TUNING.streamed_rows, "width": MOST_ROWS, "neither": 0}[order]
+    is_streamed = not windows and height <= most_streamed
+    is_by_address, is_paired = w.records is not None, not is_streamed and _can_pair(rows, w)
     kind = Kind(w.encoding, order, is_by_address, len(w.extras), bool(windows), is_paired, epilogue)
     sizes = Sizes(count, height, w.depth.size, w.width.size, w.depth.stride, w.width.stride, taps)
-    operands = [table, rows, w.data, *w.extras]
+    operands = [table, rows if is_paired else rows.astype(FLOAT), w.data, *w.extras]
     if windows:
         (lines, _), (places, line_taps) = windows.across.shape, windows.along.shape
         sizes = sizes._replace(image=rows.shape[1], places=places, lines=lines, line_taps=line_taps)
         operands.append(np.append(windows.along, windows.across))
     results = [jax.ShapeDtypeStruct((count, height, sizes.width), epilogue.dtype)]
-    if not windows and order == "depth" and height <= TUNING.streamed_rows:
+    if is_streamed and order == "depth":
         stages, sizes = _along_depth(kind, sizes)
-    elif not windows and order == "width" and height <= MOST_ROWS:
+    elif is_streamed:
         stages, sizes = _along_width(kind, sizes)
         results.append(jax.ShapeDtypeStruct((count, sizes.parts, height, sizes.width), FLOAT))
     else:
         stages, sizes = _by_blocks(kind, sizes)
     return launch(stages, sizes, [*operands, *sides], results)[0]
+
+
+def _can_pair(rows: Array, w: Matrices) -> bool:
+    is_bfloat16 = rows.dtype == BFLOAT16 and w.encoding == Floats(BFLOAT16)
+    return is_bfloat16 and w.depth.size % 2 == 0 and multiplies_pairs()
+
+
+def multiplies_pairs() -> bool:
+    """Whether bfloat16 is multiplied two terms at a time."""
+    return isa.current().multiplies_bfloat16
 
 
 def _bytes(kind: Kind, sizes: Sizes) -> int:

@@ -111,12 +111,14 @@ def widened(bits: Value, dtype: np.dtype) -> Value:
     return select(bits == 0x80, math.nan, signed.view(FLOAT))
 
 
-def narrowed(x: Value, dtype: np.dtype) -> Value:
+def narrowed(x: Value, dtype: np.dtype, is_exact: bool = False) -> Value:
     """Return float32 rounded to one of the half types or left alone, as an array of it holds it."""
     if dtype != BFLOAT16:
         return x.to(dtype)
     bits = x.view(np.uint32)
-    return select(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(np.uint16)
+    if not is_exact:
+        bits = select(x != x, 0x7FC00000, bits + 0x7FFF + ((bits >> 16) & 1))
+    return (bits >> 16).to(np.uint16)
 
 
 def read(at: Pointer, dtype: np.dtype, count: Value | None = None) -> Value:

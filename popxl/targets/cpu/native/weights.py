@@ -110,6 +110,21 @@ class _FloatLine:
 
 
 @dataclass(frozen=True)
+class Pairs:
+    """A line of bfloat16, whose elements are taken two at a time as the bits of a float32."""
+
+    line: Line
+
+    def place(self, start: Number) -> Pointer:
+        """See `Line`."""
+        return self.line.place(start * 2)
+
+    def vectors(self, start: Value, count: Value | None = None) -> list[Value]:
+        """See `Line`."""
+        return [self.place(start).of(FLOAT).load(lanes(), count)]
+
+
+@dataclass(frozen=True)
 class Nibbles:
     """Four codes in each uint16, the first in its highest bits, for `code * scale + bias`.
 
