@@ -141,7 +141,7 @@ def _is_faster(plan: _Plan, rows: np.dtype) -> bool:
     if plan.view.rows:
         return True
     if plan.view.dtype == rows == BFLOAT16:  # XLA's library is slow without the instruction.
-        return height <= TUNING.paired_rows or not multiplies_pairs()
+        return height <= TUNING.several_rows or not multiplies_pairs()
     is_copied = plan.view.dtype != FLOAT or plan.view.shifts
     return height <= (TUNING.many_rows if is_copied else TUNING.several_rows)
 

@@ -36,8 +36,6 @@ class Tuning:
     few_rows: int = 16
     # Up to this many rows, repacking a matrix is a large part of a product in XLA's library.
     several_rows: int = 64
-    # Up to this many, if it is bfloat16, whose arithmetic is twice as fast.
-    paired_rows: int = 128
     # Up to this many, so is widening or copying it.
     many_rows: int = 512
     # With a shorter sum or a smaller matrix, the native product has too little to work on.
