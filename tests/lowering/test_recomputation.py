@@ -9,7 +9,7 @@ from benchmarks.attention import BLOCKS, blocks_program
 from popxl import ops
 from popxl.lowering.recomputation import keep_recomputation
 from popxl.ssa.ir import all_steps
-from tests.lowering.helpers import lowered
+from tests.lowering.helpers import lowered, scratch_bytes
 from tests.programs import PLACEMENTS, load, run, store
 
 
@@ -82,3 +82,11 @@ def test_recomputing_halves_the_temporaries_and_changes_no_gradient():
         assert temporaries <= 0.5 * kept
         for grad, wanted in zip(grads, expected, strict=True):
             np.testing.assert_allclose(grad, wanted, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.on_a_cpu
+def test_a_block_that_is_not_recomputed_keeps_no_more_than_its_gradient_needs():
+    """That is two hidden arrays, and a few that are a quarter as wide."""
+    rows, width = 512, 32
+    hidden = rows * 4 * width * 4
+    assert scratch_bytes(blocks_program(None, rows, width)[0]) < 3.5 * hidden * BLOCKS

@@ -142,7 +142,8 @@ def _is_faster(plan: _Plan, rows: np.dtype) -> bool:
         return True
     if plan.view.dtype == rows == BFLOAT16:  # XLA's library is slow without the instruction.
         return height <= TUNING.several_rows or not multiplies_pairs()
-    is_copied = plan.view.dtype != FLOAT or plan.view.shifts
+    # Copying a slice matters little beside a result that is larger, as a weight's gradient is.
+    is_copied = plan.view.dtype != FLOAT or (plan.view.shifts and height <= depth)
     return height <= (TUNING.many_rows if is_copied else TUNING.several_rows)
 
 

@@ -30,6 +30,7 @@ _FUSED = frozenset(
         *names("concatenate iota pad rev split"),
     )
 )
+_READ_STORED = (*PRODUCTS, *names("ffi_call"))
 _DEAR = frozenset[object](range(1 + int(TUNING.most_recomputed / TUNING.primitive_cost)))
 
 
@@ -60,7 +61,7 @@ def store_shared_results(main: Function) -> Function:
         for step in function.steps:
             for temp, work in zip(step.outputs, works.of_outputs(step, results), strict=False):
                 is_worth_it = temp in shared and temp.nelms >= TUNING.smallest_stored
-                if is_worth_it and work.passes_over(temp) > TUNING.most_recomputed:
+                if is_worth_it and work.passes_over(temp) > _most_passes(function, temp):
                     chosen.add((function, temp))
                 else:
                     works[temp] = work
@@ -77,6 +78,12 @@ def store_shared_results(main: Function) -> Function:
         ]
 
     return rewrite(main, store, skips=_is_left_alone) if chosen else main
+
+
+def _most_passes(function: Function, temp: Temp) -> float:
+    """What a product or a native kernel reads is stored anyway. Redoing it keeps more alive."""
+    is_stored = any(user and user.op in _READ_STORED for user in function.users[temp])
+    return TUNING.most_recomputed_operand if is_stored else TUNING.most_recomputed
 
 
 def _is_left_alone(site: Step) -> bool:

@@ -22,6 +22,7 @@ class Tuning:
     small_loop: int = 1 << 15
     # A result with several readers is stored, once computing it costs this many passes over it.
     most_recomputed: float = 3
+    most_recomputed_operand: float = 2  # If one of them needs it stored in any case.
     # What an elementwise primitive costs, in such passes.
     primitive_cost: float = 1 / 16
     # The float32 elements of a vector.
