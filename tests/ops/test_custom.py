@@ -326,15 +326,20 @@ print(run(op, np.float32([[4, 2], [2, 10]])).tolist())
 
 
 @pytest.mark.long
-def test_a_lapack_op_runs_from_the_cache_in_a_new_process(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("POPXL_CACHE_DIR", str(tmp_path))
-    exec(CHOLESKY, {})
+def test_a_lapack_op_runs_from_the_cache_in_a_new_process(tmp_path):
+    # This process has other XLA flags, and so other keys, if a test started JAX before popxl did.
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "POPXL_CACHE_DIR": str(tmp_path),
+    }
+
+    def printed():
+        return subprocess.check_output([sys.executable, "-c", CHOLESKY], env=environment, text=True)
+
+    first = printed()
     stored = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.popef")}
 
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    printed = subprocess.check_output([sys.executable, "-c", CHOLESKY], env=environment, text=True)
-
-    assert printed == capsys.readouterr().out == "[[4.0, 0.0], [2.0, 6.0]]\n"
+    assert first == printed() == "[[4.0, 0.0], [2.0, 6.0]]\n"
     assert len(stored) == 1
     assert stored == {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.popef")}
 
