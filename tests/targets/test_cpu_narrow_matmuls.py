@@ -186,3 +186,15 @@ def test_every_order_of_axes_runs_and_gives_what_einsum_does(dtype, lhs, rhs):
     expected = np.einsum(f"{lhs},{rhs}->{result}", x.astype(np.int64), w.astype(np.int64))
     for found in traced.lower().compile(CPU.xla_options(traced.jaxpr.jaxpr))(*flat):
         np.testing.assert_array_equal(found, expected.astype(dtype).T, strict=True)
+
+
+@pytest.mark.on_a_cpu
+@pytest.mark.parametrize("rows", [400, 1024])
+def test_more_rows_than_weights_do_not_come_out_transposed(rows):
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-2, 3, (n, 128)).astype(np.float16) for n in (rows, 128))
+    with jax.enable_x64(True):
+        compiled = jax.jit(with_cpu_rules(lambda x, w: [x @ w], x, w, is_native=True))
+        steps = compiled.trace(x, w).jaxpr.eqns
+        np.testing.assert_array_equal(compiled(x, w)[0], np.float32(x) @ np.float32(w))
+    assert all(y.aval.shape[-1:] != (rows,) for step in steps for y in step.outvars)

@@ -1,8 +1,9 @@
 """Giving a `dot_general` to the native product, which reads one operand where it lies.
 
-That is the *matrix*: the one that is loaded from a table, or else the larger. Of its runs, the
-closest that are contracted are the depth, and the closest of its own the width. All others make a
-stack, along which the results are added up if they are contracted.
+That is the *matrix*: the one that is loaded from a table, or else the larger, unless transposing
+the result for that would cost too much. Of its runs, the closest that are contracted are the depth,
+and the closest of its own the width. All others make a stack, along which the results are added up
+if they are contracted.
 """
 
 import math
@@ -108,6 +109,8 @@ def _exact(plan: _Plan) -> _Plan:
 def _planned(rewriter: Rewriter, step: Step) -> tuple[Sequence[Temp], dict[str, Any]]:
     views = [view_in(rewriter, step.outputs[0], operand) for operand in range(2)]
     side = max((1, 0), key=lambda i: (bool(views[i][0].rows), views[i][0].stored))
+    if side == 0 and _turns_a_large_result(_plan(step, 0, views[0][0])):
+        side = 1
     (view, arrays), rows, result = views[side], views[1 - side][0], step.outputs[0].dtype._native
     is_integer = view.dtype == rows.dtype == np.int8 and result.kind == "i"
     if not (is_integer or {view.dtype, rows.dtype, result} <= set(READABLE)):
@@ -123,6 +126,12 @@ def _planned(rewriter: Rewriter, step: Step) -> tuple[Sequence[Temp], dict[str, 
         "shape": step.outputs[0].shape,
         "dtype": result,
     }
+
+
+def _turns_a_large_result(plan: _Plan) -> bool:
+    """With the left operand as the matrix, the result comes out transposed."""
+    height, depth = (math.prod(_sizes(parts)) for parts in (plan.height, plan.depth))
+    return not plan.view.rows and height > max(TUNING.several_rows, depth / TUNING.lopsided)
 
 
 def _is_faster(plan: _Plan, rows: np.dtype) -> bool:
@@ -142,8 +151,7 @@ def _is_faster(plan: _Plan, rows: np.dtype) -> bool:
         return True
     if plan.view.dtype == rows == BFLOAT16:  # XLA's library is slow without the instruction.
         return height <= TUNING.several_rows or not multiplies_pairs()
-    # Copying a slice matters little beside a result that is larger, as a weight's gradient is.
-    is_copied = plan.view.dtype != FLOAT or (plan.view.shifts and height <= depth)
+    is_copied = plan.view.dtype != FLOAT or plan.view.shifts
     return height <= (TUNING.many_rows if is_copied else TUNING.several_rows)
 
 
