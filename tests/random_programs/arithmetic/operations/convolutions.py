@@ -124,7 +124,9 @@ def _adjoint(x, w, *, output_padding, **attrs):
 
 def _conv_transpose_gradients(g, y, x, w, **attrs):
     convolution = _adjoint(x, w, **attrs)
-    return [_with_gaps(convolution.forward(g, w), w), _with_gaps(convolution.to_kernels(g, x), g)]
+    grad = _with_gaps(convolution.to_kernels(g, x), g)
+    grad = grad._replace(nan=grad.nan | convolution.kernels_from_padding(b.may_not_be_finite(x)))
+    return [_with_gaps(convolution.forward(g, w), w), grad]
 
 
 CONVOLUTIONS = {
