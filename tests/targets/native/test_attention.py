@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import popxl
 from popxl import ops
 from popxl.targets.attention.form import Causal, Combine, Scale, Select
 from popxl.targets.cpu.native.attention.backward import gradients
@@ -106,3 +107,20 @@ def test_a_size_of_zero_is_left_to_the_plain_form(empty):
     )
     for grad, x, wanted in zip(grads, arrays, (0, 0, queries / max(keys, 1)), strict=True):
         np.testing.assert_allclose(grad, x * wanted, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("window", [37, 100])
+def test_a_query_that_sees_no_key_of_a_block_gets_no_gradient_from_it(window):
+    """The last query that does see one may be anywhere in a tile."""
+    q, k, v = np.random.default_rng(0).standard_normal((3, 2, 320, 16), np.float32)
+    back = np.subtract.outer(np.arange(320), np.arange(320))
+    mask = (back >= 0) & (back < window)
+
+    def build(*operands):
+        return gradients_of(lambda q, k, v: ops.attention(q, k, v, popxl.constant(mask)), *operands)
+
+    peers = [torch.tensor(x, requires_grad=True) for x in (q, k, v)]
+    y = torch.nn.functional.scaled_dot_product_attention(*peers, torch.tensor(mask))
+    expected = torch.autograd.grad(y.sum(), peers)
+    for found, wanted in zip(run(build, q, k, v), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-4)

@@ -209,7 +209,9 @@ def _attend_backward(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind) ->
                     (row(i).seen(first, count) > 0)
                     | ~(row(i).may_skip(statistics[2 * i]) & is_finite)
                 ):
-                    top.value, end.value = least(top.value, i - i % TILE_ROWS), i + 1
+                    # All rows of a tile add to their gradients, so each must be differentiated.
+                    top.value = least(top.value, tile := i - i % TILE_ROWS)
+                    end.value = least(tile + TILE_ROWS, sizes.rows)
             with when(end.value > 0):
                 visit(top.value, end.value, first, count, block)
         for result, sums, n in (d_keys, d_key, depth), (d_values, d_value, width):
