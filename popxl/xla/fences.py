@@ -33,7 +33,19 @@ from popxl.core.op import Shape
 from popxl.ssa.ir import CONSTANT, Builder, Function, Step, Temp, callees_first
 from popxl.ssa.rewrite import Rewriter, pattern, rewrite
 from popxl.xla.control_flow import SCAN, WHILE
-from popxl.xla.primitives import ADD, CONVERT, DIV, GATHER, LITERAL, LOOSE, MUL, POW, SUB, names
+from popxl.xla.primitives import (
+    ADD,
+    CONVERT,
+    DIV,
+    DOT,
+    GATHER,
+    LITERAL,
+    LOOSE,
+    MUL,
+    POW,
+    SUB,
+    names,
+)
 from popxl.xla.tracing import apply, inlined, traced
 
 # The primitives whose results are hidden. XLA expands several into code that ends in a product.
@@ -56,7 +68,7 @@ def add_fences(main: Function) -> Function:
     """Fence all arithmetic. Run it after every pass that emits any."""
     main = rewrite(main, _exact_division, _product_with_one, _constant_exponent)
     patterns = _hide_constant, _hide_tables, _hide_quotient, _hide_terms, _hide_mask, _hide_result
-    fenced = rewrite(_given_zero(main), *patterns)
+    fenced = rewrite(_given_zero(main), *patterns, _hide_outer_product)
     # It is made outside all loops, since a barrier slows a small loop down.
     *params, zero = fenced.params
     builder = Builder()
@@ -190,6 +202,17 @@ def _hide_result(rewriter: Rewriter, step: Step) -> Sequence[Temp]:
         zero = _from_zero(rewriter, _converted, dtype=result.dtype._native)
         return apply(rewriter, lax.add, result, zero)
     return [_hidden(rewriter, result) if step.op in _HIDDEN else result]
+
+
+@pattern(DOT)
+def _hide_outer_product(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
+    """XLA makes a plain product of a matmul whose sums have one term."""
+    (contracted, _), _ = step.attrs["dimension_numbers"]
+    if math.prod(step.inputs[0].shape[axis] for axis in contracted) != 1:
+        return None
+    if step.outputs[0].dtype is not step.inputs[0].dtype:
+        return None  # A product of narrower types is exact.
+    return [_hidden(rewriter, *rewriter.copy(step))]
 
 
 def _hidden(rewriter: Rewriter, x: Temp) -> Temp:

@@ -146,3 +146,9 @@ def test_contracted_axes_that_lie_apart_are_not_transposed_together(lhs, rhs):
     expected = np.einsum(f"{lhs},{rhs}->{kept}", *arrays)
     np.testing.assert_array_equal(rewritten(*arrays)[0], expected, strict=True)
     assert [len(contracted[0]) for (contracted, _), _ in contractions(rewritten, arrays)] == [1]
+
+
+def test_a_sum_of_one_term_is_rounded_before_what_follows():
+    x, y = np.random.default_rng(0).standard_normal((2, 611, 1), np.float32)
+    w = np.float32([[0.7]])
+    np.testing.assert_array_equal(run(lambda x, w, y: x @ w + y, x, w, y), x * w + y)

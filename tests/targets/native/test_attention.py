@@ -124,3 +124,10 @@ def test_a_query_that_sees_no_key_of_a_block_gets_no_gradient_from_it(window):
     expected = torch.autograd.grad(y.sum(), peers)
     for found, wanted in zip(run(build, q, k, v), expected, strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+def test_a_key_whose_score_is_minus_infinity_is_not_hidden():
+    q, (k, v) = np.ones((2, 256, 16), np.float32), np.ones((2, 2, 256, 16), np.float32)
+    k[:, 100], v[:, 100] = -np.inf, np.nan
+    found = run(lambda q, k, v: ops.attention(q, k, v, is_causal=True), q, k, v)
+    assert np.isnan(found[:, 100:]).all() and np.isfinite(found[:, :100]).all()

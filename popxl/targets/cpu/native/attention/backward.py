@@ -146,8 +146,10 @@ def _attend_backward(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind) ->
             probabilities = exp(scores - maximum) * factor
             kept, to_probabilities = on_probabilities(probabilities, first + key, rest)
             grad = to_products(probabilities * (to_probabilities(places[1].load(lanes())) - mean))
+            # Only a mask hides a key. A product of -inf does not.
+            is_hidden = on_scores(zeros(), first + key, rest)[0] == -math.inf
             for place, x in zip(places, (kept, grad), strict=True):
-                place.store(select(scores == -math.inf, ABSENT, x + 0) if kind.hides else x)
+                place.store(select(is_hidden, ABSENT, x + 0) if kind.hides else x)
 
         for_each_vector(count, vector)
 

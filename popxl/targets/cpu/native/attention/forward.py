@@ -113,10 +113,11 @@ class _Softmax:
             highest.value = greatest(x, highest.value)
 
         def power(key: Value, rest: Value | None) -> None:
-            powers = exp((x := (scores + key).load(lanes())) - maximum)
+            powers = exp((scores + key).load(lanes()) - maximum)
             added.value += powers
             weights, _ = on_powers(powers, first + key, rest)
-            (scores + key).store(select(x == -math.inf, ABSENT, weights) if kind.hides else weights)
+            is_hidden = on_scores(zeros(), first + key, rest)[0] == -math.inf
+            (scores + key).store(select(is_hidden, ABSENT, weights) if kind.hides else weights)
 
         for_each_vector(count, score)
         maximum = reduced(greatest, highest.value)
