@@ -5,7 +5,6 @@ gradients of those keys and values, and adds up a part of the query's gradient i
 """
 
 import functools
-import math
 from collections.abc import Sequence
 
 import jax
@@ -23,6 +22,7 @@ from popxl.targets.cpu.native.attention.rows import (
     Placed,
     Row,
     Sizes,
+    is_masked,
     operands_of,
 )
 from popxl.targets.cpu.native.attention.tiles import TILE_ROWS, Tokens, whole_vectors
@@ -146,8 +146,7 @@ def _attend_backward(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind) ->
             probabilities = exp(scores - maximum) * factor
             kept, to_probabilities = on_probabilities(probabilities, first + key, rest)
             grad = to_products(probabilities * (to_probabilities(places[1].load(lanes())) - mean))
-            # Only a mask hides a key. A product of -inf does not.
-            is_hidden = on_scores(zeros(), first + key, rest)[0] == -math.inf
+            is_hidden = is_masked(on_scores, first + key, rest)
             for place, x in zip(places, (kept, grad), strict=True):
                 place.store(select(is_hidden, ABSENT, x + 0) if kind.hides else x)
 

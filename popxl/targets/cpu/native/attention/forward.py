@@ -24,6 +24,7 @@ from popxl.targets.cpu.native.attention.rows import (
     Placed,
     Row,
     Sizes,
+    is_masked,
     operands_of,
 )
 from popxl.targets.cpu.native.attention.tiles import TILE_ROWS, Tokens, whole_vectors
@@ -116,7 +117,7 @@ class _Softmax:
             powers = exp((scores + key).load(lanes()) - maximum)
             added.value += powers
             weights, _ = on_powers(powers, first + key, rest)
-            is_hidden = on_scores(zeros(), first + key, rest)[0] == -math.inf
+            is_hidden = is_masked(on_scores, first + key, rest)
             (scores + key).store(select(is_hidden, ABSENT, weights) if kind.hides else weights)
 
         for_each_vector(count, score)

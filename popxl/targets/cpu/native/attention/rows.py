@@ -205,6 +205,11 @@ class Row:
         return chosen(bits >= int(stage.p * 2**64), 0, 1 / (1 - stage.p))
 
 
+def is_masked(on_scores: Callable[..., tuple[Value, Pullback]], key: Value, count: Any) -> Value:
+    """Whether the masks would turn a score of 0 into -inf. A real score may be -inf without one."""
+    return on_scores(constant(0, np.float32, lanes()), key, count)[0] == -math.inf
+
+
 def _trim(end: Variable, mask: Pointer, hidden: bool) -> None:
     """Lower `end` while the flag before it is `hidden`: first by words, and then by bytes."""
     for dtype in np.dtype(np.uint64), np.dtype(np.uint8):
