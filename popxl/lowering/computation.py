@@ -20,16 +20,17 @@ import jax
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
+from popxl import dtypes
 from popxl.core.ir import Buffer, Value
 from popxl.core.op import Shape
 from popxl.lowering.addresses import table_for
 from popxl.lowering.dumps import Dumps
 from popxl.lowering.expand import expand
 from popxl.lowering.functionalise.scope import Register
-from popxl.lowering.functionalise.tables import BITS, table_spec
 from popxl.lowering.pipeline import Lowered, State, optimise, refine
 from popxl.lowering.replicas.axes import array_shape, by_stride, leading_shape, regrouped
 from popxl.lowering.replicas.placement import AXIS
+from popxl.lowering.storage_plan import BITS
 from popxl.lowering.target import HOST_MEMORY, Target
 from popxl.ssa.ir import Function, Temp
 from popxl.xla.emit import emit
@@ -87,10 +88,13 @@ class Computation:
         temp, sharding = self.held_as(state), self._sharding(PartitionSpec(AXIS))
         if self._is_on_host(state):
             sharding = sharding.with_memory_kind(HOST_MEMORY)
-        is_bits = self.target.patches_bits and state.location in self.lowered.patched
-        dtype = BITS.get(temp.dtype, temp.dtype) if is_bits else temp.dtype
+        is_patched = isinstance(state.location, Buffer) or state.location in self.lowered.patched
+        dtype = self._stored(temp.dtype) if is_patched else temp.dtype
         shape = self.joined(self.block_axes(state) + temp.shape)
         return jax.ShapeDtypeStruct(shape, dtype._native, sharding=sharding)
+
+    def _stored(self, patched: dtypes.dtype) -> dtypes.dtype:
+        return BITS.get(patched, patched) if self.target.patches_bits else patched
 
     def _is_on_host(self, state: State) -> bool:
         return self.target.buffer_memory == HOST_MEMORY and isinstance(state.location, Buffer)
@@ -102,7 +106,7 @@ class Computation:
     def stream_type(self, stream: Value) -> jax.ShapeDtypeStruct:
         """Return the shape, dtype and sharding of the array that a stream's transfers come in."""
         shape = leading_axes(self.lowered.transfers, self._placement.replicas) + stream.shape
-        dtype = table_spec(1, stream.shape, stream.dtype).dtype._native
+        dtype = self._stored(stream.dtype)._native
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self._sharding(self._stream_axes))
 
     def _sharding(self, axes: PartitionSpec) -> Sharding:
@@ -185,7 +189,9 @@ class Computation:
 
         # Formulas are traced here, where they can name the axis of the devices.
         types, saturates = temps_for(arguments), lowered.floats.saturates
-        expanded = expand(function, types, written, self.target, saturates)
+        stored = [temp.dtype for temp in types[:written]]
+        stored += [self._stored(stream.dtype) for stream in lowered.outputs]
+        expanded = expand(function, types, stored, self.target, saturates)
         results = emit(refine(expanded, self.target, dumps), *arguments)
 
         new_state = [y.reshape(x.shape) for x, y in zip(state[:written], results, strict=False)]

@@ -20,28 +20,33 @@ from popxl._base import fallback
 from popxl.core.op import Op, ops_in
 from popxl.errors import PopartError, PopxlError
 from popxl.lowering.functionalise.guards import GUARDED
-from popxl.lowering.functionalise.tables import reinterpreted
 from popxl.lowering.kernel import Kernel, require_types
 from popxl.lowering.replicas.axes import LOOPED, array_shape, looped, mapped
 from popxl.lowering.saturation import saturating
 from popxl.lowering.target import Target
 from popxl.ssa.ir import CONSTANT, Builder, FoldOp, Function, Step, Temp, arguments_of, varying_in
 from popxl.xla.tracing import inlined, traced
-from popxl.xla.types import aval_of
+from popxl.xla.types import aval_of, reinterpreted
 
 
 def expand(
-    main: Function, params: Sequence[Temp], written: int, target: Target, saturates: bool
+    main: Function,
+    params: Sequence[Temp],
+    stored: Sequence[dtypes.dtype],
+    target: Target,
+    saturates: bool,
 ) -> Function:
     """Return `main` in primitives, with an op's kernel in its place where one applies.
 
-    `params` are typed as the state lies between runs: perhaps as bits, or in the host's memory.
-    So are the first results, which replace those that are `written`.
+    `params` are typed as the arrays lie between runs: perhaps as bits, or in the host's memory.
+    The first results are given such types too, which are those in `stored`.
     """
     expander, builder = _Expander(target, saturates), Builder()
     decoded = [_as(builder, x, like.dtype) for x, like in zip(params, main.params, strict=True)]
     results = expander.run(builder, main, decoded)
-    results[:written] = [_as(builder, results[i], params[i].dtype) for i in range(written)]
+    results[: len(stored)] = [
+        _as(builder, y, dtype) for y, dtype in zip(results, stored, strict=False)
+    ]
     return builder.finish(main.name, params, results)
 
 

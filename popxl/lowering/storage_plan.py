@@ -1,17 +1,25 @@
-"""Which variables are kept as bits between runs, and which stay in their files.
+"""Which arrays are stored as bits between runs, and which variables stay in their files.
 
-A CPU patches a bfloat16 or float8 array in place only if it is held as integers. But its library
-multiplies only the real type, so a variable is held as bits only if some root patches it.
+A CPU patches a bfloat16 or float8 array in place only if it is stored as integers. Streams and
+remote buffers always are, since they are only read and written by rows. XLA's library multiplies
+only the real type, so a variable is stored as bits only if some root patches it.
+
+That is a matter of the program's interface alone. Every pass over ops sees the real type.
 """
 
 from collections.abc import Collection, Iterator
 
+from popxl import dtypes
 from popxl.core.ir import Program, Value
 from popxl.lowering.functionalise.contents import PATCHES, write_back
-from popxl.lowering.functionalise.tables import BITS
 from popxl.ssa.flow import reached
 from popxl.ssa.ir import Function, Step, Temp
 
+BITS = {
+    dtypes.float8_143: dtypes.uint8,
+    dtypes.float8_152: dtypes.uint8,
+    dtypes.bfloat16: dtypes.uint16,
+}
 _LARGE = 4096
 
 

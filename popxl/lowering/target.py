@@ -26,7 +26,7 @@ class Target:
         kernels: The target's own code for ops and primitives. The first that applies is taken.
         memory: The passes over primitives that decide what is stored, just before the fences.
         is_fenced: Whether arithmetic is kept from being changed by XLA, as `fences.py` describes.
-        patches_bits: Whether the variables that `storage_plan.py` picks are held as bits.
+        patches_bits: Whether the arrays that `storage_plan.py` picks are stored as bits.
         buffer_memory: The kind of memory that remote buffers live in.
         takes_addresses: Whether state of so many entries, and bytes in all, can be given as a table
             of addresses.

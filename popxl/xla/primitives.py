@@ -63,6 +63,7 @@ INEXACT = names("div sqrt integer_pow")
 # The same, where that will do. No kernel replaces them, and XLA may use a divisor's reciprocal.
 LOOSE = tuple(f"loose_{name}" for name in INEXACT)
 CONVERT, BITCAST, BARRIER = names("convert_element_type bitcast_convert_type optimization_barrier")
+(SELECT,) = names("select_n")
 DOT, CONVOLUTION = PRODUCTS = names("dot_general conv_general_dilated")
 # These only pick or arrange the elements of their one operand.
 TRANSPOSE, RESHAPE, SQUEEZE, SLICE, BROADCAST = VIEWS = names(

@@ -3,7 +3,9 @@
 from typing import Any
 
 import jax
+from jax import Array, lax
 from jax.core import ShapedArray
+from jax.typing import DTypeLike
 
 from popxl import dtypes
 from popxl.ssa.ir import Temp
@@ -45,3 +47,8 @@ def aval_of(temp: Temp) -> Any:
 def temps_for(arrays: Any) -> list[Temp]:
     """Return a new temporary for each of JAX's `arrays`."""
     return [temp_for(jax.typeof(x)) for x in arrays]
+
+
+def reinterpreted(x: Array, dtype: DTypeLike) -> Array:
+    """Return the bits of `x` as another type of the same width."""
+    return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)

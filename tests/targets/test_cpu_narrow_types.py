@@ -122,3 +122,33 @@ def test_a_lookup_in_a_loop_makes_no_copy_of_the_table():
         found = session.run({at: np.int32([4, ROWS - 1])})[totals]
     assert_array_equal(found, np.stack([table[4:7].sum(0), table[-1]]), strict=True)
     assert scratch_bytes(ir) < table.nbytes / 4
+
+
+@pytest.mark.parametrize("dtype", [popxl.bfloat16, long(popxl.float8_152)])
+@pytest.mark.parametrize("rows", [3, ROWS])
+def test_streams_and_remote_buffers_pass_each_row_on_bit_for_bit(dtype, rows):
+    ir, size = popxl.Ir(), dtype._native.itemsize
+    ir.num_host_transfers = rows
+    bits = np.arange(-rows * COLUMNS, 0).astype(f"u{size}").reshape(rows, COLUMNS)  # With NaNs.
+    with ir.main_graph:
+        source, sink = popxl.h2d_stream((COLUMNS,), dtype), popxl.d2h_stream((COLUMNS,), dtype)
+        buffer = popxl.remote_buffer((COLUMNS,), dtype, rows)
+
+        def stash(at):
+            ops.remote_store(buffer, at, ops.host_load(source))
+            return at + 1
+
+        def fetch(at):
+            ops.host_store(sink, ops.remote_load(buffer, at - 1))
+            return at - 1
+
+        with popxl.in_sequence():
+            at = popxl.constant(0, popxl.int32)
+            (at,) = ops.repeat(graph_of(stash, at), rows, at)
+            ops.repeat(graph_of(fetch, at), rows, at)
+    with popxl.Session(ir, "cpu") as session:
+        found = session.run({source: bits.view(dtype.as_numpy())})[sink]
+    assert_array_equal(found.view(bits.dtype), bits[::-1], strict=True)
+
+    hlo = obtain_executable(ir._program, computation(ir)).compiled.as_text()
+    assert not re.search(rf"\[{rows},{COLUMNS}\]\S* (convert|bitcast-convert)\(", hlo)

@@ -220,7 +220,7 @@ class _BodyPass:
     def _host_load(self, node: Node) -> None:
         table, cursor, _ = self._next_transfer(node)
         row = self._scope.emit(tables.read_row, table, cursor, out=_row_of(table))
-        self._define_from_row(node.outputs[0], row)
+        self._contents.define(node.outputs[0], self._masked(node.outputs[0], row))
 
     def _host_store(self, node: Node) -> None:
         self._check_reads(node, self._read(node.inputs))
@@ -251,7 +251,7 @@ class _BodyPass:
         if buffer in self._whole.survey.stored:
             table, row = self._scope.emit_all(tables.IN_ORDER, (table, row), (table, row), {})
             self._scope.write(buffer, table)
-        self._define_from_row(node.outputs[0], row)
+        self._contents.define(node.outputs[0], self._masked(node.outputs[0], row))
 
     def _remote_store(self, node: Node) -> None:
         self._check_reads(node, self._read(node.inputs))
@@ -266,11 +266,6 @@ class _BodyPass:
         return self._scope.read(
             buffer, tables.table_spec(buffer.entries, buffer.shape, buffer.dtype)
         )
-
-    def _define_from_row(self, value: Value, row: Temp) -> None:
-        if row.dtype is not value.dtype:
-            row = self._scope.emit(tables.decode, row, dtype=value.dtype, out=value)
-        self._contents.define(value, self._masked(value, row))
 
     def _with_row(
         self, write: Op, table: Temp, index: Temp, t: Value, allowed: Temp | None

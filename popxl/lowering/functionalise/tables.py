@@ -4,28 +4,15 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 from popxl import dtypes
 from popxl.core.op import Shape, Spec
 from popxl.ssa.ir import FoldOp, internal_op
 
-# Tables hold these types as bits. XLA would widen the whole table to write one row of them.
-BITS = {
-    dtypes.float8_143: dtypes.uint8,
-    dtypes.float8_152: dtypes.uint8,
-    dtypes.bfloat16: dtypes.uint16,
-}
-
 
 def table_spec(rows: int, shape: Shape, dtype: dtypes.dtype) -> Spec:
     """Return the type of the array that holds `rows` tensors."""
-    return Spec((int(rows), *shape), BITS.get(dtype, dtype))
-
-
-def reinterpreted(x: Array, dtype: DTypeLike) -> Array:
-    """Return the bits of `x` as another type of the same width."""
-    return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)
+    return Spec((int(rows), *shape), dtype)
 
 
 def _start(index: Array) -> Array:
@@ -44,15 +31,8 @@ def read_row(table: Array, index: Array) -> Array:
 
 
 @internal_op
-def decode(row: Array, *, dtype: dtypes.dtype) -> Array:
-    """Return a table's row as the tensor that it holds."""
-    return reinterpreted(row, dtype._native)
-
-
-@internal_op
 def write_row(table: Array, index: Array, row: Array, allowed: Array | None = None) -> Array:
     """Return `table` with one row replaced, or unchanged where `allowed` is false."""
-    row = reinterpreted(row, table.dtype)
     if allowed is not None:
         row = jnp.where(allowed, row, read_row.compute(table, index))
     return lax.dynamic_update_index_in_dim(table, row, _start(index), 0)

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from popxl.lowering.functionalise.tables import reinterpreted
 from popxl.lowering.replicas.axes import by_stride, holders, regrouped, repeated, rows
 from popxl.lowering.replicas.placement import AXIS, Placement
 from popxl.replica_grouping import Assignment, members_of
 from popxl.ssa.ir import SHARED, Axes, FoldOp, Varying, internal_op, union
+from popxl.xla.types import reinterpreted
 
 Reduce = Callable[..., Array]
 Pairs = tuple[tuple[int, int], ...]  # Each is a source and a destination.

@@ -50,8 +50,7 @@ class Table(Storage):
         return self._put(table, self._type.sharding.memory_kind)
 
     def _filled(self, table: Array, offset: int, weight: Weight) -> Array:
-        dtype = self._temp.dtype._native
-        row = self._put(lambda replica: content_for(weight, replica).view(dtype)[None])
+        row = self._put(lambda replica: content_for(weight, replica)[None])
         write = _slot_writer(table.sharding, row.ndim - len(self._temp.shape))
         return write(table, row, np.uint32(offset)).block_until_ready()
 

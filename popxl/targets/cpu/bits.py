@@ -3,7 +3,7 @@
 XLA has no code for most ops on those types, even for the ones that only move elements. It widens
 the whole operand, applies the op and narrows the whole result. So such ops are given the bits.
 Reinterpreting an array takes a pass over it too, unless that cancels with the opposite. So what is
-stored or patched as bits stays so, through views, calls and iterations:
+stored or patched as bits stays so, through views, choices, calls and iterations:
 
     loop(cache: bfloat16)                loop(bits: uint16)
       return update(cache, row)    ->      return update(bits, encode(row))
@@ -16,14 +16,23 @@ import numpy as np
 from jax import Array, lax
 
 from popxl import dtypes
-from popxl.lowering.functionalise.tables import BITS
 from popxl.lowering.kernel import Kernel, with_primitive
+from popxl.lowering.storage_plan import BITS
 from popxl.ssa.flow import reached
 from popxl.ssa.ir import Function, Step, Temp, callees_first
 from popxl.ssa.rewrite import Rewriter
 from popxl.targets.cpu.tuning import TUNING
 from popxl.xla.control_flow import is_own_site
-from popxl.xla.primitives import BARRIER, BITCAST, DYNAMIC_SLICE, GATHER, READS, VIEWS, is_a_patch
+from popxl.xla.primitives import (
+    BARRIER,
+    BITCAST,
+    DYNAMIC_SLICE,
+    GATHER,
+    READS,
+    SELECT,
+    VIEWS,
+    is_a_patch,
+)
 from popxl.xla.tracing import apply
 
 _EMULATED = {dtype._native: bits._native for dtype, bits in BITS.items()}
@@ -41,7 +50,7 @@ def bits_behind(rewriter: Rewriter, x: Temp) -> Temp | None:
 
 
 def hold_as_bits(main: Function) -> Function:
-    """Keep the large arrays that are decoded from bits, or patched, as bits wherever they go."""
+    """Keep the arrays that are decoded from bits, or patched, as bits wherever they go."""
     if not (held := reached(main, _passing)):
         return main
     converted: dict[Function, Function] = {}
@@ -55,10 +64,12 @@ def _passing(step: Step) -> Iterator[tuple[Temp | None, Temp]]:
         yield from zip(step.inputs, step.outputs, strict=True)
     elif step.outputs and (result := step.outputs[0]).dtype in BITS:
         is_decoded = step.op == BITCAST and step.inputs[0].dtype is BITS[result.dtype]
-        if (is_decoded or is_a_patch(step)) and result.nelms >= TUNING.large_array:
+        if is_decoded or is_a_patch(step):
             yield None, result
         elif step.op in VIEWS or step.op in READS:
             yield step.inputs[0], result
+        elif step.op == SELECT:
+            yield from ((case, result) for case in step.inputs[1:])
 
 
 def _converted(

@@ -6,7 +6,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from popxl.lowering.functionalise.tables import reinterpreted
 from popxl.lowering.kernel import Kernel
 from popxl.lowering.replicas.exchanges import GATHER_ACROSS
 from popxl.lowering.replicas.linearity import HALVES
@@ -14,6 +13,7 @@ from popxl.lowering.replicas.placement import AXIS
 from popxl.ssa.ir import Function, Step, Temp, Varying
 from popxl.ssa.rewrite import Rewriter, pattern, rewrite
 from popxl.xla.primitives import CONVERT, RESHAPE, names
+from popxl.xla.types import reinterpreted
 
 _SUMS = names("psum reduce_scatter")
 COLLECTIVES = _SUMS + names("all_gather all_to_all ppermute")

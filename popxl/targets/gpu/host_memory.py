@@ -73,7 +73,6 @@ def _store_entry(varying: Varying, table: Array, *operands: Array) -> Array:
     def write(
         table: Array, prefix: Sequence[Array], index: Array, row: Array, allowed: Any = None
     ) -> Array:
-        row = tables.reinterpreted(row, table.dtype)
         if allowed is not None:
             row = jnp.where(allowed, row, fetch(table, *prefix, index))
         return send(table, row, *prefix, index)

@@ -33,6 +33,7 @@ from popxl.ssa.ir import (
     internal_op,
 )
 from popxl.ssa.rewrite import Rewriter, pattern, rewrite
+from popxl.xla.types import reinterpreted
 
 # They wrap alike, so a sum that is small and not negative is right however its terms wrapped.
 _COUNTERS = (dtypes.int32, dtypes.uint32)
@@ -46,7 +47,7 @@ Bounds = tuple[int, int]  # The lowest value and the highest.
 @internal_op
 def _offset(x: Array, *, bounds: Bounds | None) -> Array:
     """Convert an offset once, where each access would take a kernel for that."""
-    return tables.reinterpreted(x, np.uint32) if x.dtype == np.int32 else x.astype(np.uint32)
+    return reinterpreted(x, np.uint32) if x.dtype == np.int32 else x.astype(np.uint32)
 
 
 class Sum(NamedTuple):

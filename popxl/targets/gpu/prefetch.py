@@ -78,7 +78,7 @@ def _load(builder: Builder, table: Temp, offset: Temp) -> Temp:
 
 @internal_op
 def _overwrite_if(condition: Array, old: Array, new: Array) -> Array:
-    return jnp.where(condition, tables.reinterpreted(new, old.dtype), old)
+    return jnp.where(condition, new, old)
 
 
 @internal_op
