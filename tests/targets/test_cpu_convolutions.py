@@ -16,7 +16,6 @@ from tests.lowering.helpers import with_cpu_rules
 from tests.ops.rows.windows import conv
 from tests.programs import run
 from tests.transforms.gradients import finite_differences, gradients
-from tests.values.helpers import long
 
 
 def whole_numbers(*shape, dtype=np.float32):
@@ -82,65 +81,6 @@ FORMS = {
 def test_values_and_gradients_are_unchanged(form):
     x, w, function = FORMS[form]
     assert_unchanged(with_gradients(function), whole_numbers(*x), whole_numbers(*w))
-
-
-@pytest.mark.parametrize("form", ["wide", "few groups", "many groups"])
-def test_correlations_in_the_form_for_the_other_jax_versions(form, monkeypatch):
-    other = not TUNING.xla_correlates_fast
-    monkeypatch.setattr(TUNING, "xla_correlates_fast", other)
-    test_values_and_gradients_are_unchanged(form)
-
-
-@pytest.mark.parametrize("stride", [1, long(2)])
-@pytest.mark.parametrize("layout", ["OIHW", long("HWIO")])
-def test_a_large_kernel_on_few_pixels(layout, stride):
-    function = convolution((stride, 1), UNEVEN, dimension_numbers=("NCHW", layout, "NCHW"))
-    kernel = [{"O": 200, "I": 224, "H": 3, "W": 2}[axis] for axis in layout]
-    assert_unchanged(with_gradients(function), whole_numbers(2, 224, 7, 6), whole_numbers(*kernel))
-
-
-@pytest.mark.parametrize("form", [name for name in FORMS if "group" not in name])
-def test_each_form_by_the_methods_for_large_kernels(form, monkeypatch):
-    monkeypatch.setattr(TUNING, "large_kernel", 0)
-    monkeypatch.setattr(TUNING, "patches_per_kernel", 1000)
-    test_values_and_gradients_are_unchanged(form)
-
-
-@pytest.mark.long
-def test_a_large_kernel_spreads_a_nan_no_further_than_its_window():
-    x, w = whole_numbers(2, 200, 6, 6), whole_numbers(200, 200, 3, 3)
-    grad = whole_numbers(2, 200, 3, 3)
-    x[0, 0, 0, 0] = grad[0, 1, 0, 0] = np.nan
-
-    def both(x, w, grad):
-        y, pull_back = jax.vjp(convolution((2, 2), [(1, 1), (1, 1)]), x, w)
-        return y, pull_back(grad)[0]
-
-    y, dx = jax.jit(with_cpu_rules(both, x, w, grad))(x, w, grad)
-    assert np.isnan(y[0, :, 0, 0]).all() and np.isnan(y).sum() == 200
-    assert np.isnan(dx[0, :, :2, :2]).all() and np.isnan(dx).sum() == 4 * 200
-
-
-ROW_BY_ROW = {
-    "image": ((2, 48, 30, 28), (40, 48, 3, 3), convolution((1, 1), "SAME")),
-    "uneven": ((3, 50, 33, 40), (33, 50, 4, 2), convolution((1, 2), UNEVEN, rhs_dilation=(2, 1))),
-    "cropped": ((3, 50, 33, 40), (33, 50, 2, 2), convolution((1, 1), UNEVEN[::-1])),
-    "one axis": ((2, 100, 900), (20, 100, 5), convolution((1,), [(3, 1)])),
-}
-
-
-@pytest.mark.parametrize("form", ["uneven", *map(long, ["image", "cropped", "one axis"])])
-def test_few_outputs_go_row_by_row(form, monkeypatch):
-    monkeypatch.setattr(TUNING, "unthreaded_outputs", 64)
-    *shapes, function = ROW_BY_ROW[form]
-    x, w = (whole_numbers(*shape) for shape in shapes)
-    assert_unchanged(with_gradients(function), x, w)
-
-    x.flat[x.size // 2 + 70] = np.nan
-    assert_unchanged(lambda x, w: [function(x, w)], x, w)
-    jaxpr = jax.make_jaxpr(with_cpu_rules(function, x, w))(x, w)
-    (only,) = (e for e in jaxpr.eqns if e.primitive.name == "conv_general_dilated")
-    assert only.outvars[0].aval.shape[-1] == len(w) * w.shape[2]
 
 
 @pytest.mark.long

@@ -12,6 +12,7 @@ from popxl.targets.cpu import (
     layouts,
     matmuls,
     native_convolutions,
+    native_correlations,
     offsets,
     options,
     packed,
@@ -51,6 +52,7 @@ CPU = Target(
     kernels=(
         *attention.KERNELS,
         *native_convolutions.KERNELS,
+        native_correlations.KERNEL,
         convolutions.KERNEL,
         in_place.KERNEL,
         pooling.KERNEL,

@@ -1,5 +1,6 @@
-"""Convolutions in the forms that XLA runs fast on a CPU.
+"""The convolutions that are left to XLA, in the forms that it runs fast on a CPU.
 
+Those are the small ones, those with few outputs in a group, and all if native kernels are off.
 XLA has one fast convolution there: float32, ungrouped, and with the channels last. In a loop it
 does not even transpose into that layout. So each convolution is transposed here, and computed in
 the way that suits its proportions. The gradient of a kernel is a convolution whose own kernel is
@@ -7,13 +8,9 @@ larger than its result, and is called a *correlation*.
 
 |                          | Forward, and input gradient | Correlation                    |
 |--------------------------|-----------------------------|--------------------------------|
-| wide groups              | XLA's own, group by group   | XLA's own, group by group      |
+| wide groups              | XLA's own, group by group   | a matmul over patches          |
 | few channels, pointwise  | a matmul over patches       | a matmul over patches          |
-| large kernel, few pixels | see `large_kernels.py`      | see `large_kernels.py`         |
 | depthwise                | a sum of shifted products   | one pass that sums all of them |
-
-A wide correlation is also a matmul over patches before jax 0.11, or if it has many channels. Before
-that version, a wide convolution with few output channels goes row by row, to use more threads.
 
 Below, each of `G` groups has `C` input channels and `O` output channels.
 """
@@ -29,10 +26,15 @@ import numpy as np
 from jax import Array, lax
 
 from popxl.lowering.kernel import Kernel
-from popxl.targets.cpu import large_kernels
-from popxl.targets.cpu.storing import stored
 from popxl.targets.cpu.tuning import TUNING
-from popxl.targets.cpu.windows import Axis, axes_of, groups_last, is_a_correlation, padded
+from popxl.targets.cpu.windows import (
+    Axis,
+    axes_of,
+    groups_last,
+    is_a_correlation,
+    is_better_commuted,
+    padded,
+)
 from popxl.xla.primitives import CONVOLUTION
 
 _Slices = Sequence[list[slice]]
@@ -57,26 +59,14 @@ def _convolution(lhs: Array, rhs: Array, **params: Any) -> Array:
     def arranged(operand: Array, *order: int) -> Array:
         return operand.transpose(order).astype(wide)
 
-    y = None
     if is_a_correlation(axes):
         # A correlation sums over what were the samples, which are its features here.
         x = groups_last(arranged(lhs, feature, *spatial, batch), feature_groups)
         w = arranged(rhs, inputs, *entries, outputs)
-        if groups == 1 and result_axes[1] < result_axes[0]:
-            y = large_kernels.correlate(x, w, axes)
-        if y is None:
-            y = _correlate(x, w, axes, groups)
+        y = _correlate(x, w, axes, groups)
         return y.astype(dtype).transpose(np.argsort([*result_axes[2:], *result_axes[:2]]))
     x = groups_last(arranged(lhs, batch, *spatial, feature), batch_groups)
-    has_outputs_first = outputs < inputs  # So it is in a forward pass, as PopXL stores kernels.
-    if groups == 1 and has_outputs_first:
-        y = large_kernels.slide(x, arranged(rhs, outputs, *entries, inputs), axes)
-    elif groups == 1:
-        # An input gradient is given the kernel flipped, and XLA cancels the two flips.
-        flipped = arranged(jnp.flip(rhs, entries), inputs, *entries, outputs)
-        y = large_kernels.multiply_then_shift(x, flipped, axes)
-    if y is None:
-        y = _slide(x, arranged(rhs, *entries, inputs, outputs), axes, groups)
+    y = _slide(x, arranged(rhs, *entries, inputs, outputs), axes, groups)
     return y.astype(dtype).transpose(np.argsort([result_axes[0], *result_axes[2:], result_axes[1]]))
 
 
@@ -105,33 +95,9 @@ def _slide_one_group(x: Array, w: Array, axes: Sequence[Axis]) -> Array:
     if len(matrix) == x.shape[-1]:
         return multiply(x)
     patch_size = len(matrix) * math.prod(axis.result_length for axis in axes)
-    if _suits_xla(x) and _gains_threads_by_rows(x, w, axes):
-        return _row_by_row(x, w, axes)
     if _suits_xla(x, len(matrix)) or not _can_make_patches(slices, patch_size):
         return _xla_convolution(x, w, axes)
     return lax.collapse(lax.map(multiply, _in_chunks(x, patch_size)), 0, 2)
-
-
-def _gains_threads_by_rows(x: Array, w: Array, axes: Sequence[Axis]) -> bool:
-    rows, *row, outputs = w.shape
-    sums = len(x) * math.prod(axis.result_length for axis in axes) * rows * outputs
-    can_shift = axes[0].stride == 1 and all(axis.input_dilation == 1 for axis in axes)
-    is_worthwhile = (
-        math.prod(row) >= TUNING.long_kernel_row
-        and sums in TUNING.row_sums
-        and rows <= TUNING.most_shifts
-    )
-    return outputs <= TUNING.unthreaded_outputs < rows * outputs and can_shift and is_worthwhile
-
-
-def _row_by_row(x: Array, w: Array, axes: Sequence[Axis]) -> Array:
-    """Give each row of the kernel outputs of its own, and then shift and add those."""
-    first, *others = axes
-    side_by_side = lax.collapse(jnp.moveaxis(w, 0, -2), w.ndim - 2)[None]
-    sums = _xla_convolution(x, side_by_side, [first._replace(kernel_length=1), *others])
-    rows = zip(jnp.split(sums, len(w), -1), first.for_each_kernel_entry(), strict=True)
-    # XLA would otherwise compute the total again in each of its readers.
-    return lax.optimization_barrier(functools.reduce(jnp.add, (y[:, met] for y, met in rows)))
 
 
 def _correlate(x: Array, w: Array, axes: Sequence[Axis], groups: int) -> Array:
@@ -139,10 +105,7 @@ def _correlate(x: Array, w: Array, axes: Sequence[Axis], groups: int) -> Array:
     channels, outputs = x.shape[-1] // groups, w.shape[-1] // groups
     results = [axis.result_length for axis in axes]
     slices = [axis.for_each_result() for axis in axes]
-    # The gaps in a dilated kernel are skipped, but those in a dilated input are multiplied.
-    input_gaps = math.prod(axis.input_dilation for axis in axes)
-    kernel_gaps = math.prod(axis.dilation for axis in axes)
-    if input_gaps > kernel_gaps:
+    if is_better_commuted(axes):
         y = jnp.flip(_correlate(w, x, [axis.commuted() for axis in axes], groups), range(len(axes)))
         y = y.reshape(-1, outputs, groups, channels).swapaxes(1, 3)
     elif _is_narrow(groups, channels, outputs, slices, TUNING.narrow_to_correlate):
@@ -159,16 +122,11 @@ def _correlate_one_group(x: Array, w: Array, axes: Sequence[Axis]) -> Array:
     slices = [axis.for_each_result() for axis in axes]
     rows, outputs = math.prod(map(len, slices)) * x.shape[-1], w.shape[-1]
     patch_size = rows * math.prod(w.shape[1:-1])
-    xla_is_fast = TUNING.xla_correlates_fast and _suits_xla(x) and rows > x.shape[-1]
-    xla_is_fast &= x.shape[-1] * outputs < TUNING.many_channels
-    if xla_is_fast or not _can_make_patches(slices, patch_size):
+    if not _can_make_patches(slices, patch_size):
         y = _xla_convolution(x.swapaxes(0, -1), jnp.moveaxis(w, 0, -2), axes)
         return jnp.moveaxis(y, 0, -2)
 
     def multiply(x: Array, w: Array) -> Array:
-        if outputs < rows == x.shape[-1]:  # It is pointwise, and the smaller is transposed.
-            met = padded(x, axes)[:, *(only for (only,) in slices)].reshape(-1, rows)
-            return (stored(w.reshape(-1, outputs).T) @ met).T
         # Transposed before it is padded, or XLA would transpose it again for each slice.
         planes = padded(jnp.moveaxis(x, -1, 0), axes, first_spatial=2)
         patches = _patches(planes, slices, first_spatial=2, channels=0)
@@ -181,7 +139,7 @@ def _correlate_one_group(x: Array, w: Array, axes: Sequence[Axis]) -> Array:
     return lax.scan(lambda total, pair: (total + multiply(*pair), None), zeros, chunks)[0]
 
 
-def _suits_xla(x: Array, patch_length: int = 0) -> bool:
+def _suits_xla(x: Array, patch_length: int) -> bool:
     is_wide = x.shape[-1] >= TUNING.wide_input or patch_length >= TUNING.long_patch
     return is_wide and x.ndim <= 4 and x.dtype == jnp.float32
 

@@ -19,20 +19,26 @@ from popxl.ssa.ir import Step, Temp
 from popxl.ssa.rewrite import NoMatch, Rewriter
 from popxl.targets.cpu.epilogues import LAST_STEPS, Chain, chains
 from popxl.targets.cpu.native import isa
-from popxl.targets.cpu.native.blocks import MOST_DEPTH
 from popxl.targets.cpu.native.builder import FLOAT
 from popxl.targets.cpu.native.epilogue import Epilogue
+from popxl.targets.cpu.native.panels import MOST_DEPTH
 from popxl.targets.cpu.native.product import Matrices, Windows, product
 from popxl.targets.cpu.native.vectors import READABLE
 from popxl.targets.cpu.native.weights import Floats
 from popxl.targets.cpu.strides import Run
 from popxl.targets.cpu.tuning import TUNING
 from popxl.targets.cpu.views import narrowest
-from popxl.targets.cpu.windows import Axis, axes_of, groups_last, is_a_correlation, padded
+from popxl.targets.cpu.windows import (
+    Axis,
+    axes_of,
+    groups_last,
+    is_a_correlation,
+    joined_offsets,
+    padded,
+)
 from popxl.xla.primitives import CONVOLUTION, names
 
 (_REVERSE,) = names("rev")
-_PADDING = -(2**56)  # Any few offsets leave it below 0.
 
 
 class _Taps(NamedTuple):
@@ -51,19 +57,14 @@ def _phases(axis: Axis, stride: int, kernel_starts: np.ndarray) -> list[_Taps]:
     """Each has as many places. Those beyond the result are cut off later."""
     gap = axis.input_dilation
     count = gap // math.gcd(gap, axis.stride)
-    places = np.arange(-(-axis.result_length // count) * count)[:, None]
-    met = places * axis.stride + np.arange(axis.kernel_length) * axis.dilation - axis.padding[0]
-    offsets = np.where((met >= 0) & (met // gap < axis.input_length), met // gap * stride, _PADDING)
-    reached = [met[phase] % gap == 0 for phase in range(count)]
+    met = axis.met(-(-axis.result_length // count) * count)
+    offsets, reached = axis.offsets(met, stride), [met[phase] % gap == 0 for phase in range(count)]
     return [_Taps(offsets[i::count, taps], kernel_starts[taps]) for i, taps in enumerate(reached)]
 
 
 def _joined(axes: Sequence[_Taps]) -> _Taps:
-    met, starts = np.zeros((1, 1), np.int64), np.zeros(1, np.int64)
-    for axis in axes:
-        starts = np.add.outer(starts, axis.starts).ravel()
-        met = (met[:, None, :, None] + axis.met[:, None]).reshape(-1, len(starts))
-    return _Taps(met, starts)
+    met, starts = [axis.met for axis in axes], [axis.starts[None] for axis in axes]
+    return _Taps(joined_offsets(met), joined_offsets(starts)[0])
 
 
 def _has_short_taps(channels: int, axes: Sequence[Axis]) -> bool:

@@ -81,6 +81,9 @@ class Tuning:
     # The fewest multiply-adds that pay for compiling a native kernel, and the fewest `O` for one.
     native_convolution: int = 1 << 20
     fewest_outputs: int = 8
+    # A kernel's gradient is summed in parts, for more tasks. Adding those up must cost little.
+    fewest_part_pixels: int = 1024
+    most_partial_sums: int = 1 << 21
     # With fewer channels at a time, going from tap to tap would take too much of that kernel.
     shortest_tap: int = 8
     # The largest `C * O` for which shifted products beat a matmul for each group.
@@ -89,24 +92,12 @@ class Tuning:
     # XLA's own convolution beats a matmul over patches from this `C`, or this patch length, on.
     wide_input: int = 4
     long_patch: int = 128
-    # Whether XLA's own correlation is fast, and the `C * O` from which a matmul is faster still.
-    xla_correlates_fast: bool = not _IS_OLD_XLA
-    many_channels: int = 64 * 64
-    # XLA runs a convolution on one thread if it has at most this many output channels.
-    unthreaded_outputs: int = 64 if _IS_OLD_XLA else 0
-    # Going row by row, for more threads, pays if a row of the kernel has this many terms...
-    long_kernel_row: int = 96
-    # ...and the sums of rows are enough for a second thread, but do not take too much memory.
-    row_sums: range = range(1 << 17, 1 << 25)
     # How many shifts and groups are written out in full. More would be slow to compile.
     most_shifts: int = 128
     most_unrolled_groups: int = 4
     # Patches are made for as many samples as stay in the cache, and not at all for a huge sample.
     cached_patches: int = 1 << 20
     most_patches: int = 1 << 23
-    # Rearranging a kernel this large costs as much as patches that are a few times its size.
-    large_kernel: int = 1 << 18
-    patches_per_kernel: int = 4
     # Each position in a pooling window is written out, so a larger one would be slow to compile.
     largest_window: int = 16
 

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+_PADDING = -(2**56)  # Any few offsets leave it below 0.
+
 
 class Axis(NamedTuple):
     """One spatial axis. Result `p` and kernel entry `k` meet at `p * stride + k * dilation`."""
@@ -39,6 +41,17 @@ class Axis(NamedTuple):
         """What the kernel meets in the padded input for each result."""
         return _slices(self.result_length, self.stride, self.kernel_length, self.dilation)
 
+    def met(self, results: int) -> np.ndarray:
+        """Return `(results, kernel entries)`: where they meet in the dilated input."""
+        places, entries = np.arange(results)[:, None], np.arange(self.kernel_length)
+        return places * self.stride + entries * self.dilation - self.padding[0]
+
+    def offsets(self, met: np.ndarray, stride: int) -> np.ndarray:
+        """Return where those pixels lie, given their `stride`. A gap or padding is far below 0."""
+        pixels, rest = divmod(met, self.input_dilation)
+        is_there = (pixels >= 0) & (pixels < self.input_length) & (rest == 0)
+        return np.where(is_there, pixels * stride, _PADDING)
+
     def commuted(self) -> "Axis":
         """The axis that gives the same results in reverse, when input and kernel change roles."""
         before = self.padding[0]
@@ -57,6 +70,19 @@ def axes_of(lhs: Any, rhs: Any, params: Mapping[str, Any]) -> list[Axis]:
 def is_a_correlation(axes: Sequence[Axis]) -> bool:
     """Whether a convolution's kernel is larger than its result, as in the gradient of a kernel."""
     return math.prod(a.result_length for a in axes) < math.prod(a.kernel_length for a in axes)
+
+
+def joined_offsets(axes: Sequence[np.ndarray]) -> np.ndarray:
+    """Return the offsets `(places, taps)` over several axes, from those along each."""
+    met = np.zeros((1, 1), np.int64)
+    for axis in axes:
+        met = (met[:, None, :, None] + axis[:, None]).reshape(len(met) * len(axis), -1)
+    return met
+
+
+def is_better_commuted(axes: Sequence[Axis]) -> bool:
+    """The gaps in a correlation's kernel are skipped, but those in its input are multiplied."""
+    return math.prod(a.input_dilation for a in axes) > math.prod(a.dilation for a in axes)
 
 
 def groups_last(x: Array, groups: int) -> Array:

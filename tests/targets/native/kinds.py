@@ -60,6 +60,11 @@ def convolution(dtype):
     return [ops.relu(y + given(dtype, 128, 1, 1))]
 
 
+def kernel_gradient(dtype):
+    x, w = given(dtype, 32, 128, 28, 28), given(dtype, 128, 128, 3, 3)
+    return gradients_of(lambda x, w: ops.conv(x, w, padding=(1, 1, 1, 1)), x, w)
+
+
 def decoding():
     keys, values = (entry(float16, 8, 4096, 128) for _ in range(2))
     return [ops.attention(given(float16, 32, 1, 128), keys, values, given(popxl.bool, 4096))]
@@ -96,6 +101,8 @@ KINDS = {
     "nibbles, blocks": (lambda: nibble_product(128, -1), "by_blocks"),
     "convolution": (lambda: convolution(float32), "by_blocks"),
     "convolution in pairs": (lambda: convolution(bfloat16), "by_blocks"),
+    "kernel's gradient": (lambda: kernel_gradient(float16), "correlate"),
+    "kernel's gradient in pairs": (lambda: kernel_gradient(bfloat16), "correlate"),
     "decoding": (decoding, "join_parts"),
     "training": (training, "attend attend_backward"),
     "written out": (written_out_attention, "attend"),

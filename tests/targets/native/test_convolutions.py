@@ -10,15 +10,21 @@ import torch
 from jax import lax
 
 from popxl import ops
-from popxl.targets.cpu import native_convolutions
-from popxl.targets.cpu.native import isa, library, product
+from popxl.targets.cpu import native_convolutions, native_correlations
+from popxl.targets.cpu.native import correlation, isa, library, product
 from popxl.targets.cpu.native.epilogue import Epilogue
 from popxl.targets.cpu.native.vectors import BFLOAT16
 from popxl.targets.cpu.tuning import TUNING
 from tests.lowering.helpers import with_cpu_rules
 from tests.programs import run
 from tests.targets.native.guarded import CPUS, between_guards
-from tests.targets.test_cpu_convolutions import FORMS, convolution, whole_numbers, with_gradients
+from tests.targets.test_cpu_convolutions import (
+    FORMS,
+    UNEVEN,
+    convolution,
+    whole_numbers,
+    with_gradients,
+)
 from tests.values.helpers import long
 
 pytestmark = pytest.mark.on_a_cpu
@@ -125,6 +131,70 @@ def test_a_cpu_that_multiplies_pairs_gets_that_instruction(monkeypatch):
         jax.eval_shape(lambda x, w: natively(x, w, params), x, w)
     vdpbf16ps = rb"\x62[\x02-\xf2].[\x40-\x5f]\x52"
     assert len(re.findall(vdpbf16ps, [*linked.values()][-1], re.DOTALL)) >= 24
+
+
+@pytest.mark.parametrize("stride", [1, long(2)])
+@pytest.mark.parametrize("layout", ["OIHW", long("HWIO")])
+def test_a_large_kernel_on_few_pixels(layout, stride):
+    function = convolution((stride, 1), UNEVEN, dimension_numbers=("NCHW", layout, "NCHW"))
+    kernel = [{"O": 200, "I": 224, "H": 3, "W": 2}[axis] for axis in layout]
+    arrays = whole_numbers(2, 224, 7, 6), whole_numbers(*kernel)
+    assert "dot_general" not in primitives_of_equal_results(with_gradients(function), *arrays)
+
+
+@pytest.mark.long
+def test_a_nan_spreads_no_further_than_its_window():
+    x, w = whole_numbers(2, 200, 6, 6), whole_numbers(200, 200, 3, 3)
+    grad = whole_numbers(2, 200, 3, 3)
+    x[0, 0, 0, 0] = grad[0, 1, 0, 0] = np.nan
+
+    def all_three(x, w, grad):
+        y, pull_back = jax.vjp(convolution((2, 2), [(1, 1), (1, 1)]), x, w)
+        return y, *pull_back(grad)
+
+    with jax.enable_x64(True):
+        natively = jax.jit(with_cpu_rules(all_three, x, w, grad, is_native=True))
+        y, dx, dw = map(np.isnan, natively(x, w, grad))
+    assert y[0, :, 0, 0].all() and y.sum() == 200
+    assert dx[0, :, :2, :2].all() and dx.sum() == 4 * 200
+    assert dw[:, 0, 1, 1].all() and np.delete(dw, 1, 0).sum() == 199
+
+
+def kernel_gradient(rng, dtype):
+    """Return the operands and the parameters of a correlation, and what PyTorch makes of those."""
+    rank, groups = rng.integers(1, 3), int(rng.integers(1, 3))
+    channels, outputs = rng.choice([1, 3, 16, 21, 70]), rng.integers(2, 150)
+    entries, (strides, dilations) = rng.integers(1, 5, rank), rng.integers(1, 3, (2, rank))
+    images = whole_numbers(rng.integers(1, 5), groups * channels, *rng.integers(9, 50, rank))
+    x, w = torch.tensor(images), torch.zeros(groups * outputs, channels, *entries)
+    geometry = strides.tolist(), rng.integers(0, 3, rank).tolist(), dilations.tolist()
+    y = (torch.conv1d, torch.conv2d)[rank - 1](x, w.requires_grad_(), None, *geometry, groups)
+    (expected,) = torch.autograd.grad(y, w, torch.tensor(grads := whole_numbers(*y.shape)))
+    reach = (np.array(y.shape[2:]) - 1) * strides + (entries - 1) * dilations + 1
+    swapped = 1, 0, *range(2, rank + 2)
+    params = {
+        "window_strides": geometry[2],
+        "padding": [*zip(geometry[1], reach - x.shape[2:] - geometry[1], strict=True)],
+        "lhs_dilation": [1] * rank,
+        "rhs_dilation": geometry[0],
+        "dimension_numbers": lax.ConvDimensionNumbers(swapped, swapped, swapped),
+        "feature_group_count": 1,
+        "batch_group_count": groups,
+    }
+    return images.astype(dtype), grads.astype(dtype), params, expected.numpy()
+
+
+@pytest.mark.parametrize("cpu", CPUS)
+@pytest.mark.parametrize("dtype", [long(np.float32), long(np.float16), BFLOAT16])
+def test_a_kernels_gradient_at_drawn_sizes_between_guard_pages(cpu, dtype, monkeypatch):
+    monkeypatch.setattr(correlation, "multiplies_pairs", lambda: True)
+    monkeypatch.setattr(TUNING, "fewest_part_pixels", 200)
+    rng = np.random.default_rng(1)
+    with between_guards(cpu):
+        for result in [np.dtype("f"), np.dtype(dtype)] * 6:
+            x, grads, params, expected = kernel_gradient(rng, dtype)
+            found = native_correlations._native_correlation(x, grads, dtype=result, **params)
+            np.testing.assert_array_equal(found, expected.astype(result), strict=True)
 
 
 SAME = convolution((1, 1), "SAME")

@@ -1,15 +1,8 @@
 """Products of many rows, whose cost is in the arithmetic.
 
-A block of the matrix is decoded into *panels* on the stack, each as wide as a tile of registers. It
-stays in the second-level cache while the rows pass by it, a tile's height at a time. Meanwhile the
-next block is fetched from memory.
-
-Each *step* of a panel is one channel, or two if bfloat16 is multiplied in pairs.
+A block of the matrix stays in the second-level cache, as `Panels`, while the rows pass by it, a
+tile's height at a time. Meanwhile the next block is fetched from memory.
 """
-
-from collections.abc import Sequence
-
-import numpy as np
 
 from popxl.targets.cpu.native.builder import (
     FLOAT,
@@ -25,6 +18,14 @@ from popxl.targets.cpu.native.builder import (
     select,
     when,
 )
+from popxl.targets.cpu.native.panels import (
+    BLOCK_COLUMNS,
+    BLOCK_ROWS,
+    MOST_DEPTH,
+    SUMS_STRIDE,
+    TILE_ROWS,
+    Panels,
+)
 from popxl.targets.cpu.native.prefetches import CACHE_LINE, Prefetches, fetch
 from popxl.targets.cpu.native.stack import Kind, Operands, Sizes
 from popxl.targets.cpu.native.vectors import (
@@ -34,17 +35,11 @@ from popxl.targets.cpu.native.vectors import (
     for_each_vector,
     lanes,
     tile_products,
-    transposed,
     zeros,
 )
-from popxl.targets.cpu.native.weights import Floats, Line, Pairs
 
-TILE_ROWS, BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_DEPTH = 6, 384, 128, 256
-# A convolution's block has all of its taps, for as many steps as fit into this depth.
-MOST_DEPTH = 288
+_STEPS = 256  # Of a matmul's block.
 MOST_ADDRESSES = 16 * BLOCK_ROWS  # A task has one for each of its rows and taps.
-# Rows that are a power of two apart would compete for a few places in the cache.
-_SUMS_STRIDE = BLOCK_COLUMNS + 16
 # One tile may ask for all of the next block, and for less than as much again beside it.
 _MOST_PREFETCHES = 2 * MOST_DEPTH * BLOCK_COLUMNS * FLOAT.itemsize // CACHE_LINE
 
@@ -70,7 +65,7 @@ def _multiply_tile(
     the loop fetches `vectors` of the `queued` lines, which are far apart in case there are few.
     """
     places = [
-        [sums + (i * _SUMS_STRIDE + v * lanes()) for v in range(vectors)] for i in range(TILE_ROWS)
+        [sums + (i * SUMS_STRIDE + v * lanes()) for v in range(vectors)] for i in range(TILE_ROWS)
     ]
     held = [[Variable(zeros()) for _ in row] for row in places]
     width, turn = vectors * lanes(), Variable(constant(0))
@@ -95,131 +90,6 @@ def _multiply_tile(
             each.value += place.load(lanes())
     for place, each in pairs:
         place.store(each.value)
-
-
-def _step_of(first: Value, second: Value | None = None) -> Value:
-    """Return one channel as it is, or two of bfloat16 in the halves of a float32."""
-    if second is None:
-        return first
-    return (first.view(np.uint32) >> 16 | second.view(np.uint32)).view(FLOAT)
-
-
-class _Block:
-    """The channels from `top` on and the columns from `left` on, decoded into `panels`."""
-
-    def __init__(self, kind: Kind, sizes: Sizes, operands: Operands, panel_width: int) -> None:
-        self._kind, self._sizes, self._operands, self._width = kind, sizes, operands, panel_width
-        self._matrix, self._taps = (
-            operands.matrix,
-            sizes.taps if kind.is_convolution else constant(1),
-        )
-        self.panel_size = (MOST_DEPTH + kind.encoding.vectors * lanes()) * panel_width
-        self.panels = array(FLOAT, self.panel_size * -(-BLOCK_COLUMNS // panel_width))
-        most_steps = MOST_DEPTH // sizes.taps if kind.is_convolution else constant(BLOCK_DEPTH)
-        self._per_step = 1 + kind.is_paired
-        self.most_channels = most_steps * self._per_step
-
-    def _at(self, step: Value, column: Value) -> Pointer:
-        panel, within = column // self._width, column % self._width
-        return self.panels + (panel * self.panel_size + step * self._width + within)
-
-    def decode(self, top: Value, channels: Value, left: Value, columns: Value) -> None:
-        """Columns beyond the matrix get any finite numbers, or repeat its last."""
-        padded = (columns + self._width - 1) // self._width * self._width
-        steps = channels // self._per_step
-        if self._kind.order == "depth":
-            self._decode_columns(top, steps, left, columns, padded)
-            return
-        for k in loop(0, steps):
-            for tap in loop(0, self._taps):
-                rows = (top + k * self._per_step + i for i in range(self._per_step))
-                first = self._operands.tap_starts[tap]
-                starts = [first + row * self._sizes.depth_stride for row in rows]
-                self._decode_step(starts, tap * steps + k, left, columns, padded)
-
-    def _decode_step(
-        self, starts: Sequence[Value], step: Value, left: Value, columns: Value, padded: Value
-    ) -> None:
-        encoding = self._kind.encoding
-        for column in loop(columns - columns % lanes(), padded, lanes()):
-            self._at(step, column).store(zeros())
-        if self._kind.order == "width":
-            lines = [self._matrix.line(start, constant(1)) for start in starts]
-
-            def copy(first: Value, count: Value | None) -> None:
-                vectors = [line.vectors(left + first, count) for line in lines]
-                for i, each in enumerate(zip(*vectors, strict=True)):
-                    self._at(step, first + i * lanes()).store(_step_of(*each))
-
-            encoding.for_each_block(columns, copy)
-            return
-        assert isinstance(encoding, Floats)
-        for first in loop(0, columns, self._width):
-            at = self._at(step, first)
-            for j in loop(0, least(self._width, columns - first)):
-                offset = (left + first + j) * self._sizes.width_stride
-                at[j] = _step_of(*(encoding.element(self._matrix, x + offset) for x in starts))
-
-    def _decode_columns(
-        self, top: Value, steps: Value, left: Value, columns: Value, padded: Value
-    ) -> None:
-        kind, start = self._kind, top * self._taps // self._per_step
-        stored = array(FLOAT, (MOST_DEPTH + lanes()) * lanes())
-        for first in loop(0, padded, lanes()):
-            numbers = [left + least(first + j, columns - 1) for j in range(lanes())]
-            lines = [self._matrix.line(number, self._sizes.width_stride) for number in numbers]
-            lines = [*map(Pairs, lines)] if kind.is_paired else lines
-            panel = self._at(constant(0), first)
-            if kind.is_convolution:
-                self._transpose(lines, start, steps * self._taps, stored, lanes())
-                self._order_by_tap(stored, steps, panel)
-            else:
-                self._transpose(lines, start, steps, panel, self._width)
-
-    def _transpose(
-        self, lines: Sequence[Line], start: Value, length: Value, to: Pointer, stride: int
-    ) -> None:
-        def square(k: Value, count: Value | None = None) -> None:
-            vectors = [line.vectors(start + k, count) for line in lines]
-            for i, each in enumerate(zip(*vectors, strict=True)):
-                for j, row in enumerate(transposed(each), i * lanes()):
-                    (to + (k + j) * stride).store(row)
-
-        self._kind.encoding.for_each_block(length, square)
-
-    def _order_by_tap(self, stored: Pointer, steps: Value, panel: Pointer) -> None:
-        """A kernel is stored with its taps innermost, so its pairs are not those of a step."""
-
-        def weights(place: Value) -> Value:
-            if not self._kind.is_paired:
-                return (stored + place * lanes()).load(lanes())
-            pair = (stored + (place >> 1) * lanes()).load(lanes()).view(np.uint32)
-            return (pair >> (place % 2 * 16).to(np.uint32).spread(lanes()) << 16).view(FLOAT)
-
-        for tap in loop(0, self._taps):
-            first = self._operands.tap_starts[tap]
-            for k in loop(0, steps):
-                channels = (k * self._per_step + i for i in range(self._per_step))
-                step = _step_of(*(weights(first + c * self._taps) for c in channels))
-                (panel + (tap * steps + k) * self._width).store(step)
-
-    def lines(self, channels: Value, columns: Value) -> Value:
-        """Return how many contiguous lines of the matrix a block has."""
-        return columns if self._kind.order == "depth" else channels * self._taps
-
-    def prefetch(
-        self, queue: Prefetches, top: Value, channels: Value, left: Value, line: Value
-    ) -> None:
-        """Ask for one of the lines of a block that is to come."""
-        sizes, length = self._sizes, constant(BLOCK_COLUMNS)
-        if self._kind.order == "depth":
-            place = self._matrix.line(left + line, sizes.width_stride).place(top * self._taps)
-            length = channels * self._taps
-        else:
-            start = (top + line // self._taps) * sizes.depth_stride
-            start += self._operands.tap_starts[line % self._taps]
-            place = self._matrix.line(start, constant(1)).place(left)
-        queue.add(place, length * self._kind.encoding.bits // 8)
 
 
 def _row_addresses(sizes: Sizes, operands: Operands, first: Value, end: Value) -> Pointer:
@@ -255,10 +125,11 @@ def by_blocks(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, vectors: 
     first_column, first_row = task % strips * sizes.columns, task // strips % bands * sizes.rows
     end_column = least(first_column + sizes.columns, sizes.width)
     end_row, panel_width = least(first_row + sizes.rows, sizes.height), vectors * lanes()
-    block, padding = _Block(kind, sizes, operands, panel_width), array(FLOAT, MOST_DEPTH)
+    most_steps, padding = MOST_DEPTH if kind.is_convolution else _STEPS, array(FLOAT, MOST_DEPTH)
+    block = Panels(kind, sizes, operands.matrix, panel_width, most_steps, operands.tap_starts)
     addresses = _row_addresses(sizes, operands, first_row, end_row)
     padding.clear(MOST_DEPTH)
-    sums = array(FLOAT, (BLOCK_ROWS + TILE_ROWS) * _SUMS_STRIDE)
+    sums = array(FLOAT, (BLOCK_ROWS + TILE_ROWS) * SUMS_STRIDE)
     queue = Prefetches(_MOST_PREFETCHES, vectors * MOST_DEPTH // UNROLLED)
     most_columns = BLOCK_COLUMNS - BLOCK_COLUMNS % panel_width
     for left in loop(first_column, end_column, most_columns):
@@ -278,7 +149,7 @@ def by_blocks(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, vectors: 
             share, steps = (wanted + tiles - 1) // tiles, channels >> int(kind.is_paired)
             block.decode(top, channels, left, columns)
             for row in loop(first_row, end_row, TILE_ROWS):
-                own = sums + select(is_last & (top == 0), 0, row - first_row) * _SUMS_STRIDE
+                own = sums + select(is_last & (top == 0), 0, row - first_row) * SUMS_STRIDE
                 # The last tap meets what no earlier tile has read.
                 coming = least(row + TILE_ROWS, end_row - 1) - first_row
                 coming = addresses + (
@@ -297,14 +168,13 @@ def by_blocks(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, vectors: 
                     for line in loop(fetched.value, least(fetched.value + share, wanted)):
                         block.prefetch(queue, next_top, next_channels, next_left, line)
                     fetched.value += share
-                    at = block.panels + panel * block.panel_size
                     _multiply_tile(
                         addresses + (row - first_row) * sizes.taps,
                         offset,
                         padding,
                         sizes.taps,
                         steps,
-                        at,
+                        block.at(panel * panel_width),
                         own + panel * panel_width,
                         top == 0,
                         queue.taken(vectors * sizes.taps * (steps // UNROLLED)),
@@ -321,7 +191,7 @@ def _finish(
     for row in loop(first, end):
 
         def finish(column: Value, count: Value | None) -> None:
-            at = sums + ((row - first) * _SUMS_STRIDE + column)
+            at = sums + ((row - first) * SUMS_STRIDE + column)
             operands.finish(at.load(lanes()), row, left + column, count)
 
         for_each_vector(columns, finish)

@@ -273,6 +273,9 @@ class Pointer:
 
     def load(self, lanes: int = 0, count: Value | None = None) -> Value:
         """Return an element or a vector. With `count`, the lanes from there on are not read."""
+        if count is not None and module().isa.has_masks:
+            nothing = constant(0, self.dtype, lanes)
+            return call(_masked("load", nothing), nothing, self, _first(count, lanes), nothing)
         if count is not None:
             staged = array(self.dtype, lanes)
             staged.store(constant(0, self.dtype, lanes))
@@ -286,6 +289,8 @@ class Pointer:
         assert value.dtype == self.dtype, f"{value.dtype} is stored as {self.dtype}."
         if count is None:
             module().at.store(value.llvm, self.llvm, align=1)
+        elif module().isa.has_masks:
+            call(_masked("store", value), None, value, self, _first(count, value.lanes))
         else:
             (staged := array(self.dtype, value.lanes)).store(value)
             self.copy_from(staged, greatest(least(count, value.lanes), 0))
@@ -308,6 +313,17 @@ class Pointer:
         """Ask for its cache line, in the nearest cache or in the next. Any address will do."""
         settings = 0, 2 if is_for_later else 3, 1
         call("llvm.prefetch.p0", None, self, *(constant(n, np.int32) for n in settings))
+
+
+def _masked(access: str, like: Value) -> str:
+    kind = "f" if like.dtype.kind == "f" else "i"
+    return f"llvm.masked.{access}.v{like.lanes}{kind}{8 * like.dtype.itemsize}.p0"
+
+
+def _first(count: Value, lanes: int) -> Value:
+    """Return the mask of the first `count` lanes."""
+    count = greatest(least(count, lanes), 0).to(np.int16)
+    return constant(range(lanes), np.int16) < count
 
 
 def array(dtype: DTypeLike, size: int) -> Pointer:

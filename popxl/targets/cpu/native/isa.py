@@ -34,6 +34,11 @@ class Isa:
         return self.triple.startswith("x86_64")
 
     @property
+    def has_masks(self) -> bool:
+        """Whether it can load and store a part of any vector."""
+        return {"avx512bw", "avx512vl"} <= self.features
+
+    @property
     def multiplies_bfloat16(self) -> bool:
         """Whether it multiplies pairs of bfloat16, at twice the rate of float32."""
         return "avx512bf16" in self.features

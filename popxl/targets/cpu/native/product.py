@@ -22,16 +22,11 @@ import numpy as np
 from jax import Array
 
 from popxl.targets.cpu.native import isa, tasks
-from popxl.targets.cpu.native.blocks import (
-    BLOCK_COLUMNS,
-    BLOCK_ROWS,
-    MOST_ADDRESSES,
-    TILE_ROWS,
-    by_blocks,
-)
+from popxl.targets.cpu.native.blocks import MOST_ADDRESSES, by_blocks
 from popxl.targets.cpu.native.builder import FLOAT
 from popxl.targets.cpu.native.epilogue import Epilogue
 from popxl.targets.cpu.native.library import Stage, launch, words
+from popxl.targets.cpu.native.panels import BLOCK_COLUMNS, BLOCK_ROWS, TILE_ROWS
 from popxl.targets.cpu.native.stack import Kind, Sizes
 from popxl.targets.cpu.native.streams import (
     MOST_COLUMNS,

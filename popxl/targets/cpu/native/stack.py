@@ -22,11 +22,11 @@ class Kind(NamedTuple):
 
     encoding: Encoding
     order: str
-    is_by_address: bool
-    extras: int
-    is_convolution: bool
-    is_paired: bool
-    epilogue: Epilogue
+    is_by_address: bool = False
+    extras: int = 0
+    is_convolution: bool = False
+    is_paired: bool = False
+    epilogue: Epilogue = Epilogue()
 
 
 class Sizes(NamedTuple):
