@@ -98,8 +98,9 @@ def in_torch(case, arrays, seed):
 def require_agreement(case, ours, theirs):
     """The gradients of ties differ, and PyTorch rounds more often, so this check is rough."""
     ours, theirs = ours.astype(np.float64), theirs.detach().double().numpy()
-    error = np.linalg.norm(ours - theirs.reshape(ours.shape))
-    assert error <= 0.03 * np.linalg.norm(ours), f"popxl and PyTorch disagree on {case.name}"
+    # After `np.linalg.norm`, BLAS's threads would spin, and add to the CPU time of both.
+    error, size = (np.sqrt(np.square(x).sum()) for x in (ours - theirs.reshape(ours.shape), ours))
+    assert error <= 0.03 * size, f"popxl and PyTorch disagree on {case.name}"
 
 
 def least_times(steps, seconds):

@@ -130,9 +130,11 @@ def _product_with_one(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
 def _constant_exponent(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
     """It stays in sight, since XLA turns a small whole power into products."""
     base, exponent = step.inputs
-    if (source := rewriter.producer(exponent)) is None or source.op is not CONSTANT:
+    widening = rewriter.made_by(exponent, CONVERT)
+    if not (source := rewriter.made_by(widening.inputs[0] if widening else exponent, CONSTANT)):
         return None
-    return rewriter.copy(step, [base, rewriter.emit(LITERAL, out=exponent, **source.attrs)])
+    data = source.attrs["data"].astype(exponent.dtype._native)
+    return rewriter.copy(step, [base, rewriter.emit(LITERAL, out=exponent, data=data)])
 
 
 @pattern(CONSTANT)

@@ -20,6 +20,7 @@ from popxl.targets.cpu import (
     pooling,
     products,
     reductions,
+    slow_paths,
     storing,
     views,
 )
@@ -65,10 +66,12 @@ CPU = Target(
         *matmuls.KERNELS,
         *periodic.KERNELS,
         *reductions.KERNELS,
+        slow_paths.KERNEL,
     ),
     memory=(
         in_place.read_before_patching,
         storing.store_shared_results,
+        slow_paths.avoid_slow_paths,
         store_after_reading,
     ),
     is_fenced=True,

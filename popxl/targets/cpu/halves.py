@@ -3,6 +3,7 @@
 | Primitive | XLA's own code | Here |
 |---|---|---|
 | arithmetic | may convert each element on its own, and rounds again for a fence | float32 |
+| bfloat16 to integers | converts each element on its own | through float32 |
 | `neg`, `abs` | widens, and rounds again | the sign bit |
 | moving bfloat16, before jax 0.11 | widens whole arrays, or stores each element on its own | bits |
 """
@@ -20,7 +21,7 @@ from popxl.ops._shared.precision import widened
 from popxl.ssa.ir import Step, Temp
 from popxl.ssa.rewrite import NoMatch, Rewriter
 from popxl.targets.cpu.tuning import TUNING
-from popxl.xla.primitives import BROADCAST, SLICE, names
+from popxl.xla.primitives import BROADCAST, CONVERT, SLICE, names
 
 _SIGN = np.uint16(0x8000)
 
@@ -36,6 +37,14 @@ def disguised(x: Array) -> Array:
 def _in_float32(first: Array, *others: Array, primitive: Any, attrs: dict[str, Any]) -> Array:
     (result,) = primitive.bind(disguised(widened(first)), *map(widened, others), **attrs)
     return result.astype(attrs.get("out_dtype") or first.dtype)
+
+
+def _to_integers(x: Array, *, new_dtype: np.dtype, **_: Any) -> Array:
+    return disguised(widened(x)).astype(new_dtype)
+
+
+def _is_bfloat16_to_integers(x: Array, *, new_dtype: np.dtype, **_: Any) -> bool:
+    return x.dtype == jnp.bfloat16 and new_dtype.kind in "iu" and _is_half(x)
 
 
 def _on_bits(x: Array, *, change: Callable[[Array], Array]) -> Array:
@@ -85,8 +94,9 @@ KERNELS = [
     Kernel(_ABS, functools.partial(_on_bits, change=lambda bits: bits & ~_SIGN), _is_half),
     *(
         Kernel(name, _in_float32, _is_half, with_primitive)
-        for name in names("add ceil div exp floor log max min mul round rsqrt sqrt sub tanh")
+        for name in names("add ceil div exp floor log max min mul pow round rsqrt sqrt sub tanh")
     ),
+    Kernel(CONVERT, _to_integers, _is_bfloat16_to_integers),
     Kernel(_CONCATENATE, _joined_as_bits, _is_large_and_emulated, with_primitive),
     Kernel(_PAD, _copied_as_bits, _is_large_and_emulated, with_primitive),
     *(

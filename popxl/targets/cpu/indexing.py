@@ -97,7 +97,8 @@ def _flat_scatter(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
         return None
     operands = apply(rewriter, _flattened, x, indices, block, layout=layout)
     flat = {
-        "dimension_numbers": lax.ScatterDimensionNumbers((), (0,), (0,)),
+        # Each update is a window of length 1, or XLA would copy them to make them so.
+        "dimension_numbers": lax.ScatterDimensionNumbers((1,), (), (0,)),
         "indices_are_sorted": False,
     }
     result = rewriter.emit(step.op, *operands, out=operands[0], **step.attrs | flat)
@@ -106,7 +107,7 @@ def _flat_scatter(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
 
 def _flattened(x: Array, indices: Array, block: Array, *, layout: _Layout) -> tuple[Array, ...]:
     positions = layout.positions(x.shape, block.shape, indices)
-    return x.ravel(), positions.reshape(-1, 1), block.ravel()
+    return x.ravel(), positions.reshape(-1, 1), block.reshape(-1, 1)
 
 
 def _scatter_in_order(t: Array, indices: Array, values: Array, *, axis: int) -> Array:

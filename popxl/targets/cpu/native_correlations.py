@@ -103,4 +103,4 @@ def _correlated(
     return y.reshape(-1, taps[-1], channels, *taps[:-1]).transpose(0, *range(2, x.ndim), 1)
 
 
-KERNEL = Kernel(CONVOLUTION, _native_correlation, reads=_planned, is_vendor=True)
+KERNEL: Kernel = Kernel(CONVOLUTION, _native_correlation, reads=_planned, is_vendor=True)

@@ -19,7 +19,7 @@ from popxl.xla.control_flow import is_own_site
 from popxl.xla.primitives import BITCAST, ELEMENTWISE, LITERAL, PRODUCTS, READS, VIEWS, names
 from popxl.xla.tracing import apply
 
-_FUSED = frozenset(
+FUSED = frozenset(
     (
         *ELEMENTWISE,
         *VIEWS,
@@ -120,7 +120,7 @@ class _Works(dict[Temp, _Work]):
                 )
                 for work in results[step.functions[0]]
             ]
-        if step.op not in _FUSED:
+        if step.op not in FUSED:
             return []
         own = _Work(primitives=frozenset([step] if step.op in ELEMENTWISE else []))
         return [self._joined(step.inputs, own)] * len(step.outputs)
@@ -154,7 +154,7 @@ def _read_by_several_kernels(function: Function) -> set[Temp]:
         note(temp, temp)
     for step in reversed(function.steps):
         ends = {kernels[temp] for temp in step.outputs if temp in kernels}
-        kernel = ends.pop() if step.op in _FUSED and len(ends) == 1 else step
+        kernel = ends.pop() if step.op in FUSED and len(ends) == 1 else step
         for temp in step.inputs:
             note(temp, kernel)
         if step.op is CALL:  # The callee may read an argument any number of times.

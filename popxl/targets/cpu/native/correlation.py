@@ -253,15 +253,15 @@ def _write_turned(
 ) -> None:
     """Write each column `(tap, channel)` of `sums` as a row `(channel, tap)`."""
     rows, sources = channels * taps, array(INDEX, BLOCK_ROWS + lanes())
-    for i in loop(0, rows + lanes()):
-        row = least(i, rows - 1)
-        sources[i] = (row % taps * channels + row // taps) * SUMS_STRIDE
+    for place in loop(0, rows + lanes()):
+        row = least(place, rows - 1)
+        sources[place] = (row % taps * channels + row // taps) * SUMS_STRIDE
     square = array(FLOAT, lanes() ** 2)
     for column in loop(0, columns, lanes()):
         for row in loop(0, rows, lanes()):
             vectors = [(sums + (sources[row + i] + column)).load(lanes()) for i in range(lanes())]
             for i, x in enumerate(transposed(vectors)):
                 (square + i * lanes()).store(x)
-            for i in loop(0, least(lanes(), columns - column)):
-                x = narrowed((square + i * lanes()).load(lanes()), dtype)
-                (result + ((column + i) * stride + row)).store(x, rows - row)
+            for j in loop(0, least(lanes(), columns - column)):
+                x = narrowed((square + j * lanes()).load(lanes()), dtype)
+                (result + ((column + j) * stride + row)).store(x, rows - row)
