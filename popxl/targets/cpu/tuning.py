@@ -113,6 +113,8 @@ class Tuning:
     fewest_skipped_keys: int = 256
     # Up to this many queries for each key, reading the keys where they lie beats widening them.
     streamed_queries: int = 12
+    # They take the keys in parts, up to this many tasks. One that finds no key still costs time.
+    attention_tasks: int = 64
     # With fewer queries in a task, widening the keys for each would take too much of the time.
     fewest_task_queries: int = 48
 

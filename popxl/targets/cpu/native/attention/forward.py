@@ -63,7 +63,9 @@ def attend(
     is_whole = not (kind.depth % target.lanes or kind.value_depth % target.lanes)
     if sizes.rows <= TUNING.streamed_queries and is_whole and kind.hides and not has_gradient:
         height = math.ceil(sizes.rows / math.ceil(sizes.rows / (target.registers // 5)))
-        sizes = sizes._replace(band=sizes.rows, parts=-(-sizes.keys // _BLOCK))
+        # The parts follow from the shape alone, so no result depends on the number of cores.
+        parts = min(-(-sizes.keys // _BLOCK), -(-TUNING.attention_tasks // sizes.groups))
+        sizes = sizes._replace(band=sizes.rows, parts=parts)
         stages = [
             Stage(
                 functools.partial(_attend, kind=kind, height=height, streams=True),
