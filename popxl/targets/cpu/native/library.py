@@ -14,7 +14,16 @@ from jax import Array
 
 from popxl._base import fallback
 from popxl.targets.cpu.native import ffi, isa, pool
-from popxl.targets.cpu.native.builder import BYTE, INDEX, Module, Pointer, Value, address_of, module
+from popxl.targets.cpu.native.builder import (
+    BYTE,
+    INDEX,
+    Module,
+    Pointer,
+    Value,
+    address_of,
+    loop,
+    module,
+)
 from popxl.xla.jaxprs import nested
 from popxl.xla.primitives import names
 
@@ -35,10 +44,12 @@ class Stage(NamedTuple):
         write: Writes the code of one task, given its number, the sizes, and pointers to the
             operands and then the results. It may be a `functools.partial`, whose arguments' reprs
             name it.
+        rounds: How often that many tasks run, each time after all earlier ones. The numbers go on.
     """
 
     write: Callable[..., None]
     tasks: int
+    rounds: int = 1
 
 
 def launch(
@@ -71,7 +82,9 @@ def launch(
         if name not in _linked:
             write = functools.partial(_write_kernel, name, stages, type(sizes), *types)
             link({**_pool_code(), name: compiled(write, target)})
-    numbers = np.array([*(stage.tasks for stage in stages), *sizes], np.int64)
+    numbers = np.array(
+        [*(n for stage in stages for n in (stage.tasks, stage.rounds)), *sizes], np.int64
+    )
     call = jax.ffi.ffi_call(name, results, input_output_aliases=dict(aliases or {}))
     return call(*operands, numbers, *awaited)
 
@@ -118,7 +131,7 @@ def _write_kernel(
     for i, stage in enumerate(stages):
         with code.function(f"stage{i}", [code.ir.PointerType(), code.type_of(INDEX)]) as function:
             function.linkage, frame = "internal", Pointer(function.args[0])
-            numbers = ffi.buffer(frame, len(operands), INDEX) + len(stages)
+            numbers = ffi.buffer(frame, len(operands), INDEX) + 2 * len(stages)
             stage.write(
                 Value(function.args[1], INDEX),
                 record(*(numbers[k] for k in range(len(record._fields)))),
@@ -128,8 +141,10 @@ def _write_kernel(
         functions.append(address_of(function))
 
     def run(frame: Pointer) -> None:
+        counts = ffi.buffer(frame, len(operands), INDEX)
         for i, function in enumerate(functions):
-            pool.share(frame, function, ffi.buffer(frame, len(operands), INDEX)[i])
+            for turn in loop(0, counts[2 * i + 1]):
+                pool.share(frame, function, turn * counts[2 * i], counts[2 * i])
 
     ffi.write_handler(name, run)
 

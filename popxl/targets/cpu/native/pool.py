@@ -36,7 +36,7 @@ _OFFERS = 8
 # Meanwhile XLA's own kernels lack that thread, so it only bridges the small ops between two jobs.
 _SPINS, _LINGER_NANOSECONDS = 200, 50_000
 _WORDS_IN_A_LINE = 8
-_FUNCTION, _FRAME, _NEXT, _TASKS = range(4)  # The words of a job.
+_FUNCTION, _FRAME, _NEXT, _END = range(4)  # The words of a job.
 
 
 class _Word:
@@ -98,9 +98,9 @@ class _Board:
         return self._word(3 + 2 * number)
 
 
-def share(frame: Pointer, function: Pointer, tasks: Value) -> None:
-    """Call `function(frame, task)` for each task, and return once all have ended."""
-    call(SHARE, None, frame, function, tasks)
+def share(frame: Pointer, function: Pointer, first: Value, tasks: Value) -> None:
+    """Call `function(frame, task)` for `tasks` numbers from `first`, and wait for all to end."""
+    call(SHARE, None, frame, function, first, tasks)
 
 
 def write_pool() -> None:
@@ -109,21 +109,25 @@ def write_pool() -> None:
     pointer, index = code.ir.PointerType(), code.type_of(INDEX)
     with code.function("popxl_help", [pointer]) as helper:
         _help(board)
-    with code.function(SHARE, [pointer, pointer, index]) as function:
-        frame, task, tasks = function.args
-        _share(board, Pointer(frame), Pointer(task), Value(tasks, INDEX), address_of(helper))
+    with code.function(SHARE, [pointer, pointer, index, index]) as function:
+        frame, task, first, tasks = function.args
+        numbers = Value(first, INDEX), Value(tasks, INDEX)
+        _share(board, Pointer(frame), Pointer(task), *numbers, address_of(helper))
 
 
 def _work(job: Pointer) -> None:
     task = Variable(_Word(job + _NEXT).add(1))
-    with repeat_while(lambda: task.value < job[_TASKS]):
+    with repeat_while(lambda: task.value < job[_END]):
         call_address(job[_FUNCTION], (job + _FRAME).pointer(), task.value)
         task.value = _Word(job + _NEXT).add(1)
 
 
-def _share(board: _Board, frame: Pointer, function: Pointer, tasks: Value, helper: Pointer) -> None:
+def _share(
+    board: _Board, frame: Pointer, function: Pointer, first: Value, tasks: Value, helper: Pointer
+) -> None:
     job, taken = array(INDEX, 4), Variable(constant(-1))
-    job[_FUNCTION], job[_FRAME], job[_NEXT], job[_TASKS] = function.address, frame.address, 0, tasks
+    job[_FUNCTION], job[_FRAME] = function.address, frame.address
+    job[_NEXT], job[_END] = first, first + tasks
     with when(tasks > 1):
         for number in loop(0, _OFFERS):
             with when(taken.value < 0), when(board.offer(number).replace(constant(0), job.address)):

@@ -1,7 +1,8 @@
 """The gradients of an attention.
 
-A task takes every so many blocks of a group's keys through all of its rows. So it alone has the
-gradients of those keys and values, and adds up a part of the query's gradient in memory of its own.
+A group's blocks of keys are dealt out into *parts*, and so are its bands of rows. A task takes one
+part of each, and there are as many rounds as parts, so that every pair meets once. No two tasks of a
+round share a key or a row. So they add to the gradients in place, and always in the same order.
 """
 
 import functools
@@ -44,7 +45,7 @@ from popxl.targets.cpu.native.vectors import exp, fma, for_each_vector, lanes, t
 _BLOCK, _BAND = 64, 96  # Keys and rows.
 _STRIDE = _BLOCK + 16
 # The parts follow from the shape alone, so no result depends on the number of cores.
-_TASKS, _MOST_PARTS, _FEWEST_BLOCKS = 128, 8, 2
+_TASKS, _MOST_PARTS, _FEWEST_IN_A_PART = 128, 8, 2
 
 
 def gradients(
@@ -54,73 +55,50 @@ def gradients(
     depth, value_depth = (
         whole_vectors(n, isa.current().lanes) for n in (kind.depth, kind.value_depth)
     )
-    parts = max(
-        min(-(-_TASKS // sizes.groups), _MOST_PARTS, sizes.keys // (_FEWEST_BLOCKS * _BLOCK)), 1
-    )
-    rows = sizes.rows + -sizes.rows % TILE_ROWS
-    shapes = [
-        (parts, rows, depth),
-        (sizes.keys, depth),
-        (sizes.keys, value_depth),
-        (rows, depth),
-        (rows, value_depth),
-        (rows,),
-    ]
+    most = min(sizes.keys // _BLOCK, sizes.rows // _BAND) // _FEWEST_IN_A_PART
+    parts = max(min(-(-_TASKS // sizes.groups), _MOST_PARTS, most), 1)
+    shapes = (sizes.rows, depth), (sizes.keys, depth), (sizes.keys, value_depth), (sizes.rows,)
     results = [jax.ShapeDtypeStruct((sizes.groups, *shape), FLOAT) for shape in shapes]
     stages = [
-        Stage(functools.partial(_widen_rows, kind=kind), sizes.groups * -(-rows // _BAND)),
-        Stage(functools.partial(_attend_backward, kind=kind), sizes.groups * parts),
+        Stage(functools.partial(_start_rows, kind=kind), sizes.groups * -(-sizes.rows // _BAND)),
+        Stage(functools.partial(_attend_backward, kind=kind), sizes.groups * parts, rounds=parts),
     ]
     operands = [*operands_of(placed), result, statistics]
-    query, key, value, *_ = launch(
-        stages, sizes._replace(band=rows, parts=parts), operands, results
-    )
-    return (
-        functools.reduce(jax.lax.add, (query[:, i, : sizes.rows] for i in range(parts))),
-        key,
-        value,
-    )
+    return launch(stages, sizes._replace(parts=parts), operands, results)[:3]
 
 
-def _widen_rows(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind) -> None:
-    """Write each row's query and gradient as float32, and its probabilities' mean gradient."""
-    result, *_, queries, grads, means = arrays[-8:]
+def _widen_own(row: Row, kind: Kind, operand: int, depth: int, target: Pointer) -> None:
+    tiles.widen(Tokens(row.own(operand), 0, depth, kind.layouts[operand].dtype), 1, target)
+
+
+def _start_rows(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind) -> None:
+    """Clear each row's gradient, and write the mean gradient of its probabilities."""
+    result, _, d_queries, _, _, means = arrays[-6:]
     depth, width = (whole_vectors(n, lanes()) for n in (kind.depth, kind.value_depth))
-    group, top = task % sizes.groups, task // sizes.groups * _BAND
-    for i in loop(top, least(top + _BAND, sizes.band)):
-        number, at, mean = least(i, sizes.rows - 1), group * sizes.band + i, Variable(zeros())
-        row = Row(kind, sizes, arrays, group, number)
-        for operand, n, target in (
-            (QUERY, kind.depth, queries + at * depth),
-            (len(kind.layouts) - 1, kind.value_depth, grads + at * width),
-        ):
-            tiles.widen(Tokens(row.own(operand), 0, n, kind.layouts[operand].dtype), 1, target)
+    group, top, grad = task % sizes.groups, task // sizes.groups * _BAND, array(FLOAT, width)
+    for i in loop(top, least(top + _BAND, sizes.rows)):
+        at, mean = group * sizes.rows + i, Variable(zeros())
+        (d_queries + at * depth).clear(depth)
+        row = Row(kind, sizes, arrays, group, i)
+        _widen_own(row, kind, len(kind.layouts) - 1, kind.value_depth, grad)
+
         # This is the softmax gradient's sum over the keys, with the two products swapped.
-        own = result + (group * sizes.rows + number) * width
-        for_each_vector(
-            kind.value_depth,
-            lambda k, rest: setattr(
-                mean,
-                "value",
-                fma(
-                    (own + k).load(lanes(), rest),
-                    (grads + (at * width + k)).load(lanes()),
-                    mean.value,
-                ),
-            ),
-        )
+        def add(k: Value, rest: Value | None) -> None:
+            own = (result + (at * width + k)).load(lanes(), rest)
+            mean.value = fma(own, (grad + k).load(lanes()), mean.value)
+
+        for_each_vector(kind.value_depth, add)
         means[at] = total(mean.value)
 
 
 def _attend_backward(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind) -> None:
     depth, width = (whole_vectors(n, lanes()) for n in (kind.depth, kind.value_depth))
-    group, part = task // sizes.parts, task % sizes.parts
-    statistics, d_queries, d_keys, d_values, *widened, means = arrays[-7:]
-    statistics, means = statistics + 2 * group * sizes.rows, means + group * sizes.band
-    queries, grads = (
-        Tokens(x, n, n) + group * sizes.band for x, n in zip(widened, (depth, width), strict=True)
-    )
-    (d_queries := d_queries + task * sizes.band * depth).clear(sizes.band * depth)
+    part, group = task % sizes.parts, task // sizes.parts % sizes.groups
+    turn = task // (sizes.parts * sizes.groups)
+    statistics, d_queries, d_keys, d_values, means = arrays[-5:]
+    statistics, means = statistics + 2 * group * sizes.rows, means + group * sizes.rows
+    queries, grads = (Tokens(array(FLOAT, _BAND * n), n, n) for n in (depth, width))
+    d_tile = array(FLOAT, TILE_ROWS * depth)
     row = functools.partial(Row, kind, sizes, arrays, group)
     keys, values = (
         Tokens(*row(constant(0)).tokens(x), n, kind.layouts[x].dtype)
@@ -155,8 +133,14 @@ def _attend_backward(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind) ->
     def visit(top: Value, end: Value, first: Value, count: Value, block: Tokens) -> None:
         for tile in loop(top, end, TILE_ROWS):
             at = (tile - top) * _STRIDE
+            for i in loop(tile, tile + TILE_ROWS):
+                own = row(least(i, end - 1))
+                _widen_own(own, kind, QUERY, kind.depth, (queries + (i - top)).first)
+                _widen_own(
+                    own, kind, len(kind.layouts) - 1, kind.value_depth, (grads + (i - top)).first
+                )
             tiles.times_panels(
-                (queries + tile).first,
+                (queries + (tile - top)).first,
                 key_panels,
                 count,
                 weights + at,
@@ -164,7 +148,7 @@ def _attend_backward(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind) ->
                 stride=_STRIDE,
             )
             tiles.times_panels(
-                (grads + tile).first,
+                (grads + (tile - top)).first,
                 value_panels,
                 count,
                 d_scores + at,
@@ -173,15 +157,10 @@ def _attend_backward(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind) ->
             )
             for i in loop(tile, least(tile + TILE_ROWS, end)):
                 differentiate(i, (i - top) * _STRIDE, first, count)
-            tiles.mix(
-                d_queries + tile * depth,
-                TILE_ROWS,
-                d_scores + at,
-                (_STRIDE, 1),
-                block,
-                count,
-                kind.hides,
-            )
+            d_tile.clear(TILE_ROWS * depth)
+            tiles.mix(d_tile, TILE_ROWS, d_scores + at, (_STRIDE, 1), block, count, kind.hides)
+            own_rows = d_queries + (group * sizes.rows + tile) * depth
+            _add(own_rows, d_tile, least(TILE_ROWS, end - tile) * depth)
         for key in loop(0, count, TILE_ROWS):
             for sums, factors, tokens in (d_value, weights, grads), (d_key, d_scores, queries):
                 tiles.mix(
@@ -189,7 +168,7 @@ def _attend_backward(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind) ->
                     TILE_ROWS,
                     factors + key,
                     (1, _STRIDE),
-                    tokens + top,
+                    tokens,
                     end - top,
                     kind.hides,
                 )
@@ -201,7 +180,7 @@ def _attend_backward(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind) ->
         block = tiles.widen(keys + first, count, key_rows)
         d_key.clear(_STRIDE * depth)
         d_value.clear(_STRIDE * width)
-        for band in loop(0, sizes.rows, _BAND):
+        for band in loop((part + turn) % sizes.parts * _BAND, sizes.rows, sizes.parts * _BAND):
             top, end = Variable(sizes.rows), Variable(constant(0))
             for i in loop(band, least(band + _BAND, sizes.rows)):
                 # A gradient that is not finite spreads behind a mask that does not hide.
@@ -216,4 +195,12 @@ def _attend_backward(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind) ->
             with when(end.value > 0):
                 visit(top.value, end.value, first, count, block)
         for result, sums, n in (d_keys, d_key, depth), (d_values, d_value, width):
-            (result + (group * sizes.keys + first) * n).copy_from(sums, count * n)
+            own_keys = result + (group * sizes.keys + first) * n
+            with when(turn == 0):
+                own_keys.clear(count * n)
+            _add(own_keys, sums, count * n)
+
+
+def _add(totals: Pointer, terms: Pointer, count: Value) -> None:
+    for k in loop(0, count, lanes()):
+        (totals + k).store((totals + k).load(lanes()) + (terms + k).load(lanes()))
