@@ -1,5 +1,6 @@
 """A variable's data on the host, which every Session of its Ir shares."""
 
+import functools
 import weakref
 from typing import Protocol
 
@@ -37,19 +38,28 @@ class HostCopy:
         suspect: What a fault left on a device that has since been detached. It stands in for
             `array`, which keeps the last good value, until that is next written.
         version: Counts the changes, so that a device copy can tell that it is behind.
-        borrowers: Those who read `array` where it lies. They see no change but those that the user
-            makes to a file.
     """
 
     def __init__(self, array: np.ndarray, is_declared: bool = False) -> None:
         self.array, self.is_declared, self.mapping = array, is_declared, Mapping.of(array)
         self.suspect: np.ndarray | None = None
         self.version = 0
-        self.device_copies: weakref.WeakSet[DeviceCopy] = weakref.WeakSet()
-        self.borrowers: weakref.WeakSet[Borrower] = weakref.WeakSet()
         self._is_exposed = False
         if self.mapping:
             _IN_FILES.add(self)
+
+    # These sets are made when first used, since each is larger than a node. With `setdefault`,
+    # threads that come at once get the same.
+
+    @functools.cached_property
+    def device_copies(self) -> weakref.WeakSet[DeviceCopy]:
+        """One for each Session."""
+        return vars(self).setdefault("device_copies", weakref.WeakSet())
+
+    @functools.cached_property
+    def borrowers(self) -> weakref.WeakSet[Borrower]:
+        """Those who read `array` where it lies. They see no change but the user's to a file."""
+        return vars(self).setdefault("borrowers", weakref.WeakSet())
 
     @property
     def latest(self) -> np.ndarray:

@@ -158,8 +158,9 @@ class Runner:
         if fault and run.backup is not None:
             self._undo(run)
         else:
+            is_suspect = fault is not None
             for copies in changed:
-                copies.note_write(is_suspect=fault is not None)
+                copies.note_write(is_suspect)
         self._run = None
         if run.on_success and not fault:
             run.on_success()

@@ -14,6 +14,7 @@ import jax
 from jax.experimental import serialize_executable
 
 from popxl._base import fallback
+from popxl._base.collector import collector_paused
 from popxl._base.jax_internals import drop_labels, lower_unpinned
 from popxl._base.log import Logger
 from popxl.core.ir import Program
@@ -120,8 +121,9 @@ def compile_as(name: str, computation: Computation) -> Executable:
 
 def _by_xla(name: str, computation: Computation) -> tuple[jax.stages.Compiled, dict[str, bytes]]:
     with tracing_settings(computation.target):
-        traced = computation.trace(name)
-        lowered, devices = lower_unpinned(traced), computation.mesh.devices
+        with collector_paused():
+            traced = computation.trace(name)
+            lowered, devices = lower_unpinned(traced), computation.mesh.devices
         if devices.size == 1 and computation.target.drops_labels:
             fallback.attempt("drop_labels", drop_labels, lowered)
         options = xla_flags.merged(computation.target.xla_options(traced.jaxpr))

@@ -63,8 +63,9 @@ class Tuning:
     line_bytes: int = 256
     # Up to this many rows, streaming a matrix's columns beats transposing them into panels.
     streamed_rows: int = 16
-    # A stream of a matrix's rows adds this many to one partial sum, whose width stays in the cache.
-    streamed_depth: int = 256
+    # A stream of a matrix's rows adds this many to one row's partial sum, or twice as many to those
+    # of several. Their width stays in the cache.
+    streamed_depth: int = 128
     streamed_width: int = 4096
     # With fewer rows in a task, decoding the matrix for each pays only to fill idle threads.
     fewest_task_rows: int = 192

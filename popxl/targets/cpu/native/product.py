@@ -148,9 +148,11 @@ def _along_depth(kind: Kind, sizes: Sizes) -> tuple[list[Stage], Sizes]:
 
 def _along_width(kind: Kind, sizes: Sizes) -> tuple[list[Stage], Sizes]:
     # The parts of a sum follow from the shape alone, so no result depends on the number of cores.
-    parts = -(-sizes.depth // TUNING.streamed_depth)
+    parts = -(-sizes.depth // (TUNING.streamed_depth * min(sizes.height, 2)))
     rows = -(-sizes.depth // parts)
-    wanted = tasks.wanted(_bytes(kind, sizes), TUNING.task_bytes) / (sizes.count * parts)
+    # Shorter lines stream more slowly, so each thread gets only a few tasks.
+    wanted: float = min(tasks.wanted(_bytes(kind, sizes), TUNING.task_bytes), 3 * tasks.threads())
+    wanted /= sizes.count * parts
     columns = tasks.part(
         sizes.width, max(wanted, sizes.width * sizes.height / TUNING.streamed_width), 256
     )

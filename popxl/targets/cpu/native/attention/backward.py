@@ -1,8 +1,8 @@
 """The gradients of an attention.
 
 A group's blocks of keys are dealt out into *parts*, and so are its bands of rows. A task takes one
-part of each, and there are as many rounds as parts, so that every pair meets once. No two tasks of a
-round share a key or a row. So they add to the gradients in place, and always in the same order.
+part of each, and there are as many rounds as parts, so that every pair meets once. No two tasks of
+a round share a key or a row. So they add to the gradients in place, and always in the same order.
 """
 
 import functools
