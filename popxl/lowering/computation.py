@@ -13,11 +13,14 @@ Every instance of a job must see a fault, so with several the fault record is wh
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from popxl import dtypes
@@ -34,9 +37,22 @@ from popxl.lowering.storage_plan import BITS
 from popxl.lowering.target import HOST_MEMORY, Target
 from popxl.ssa.ir import Function, Temp
 from popxl.xla.emit import emit
-from popxl.xla.types import temps_for
+from popxl.xla.types import temp_for, temps_for
 
 Arrays = list[Array]
+_Refined = Callable[[Sequence[Temp]], Function]  # The program in primitives, for its parameters.
+
+
+class Traces(NamedTuple):
+    """A run, and the preparation whose results it takes after its `read` state.
+
+    Attributes:
+        sources: The positions in that state of what the preparation takes.
+    """
+
+    run: jax.stages.Traced
+    preparation: jax.stages.Traced | None = None
+    sources: Sequence[int] = ()
 
 
 def leading_axes(transfers: int, replicas: int) -> Shape:
@@ -47,7 +63,11 @@ def leading_axes(transfers: int, replicas: int) -> Shape:
 def _entries_and_bytes(state: State) -> tuple[int, int]:
     temp = state.temp
     entries = temp.shape[0] if isinstance(state.location, Buffer) else 1
-    return entries, math.prod(array_shape(temp)) * temp.dtype._native.itemsize
+    return entries, _bytes(temp)
+
+
+def _bytes(temp: Temp) -> int:
+    return math.prod(array_shape(temp)) * temp.dtype._native.itemsize
 
 
 class Computation:
@@ -65,6 +85,14 @@ class Computation:
             if (isinstance(location, Buffer) or location in lowered.mapped)
             and target.takes_addresses(*_entries_and_bytes(State(location, temp)))
         }
+        self.fixed = self._fixed_positions()
+
+    def _fixed_positions(self) -> list[int] | None:
+        """Return where those variables lie in the state, if the program may have a preparation."""
+        state, limit = self.lowered.state, self.target.prepared_bytes
+        found = [i for i, (location, _) in enumerate(state) if location in self.lowered.fixed]
+        fits = limit and sum(_bytes(state[i].temp) for i in found) <= limit
+        return found if fits and self._placement.devices == 1 else None
 
     def held_as(self, state: State) -> Temp:
         """Return what one replica's part of the array for some state is: itself, or a table."""
@@ -120,8 +148,40 @@ class Computation:
 
     def trace(self, name: str) -> jax.stages.Traced:
         """Trace the program."""
+        return self.trace_all(name).run
+
+    def trace_all(self, name: str) -> Traces:
+        """Trace the program, and its preparation if it has one."""
         with tracing_settings(self.target):
-            return self.jitted(name).trace(*self.argument_types())
+            (written, read, inputs), dumps = self.argument_types(), Dumps()
+            if self.fixed is None:
+                return Traces(self.jitted(name).trace(written, read, inputs))
+            # What the run takes is known only after all passes, so they cannot wait for the trace.
+            optimised = optimise(self.lowered, self.target, dumps, self.by_address)
+            pairs = zip(optimised.params, [*written, *read, *inputs], strict=True)
+            types = [temp_for(ShapedArray(array_shape(temp), x.dtype)) for temp, x in pairs]
+            expanded = self._expanded(optimised, types)
+            run, *others = refine(expanded, self.target, dumps, self.fixed)
+            extras = [y for each in others for y in each.results]
+            if sum(map(_bytes, extras)) > self.target.prepared_bytes:
+                (run,), others, extras = refine(expanded, self.target, dumps), [], []
+            sharding = self._sharding(PartitionSpec())
+            read += (
+                jax.ShapeDtypeStruct(y.shape, y.dtype._native, sharding=sharding) for y in extras
+            )
+            traced = self._jitted(name, optimised, lambda types: run).trace(written, read, inputs)
+            if not others:
+                return Traces(traced)
+            sources = [i for i, x in enumerate(others[0].params) if others[0].users[x]]
+            preparation = replace(others[0], params=[others[0].params[i] for i in sources])
+
+            def prepare(*arrays: Array) -> Arrays:
+                shapes = [x.shape for x in preparation.params]
+                return emit(preparation, *map(jnp.reshape, arrays, shapes))
+
+            prepare.__name__, sources = f"{name}_prepare", [i - len(written) for i in sources]
+            jitted = jax.jit(prepare, keep_unused=True, out_shardings=sharding)
+            return Traces(traced, jitted.trace(*(read[i] for i in sources)), sources)
 
     def argument_types(self) -> tuple[list[jax.ShapeDtypeStruct], ...]:
         """Return the types of `written`, `read` and `inputs`."""
@@ -134,11 +194,25 @@ class Computation:
     def jitted(self, name: str) -> Any:
         """Return the function, which is to be traced under `tracing_settings`."""
         # The passes over ops evaluate constants, so they must run before tracing starts.
-        lowered, dumps = self.lowered, Dumps()
-        optimised = optimise(lowered, self.target, dumps, self.by_address)
+        optimised = optimise(self.lowered, self.target, dumps := Dumps(), self.by_address)
+
+        def refined(types: Sequence[Temp]) -> Function:
+            return refine(self._expanded(optimised, types), self.target, dumps)[0]
+
+        return self._jitted(name, optimised, refined)
+
+    def _expanded(self, optimised: Function, types: Sequence[Temp]) -> Function:
+        lowered = self.lowered
+        stored = [temp.dtype for temp in types[: len(lowered.written)]]
+        stored += [self._stored(stream.dtype) for stream in lowered.outputs]
+        return expand(optimised, types, stored, self.target, lowered.floats.saturates)
+
+    def _jitted(self, name: str, optimised: Function, refined: _Refined) -> Any:
+        lowered = self.lowered
 
         def run(written: Arrays, read: Arrays, inputs: Arrays) -> tuple[Arrays, Arrays]:
-            return self._on_one_device(optimised, dumps, [*written, *read], inputs)
+            own, prepared = read[: len(lowered.read)], read[len(lowered.read) :]
+            return self._on_one_device(optimised, refined, [*written, *own], inputs, prepared)
 
         state = PartitionSpec(AXIS)
         results = [self._stream_axes] * len(lowered.outputs)
@@ -167,9 +241,10 @@ class Computation:
     def _on_one_device(
         self,
         function: Function,
-        dumps: Dumps,
+        refined: _Refined,
         state: Sequence[Array],
         inputs: Sequence[Array],
+        prepared: Sequence[Array],
     ) -> tuple[Arrays, Arrays]:
         lowered, fold = self.lowered, self._placement.fold
         written = len(lowered.written)
@@ -188,11 +263,7 @@ class Computation:
             arguments.append(regrouped(rows, in_order, sorted(temp.varying)))
 
         # Formulas are traced here, where they can name the axis of the devices.
-        types, saturates = temps_for(arguments), lowered.floats.saturates
-        stored = [temp.dtype for temp in types[:written]]
-        stored += [self._stored(stream.dtype) for stream in lowered.outputs]
-        expanded = expand(function, types, stored, self.target, saturates)
-        results = emit(refine(expanded, self.target, dumps), *arguments)
+        results = emit(refined(temps_for(arguments)), *arguments, *prepared)
 
         new_state = [y.reshape(x.shape) for x, y in zip(state[:written], results, strict=False)]
         others = list(map(for_each_replica, results[written:], function.results[written:]))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from popxl.errors import PopartInternalError
+from popxl.lowering.preparation import Fixed, fixed_temps
 from popxl.ssa.ir import AnyOp, Function, Step, Temp
 from popxl.ssa.listing import step_name, type_text
 from popxl.ssa.rewrite import Pattern, Rewriter, rewrite
@@ -51,7 +52,9 @@ def with_primitive(rewriter: Rewriter, step: Step) -> tuple[Sequence[Temp], dict
     return step.inputs, {"primitive": step.op, "attrs": step.attrs}
 
 
-def select_kernels(main: Function, kernels: Sequence[Kernel], are_required: bool) -> Function:
+def select_kernels(
+    main: Function, kernels: Sequence[Kernel], are_required: bool, fixed: Fixed | None = None
+) -> Function:
     """Replace each primitive by the first of its kernels of that kind that applies."""
     patterns = [
         _pattern(kernel)
@@ -60,7 +63,8 @@ def select_kernels(main: Function, kernels: Sequence[Kernel], are_required: bool
     ]
     if not patterns:
         return main
-    return rewrite(main, *patterns, skips=None if are_required else is_own_site)
+    skips = None if are_required else is_own_site
+    return rewrite(main, *patterns, skips=skips, known={fixed_temps: fixed or {}})
 
 
 def require_types(step: Step, found: Sequence[Temp], wanted: Sequence[Temp]) -> None:

@@ -6,7 +6,8 @@
 | `optimise` | keep recomputation, prune, inline, `target.early`, `target.fuse`, fold, |
 | | hoist sums, order recomputation, one-way branches as loops, addresses, `target.late` |
 | `expand.py` | from ops to primitives |
-| `refine` | `target.layouts`, kernels, required kernels, `target.memory`, fences |
+| `refine` | `target.layouts`, kernels, split the preparation off, required kernels, |
+| | `target.memory`, fences |
 
 `lower` finds the program's interface, which is all that an executable from the cache needs.
 Each root is lowered on its own, and `share_state` then makes them agree on the state's layout.
@@ -27,6 +28,7 @@ from popxl.core.checks.validation import validate_body, validate_program
 from popxl.core.ir import Body, Buffer, Kind, Node, Program, Slot, Value
 from popxl.core.options import FloatMode
 from popxl.core.verify import verify
+from popxl.lowering import preparation
 from popxl.lowering.addresses import by_address
 from popxl.lowering.dumps import Dumps
 from popxl.lowering.functionalise import sites
@@ -44,7 +46,7 @@ from popxl.lowering.replicas.collectives import groupings_of
 from popxl.lowering.replicas.folding import fold_replicas
 from popxl.lowering.replicas.placement import Placement
 from popxl.lowering.replicas.sum_hoisting import hoist_sums
-from popxl.lowering.storage_plan import mapped_variables, patched_results
+from popxl.lowering.storage_plan import fixed_variables, mapped_variables, patched_results
 from popxl.lowering.target import Target
 from popxl.ssa import verify as ssa_verify
 from popxl.ssa.inline import inline_single_calls
@@ -81,6 +83,7 @@ class Lowered:
         certain_fault: A bound that every run would break, and the value that would break it.
         patched: The variables that `storage_plan.py` picks in any root with the same state.
         mapped: Likewise, those that are to stay in their files.
+        fixed: The other variables that no root writes, for `preparation.py`.
     """
 
     root: Body
@@ -100,6 +103,7 @@ class Lowered:
     certain_fault: tuple[Bound, int] | None
     patched: frozenset[Location]
     mapped: frozenset[Location] = frozenset()
+    fixed: frozenset[Location] = frozenset()
 
     @property
     def state(self) -> list[State]:
@@ -226,7 +230,8 @@ def share_state(roots: Sequence[Lowered]) -> list[Lowered]:
     patched = frozenset[Any]().union(*(root.patched for root in roots))
     written = {location for root in roots for location, _ in root.written}
     mapped = mapped_variables(roots[0].root.program, written)
-    roots = [replace(root, patched=patched, mapped=mapped) for root in roots]
+    fixed = fixed_variables(roots[0].root.program, written) - mapped
+    roots = [replace(root, patched=patched, mapped=mapped, fixed=fixed) for root in roots]
     while True:
         joint: dict[Location, Axes] = {}
         for location, temp in (each for root in roots for each in root.state):
@@ -284,20 +289,34 @@ def optimise(
 
 
 @collector_paused()
-def refine(expanded: Function, target: Target, dumps: Dumps | None = None) -> Function:
-    """Return the program after all passes over primitives. Run it under `tracing_settings`."""
+def refine(
+    expanded: Function,
+    target: Target,
+    dumps: Dumps | None = None,
+    fixed: Collection[int] | None = None,
+) -> list[Function]:
+    """Return the program after all passes over primitives. Run it under `tracing_settings`.
+
+    Given the positions of its `fixed` parameters, it may be followed by a preparation.
+    """
 
     def kernels(main: Function) -> Function:
-        return select_kernels(main, target.kernels, are_required=False)
+        found = None if fixed is None else preparation.fixed_temps(main, fixed)
+        return select_kernels(main, target.kernels, are_required=False, fixed=found)
 
     def required_kernels(main: Function) -> Function:
         return select_kernels(main, target.kernels, are_required=True)
 
-    passes = [*target.layouts, kernels, required_kernels, *target.memory]
     dumps = dumps or Dumps()
     dumps.write("expand", expanded)
     ssa_verify.verify(expanded, "expand")
-    return _run(passes + [add_fences] * target.is_fenced, expanded, dumps)
+    functions = [_run([*target.layouts, kernels], expanded, dumps)]
+    if fixed is not None and (halves := preparation.split(*functions))[1].results:
+        for function in (functions := [*halves]):
+            dumps.write("split", function)
+            ssa_verify.verify(function, "split")
+    passes = [required_kernels, *target.memory] + [add_fences] * target.is_fenced
+    return [_run(passes, function, dumps) for function in functions]
 
 
 def _run(passes: Sequence[Pass], function: Function, dumps: Dumps) -> Function:

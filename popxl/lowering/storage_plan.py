@@ -20,7 +20,7 @@ BITS = {
     dtypes.float8_152: dtypes.uint8,
     dtypes.bfloat16: dtypes.uint16,
 }
-_LARGE = 4096
+_LARGE, _FEW = 4096, 4
 
 
 def mapped_variables(program: Program, written: Collection[object]) -> frozenset[Value]:
@@ -33,6 +33,14 @@ def mapped_variables(program: Program, written: Collection[object]) -> frozenset
             weight.host_copy.is_file
             or (weight.host_copy.is_declared and weight.location not in written)
         )
+    )
+
+
+def fixed_variables(program: Program, written: Collection[object]) -> frozenset[Value]:
+    """Return those that are only read. A tiny one is a setting, which the host may rewrite."""
+    locations = (weight.location for weight in program.weights.values())
+    return frozenset(
+        x for x in locations if isinstance(x, Value) and x not in written and x.nelms > _FEW
     )
 
 

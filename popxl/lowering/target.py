@@ -27,6 +27,7 @@ class Target:
         memory: The passes over primitives that decide what is stored, just before the fences.
         is_fenced: Whether arithmetic is kept from being changed by XLA, as `fences.py` describes.
         patches_bits: Whether the arrays that `storage_plan.py` picks are stored as bits.
+        prepared_bytes: The most memory that the results of a preparation may take.
         buffer_memory: The kind of memory that remote buffers live in.
         takes_addresses: Whether state of so many entries, and bytes in all, can be given as a table
             of addresses.
@@ -50,6 +51,7 @@ class Target:
     memory: tuple[Pass, ...] = ()
     is_fenced: bool = False
     patches_bits: bool = False
+    prepared_bytes: int = 0
     buffer_memory: str = DEVICE_MEMORY
     takes_addresses: Callable[[int, int], bool] = lambda entries, size: False
     pins_downloads: bool = False

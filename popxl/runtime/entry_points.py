@@ -19,6 +19,7 @@ from popxl.runtime.compile.compiler import Executable, obtain_executables, order
 from popxl.runtime.devices.downloads import output_reader, with_pinned_outputs
 from popxl.runtime.devices.workspace import Workspace, workspace_for
 from popxl.runtime.distributed.processes import for_local_replicas
+from popxl.runtime.prepared import Prepared
 from popxl.runtime.streams import HostStreams
 from popxl.targets import target_for
 
@@ -47,6 +48,7 @@ class EntryPoint:
         self.streams = HostStreams(program, computation)
         self.read_output = output_reader(computation)
         self.workspace: Workspace | None = None
+        self._prepared: Prepared | None = None
 
         reports = {key: len(lowered.outputs) + i for i, key in enumerate(lowered.reports)}
         self.fault_record = reports.get(Register.FAULT)
@@ -58,6 +60,8 @@ class EntryPoint:
         computation, lowered, mesh = self.computation, self.lowered, self.computation.mesh
 
         call = with_pinned_outputs(self.executable.compiled, computation)
+        if executable.preparation:
+            call = self._prepared = Prepared(executable.preparation, call)
         call = for_local_replicas(call, computation)
         # JAX takes 64-bit host arrays only in 64-bit mode, which is slow to enter.
         types = [stream.dtype._native for stream in lowered.inputs]
@@ -78,6 +82,8 @@ class EntryPoint:
         """Give back the memory that is kept from one run to the next."""
         if self.workspace:
             self.workspace.release()
+        if self._prepared:
+            self._prepared.release()
 
     def fault_in(self, results: Sequence[Any], consequence: str) -> Exception | None:
         """Return the error for the fault that the run which gave `results` recorded."""
@@ -130,12 +136,14 @@ class EntryPoints:
             return_free_memory()
 
     def largest_run(self) -> dict[str, int]:
-        """Return the host's memory that the hungriest compiled one takes, by buffer."""
+        """Return the host's memory that the hungriest compiled one takes, and that all keep."""
         ready = [point for point in self if point not in self._orders]
         point = max(ready, key=lambda point: point.host_bytes, default=None)
-        return (
+        sizes = (
             {f"temporaries and outputs of {point.lowered.root}": point.host_bytes} if point else {}
         )
+        prepared = sum(each.executable.prepared_bytes for each in ready)
+        return sizes | ({"prepared weights": prepared} if prepared else {})
 
     def describe(self) -> list[str]:
         """Return the names of the entry points, and which of them are not compiled yet."""

@@ -29,6 +29,7 @@ class Report:
         variable_bytes: The device copies of the variables that are not remote and that ops use.
         remote_buffer_bytes: The remote buffers that ops use, with the variables in them.
         temporary_bytes: What XLA allocates during a run, besides the outputs.
+        prepared_bytes: The copies of weights that a CPU has laid out for its products.
     """
 
     placement: str
@@ -39,6 +40,7 @@ class Report:
     variable_bytes: int
     remote_buffer_bytes: int
     temporary_bytes: int
+    prepared_bytes: int = 0
 
     def __str__(self) -> str:
         source = "loaded from the cache" if self.cache_hit else "compiled"
@@ -50,6 +52,8 @@ class Report:
             "Remote buffers": with_prefix(self.remote_buffer_bytes, "B"),
             "Temporaries": with_prefix(self.temporary_bytes, "B"),
         }
+        if self.prepared_bytes:
+            rows["Prepared"] = with_prefix(self.prepared_bytes, "B")
         return "\n".join(f"{label:16}{text}" for label, text in rows.items())
 
 
@@ -73,4 +77,5 @@ def report_on(computation: Computation, executable: Executable) -> Report:
         variable_bytes=sizes[False],
         remote_buffer_bytes=sizes[True],
         temporary_bytes=devices * executable.temporary_bytes,
+        prepared_bytes=executable.prepared_bytes,
     )

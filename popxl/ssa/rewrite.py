@@ -101,15 +101,18 @@ def pattern(*roots: AnyOp | str, is_for_speed: bool = False) -> Callable[[Match]
 
 
 def rewrite(
-    main: Function, *patterns: Pattern, skips: Callable[[Step], bool] | None = None
+    main: Function,
+    *patterns: Pattern,
+    skips: Callable[[Step], bool] | None = None,
+    known: dict[Any, Any] | None = None,
 ) -> Function:
     """Apply `patterns` to `main` and all below it, except below the sites that it `skips`.
 
-    For each step, the first that matches wins.
+    For each step, the first that matches wins. The patterns find what is `known` in their `memo`.
     """
     by_op: dict[AnyOp, list[Pattern]] = {}
     rewritten: dict[Function, Function] = {}
-    memo: dict[Any, Any] = {}
+    memo = dict(known or {})
     for function in callees_first(main, skips):
         rewriter, changed = Rewriter(function, memo), False
         for step in function.steps:

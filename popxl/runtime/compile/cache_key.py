@@ -47,6 +47,7 @@ def program_key(program: Program, computation: Computation) -> bytes:
             (location in lowered.patched, location in computation.by_address)
             for location, _ in state
         ],
+        computation.fixed,
     )
     return fingerprint(program, lowered.root, interface) + repr(facts).encode()
 

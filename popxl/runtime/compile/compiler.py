@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 from jax.experimental import serialize_executable
@@ -30,16 +31,30 @@ from popxl.targets import VENDOR_KERNELS
 _log = Logger("session")
 
 
+class Preparation(NamedTuple):
+    """The compiled work on weights. It takes the `read` state at `sources`."""
+
+    compiled: jax.stages.Compiled
+    sources: Sequence[int]
+    result_bytes: int
+
+
 @dataclass(frozen=True)
 class Executable:
     """A compiled program, and how it was come by. `code` is that of the kernels that it calls."""
 
     compiled: jax.stages.Compiled
+    preparation: Preparation | None
     code: dict[str, bytes]
     cache_hit: bool
     seconds: float
     temporary_bytes: int
     output_bytes: int
+
+    @property
+    def prepared_bytes(self) -> int:
+        """What is kept between runs."""
+        return self.preparation.result_bytes if self.preparation else 0
 
     def working_bytes(self) -> tuple[int, int]:
         """Return what a run allocates on each device: for temporaries, and for outputs."""
@@ -108,26 +123,41 @@ def compile_as(name: str, computation: Computation) -> Executable:
     """Compile `computation` as an XLA module of the given name, without popxl's cache."""
     start = time.perf_counter()
     try:
-        compiled, code = _by_xla(name, computation)
+        compiled, early, code = _by_xla(name, computation)
     except Exception as error:
         if not computation.target.has_vendor_kernels:
             raise
         plain = computation.target.without_vendor_kernels()
-        compiled, code = _by_xla(name, Computation(computation.lowered, computation.mesh, plain))
+        compiled, early, code = _by_xla(
+            name, Computation(computation.lowered, computation.mesh, plain)
+        )
         # Only now is it known that the program itself is not at fault.
         fallback.skip("vendor kernels", error, f"{VENDOR_KERNELS}=0 skips the attempt. ")
-    return Executable(compiled, code, False, time.perf_counter() - start, *_working_bytes(compiled))
+    return Executable(
+        compiled, early, code, False, time.perf_counter() - start, *_working_bytes(compiled)
+    )
 
 
-def _by_xla(name: str, computation: Computation) -> tuple[jax.stages.Compiled, dict[str, bytes]]:
-    with tracing_settings(computation.target):
+def _by_xla(
+    name: str, computation: Computation
+) -> tuple[jax.stages.Compiled, Preparation | None, dict[str, bytes]]:
+    target, code = computation.target, dict[str, bytes]()
+
+    def compiled(traced: jax.stages.Traced) -> jax.stages.Compiled:
         with collector_paused():
-            traced = computation.trace(name)
-            lowered, devices = lower_unpinned(traced), computation.mesh.devices
-        if devices.size == 1 and computation.target.drops_labels:
+            lowered = lower_unpinned(traced)
+        if computation.mesh.size == 1 and target.drops_labels:
             fallback.attempt("drop_labels", drop_labels, lowered)
-        options = xla_flags.merged(computation.target.xla_options(traced.jaxpr))
-        return lowered.compile(options), computation.target.code_in(traced.jaxpr)
+        code.update(target.code_in(traced.jaxpr))
+        return lowered.compile(xla_flags.merged(target.xla_options(traced.jaxpr)))
+
+    with tracing_settings(target):
+        with collector_paused():
+            run, prepare, sources = computation.trace_all(name)
+        if prepare is None:
+            return compiled(run), None, code
+        size = sum(y.size * y.dtype.itemsize for y in prepare.out_info)
+        return compiled(run), Preparation(compiled(prepare), sources, size), code
 
 
 def _working_bytes(compiled: jax.stages.Compiled) -> tuple[int, int]:
@@ -144,24 +174,31 @@ def _load(cache: CacheFile, computation: Computation) -> Executable | None:
         return None
     path, payload = found
     devices = list(computation.mesh.devices.flat)
+    loaded = functools.partial(
+        serialize_executable.deserialize_and_load,
+        backend=devices[0].client,
+        execution_devices=devices,
+    )
     try:
         with tracing_settings(computation.target):
-            (serialized, inputs, outputs), code, working_bytes = pickle.loads(payload)
+            run, prepare, code, working_bytes = pickle.loads(payload)
             computation.target.link(code)
-            compiled = serialize_executable.deserialize_and_load(
-                serialized, inputs, outputs, backend=devices[0].client, execution_devices=devices
-            )
+            compiled = loaded(*run)
+            preparation = prepare and Preparation(loaded(*prepare[0]), *prepare[1:])
     except Exception as error:
         cache.warn(f"Could not load the executable in {path}, so it is compiled again: {error}")
         return None
     _log.info(f"Loading serialized PopART executable from {path}")
-    return Executable(compiled, code, True, time.perf_counter() - start, *working_bytes)
+    return Executable(
+        compiled, preparation, code, True, time.perf_counter() - start, *working_bytes
+    )
 
 
 def _save(cache: CacheFile, executable: Executable) -> None:
     try:
-        serialized = serialize_executable.serialize(executable.compiled)
-        payload = pickle.dumps((serialized, executable.code, executable.working_bytes()))
+        run, early = serialize_executable.serialize(executable.compiled), executable.preparation
+        prepare = early and (serialize_executable.serialize(early.compiled), *early[1:])
+        payload = pickle.dumps((run, prepare, executable.code, executable.working_bytes()))
     except Exception as error:
         cache.warn(
             "This program is not cached, because its executable cannot be serialized. That is "

@@ -63,6 +63,7 @@ class Debugger:
             replicas = _local_replicas(point.computation)
             return {key: list(map(readings[v].of, replicas)) for key, v in values.items()}
         finally:
+            rehearsal.point.release()
             for each in readings.values():
                 each.clear()
 
@@ -92,6 +93,7 @@ class Debugger:
             events, seconds = timeline.record(
                 lambda: rehearsal.run(*state, arguments), f"jit_{rehearsal.name}"
             )
+        rehearsal.point.release()
         instructions = instructions_of(rehearsal.point.executable.compiled)
         return Profile(
             instructions, numbering, events, seconds, len(point.computation.mesh.local_devices)
@@ -99,7 +101,8 @@ class Debugger:
 
     def _rehearsal(self, point: EntryPoint, lowered: Lowered) -> "_Rehearsal":
         # It runs on the same arrays.
-        lowered = replace(lowered, patched=point.lowered.patched, mapped=point.lowered.mapped)
+        old = point.lowered
+        lowered = replace(lowered, patched=old.patched, mapped=old.mapped, fixed=old.fixed)
         return _Rehearsal(
             self._program, Computation(lowered, point.computation.mesh, point.computation.target)
         )

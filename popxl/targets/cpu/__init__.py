@@ -76,6 +76,7 @@ CPU = Target(
     ),
     is_fenced=True,
     patches_bits=True,
+    prepared_bytes=TUNING.prepared_bytes,
     takes_addresses=_takes_addresses,
     shares_host_memory=True,
     connects_late=True,

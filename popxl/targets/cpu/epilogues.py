@@ -9,13 +9,15 @@ Nothing else may read what lies between. A reshape that keeps the last axis is n
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from popxl.lowering.preparation import is_fixed, prepared
 from popxl.ssa.ir import Function, Step, Temp
 from popxl.ssa.rewrite import Rewriter
 from popxl.targets.cpu.native.builder import BOOL, FLOAT
 from popxl.targets.cpu.native.epilogue import FORMULAS, Epilogue, Instruction, Side
 from popxl.targets.cpu.native.vectors import BFLOAT16, HALF
 from popxl.targets.cpu.strides import Run, view_in
-from popxl.xla.primitives import CONVERT, RESHAPE, SQUEEZE
+from popxl.xla.primitives import CONVERT, LITERAL, RESHAPE, SQUEEZE
+from popxl.xla.tracing import apply
 
 _FLOATS = FLOAT, HALF, BFLOAT16
 _MOST_STEPS = 32
@@ -94,7 +96,10 @@ def _can_follow(step: Step, values: set[Temp], product: Temp) -> bool:
 
 
 def _side(rewriter: Rewriter, step: Step, operand: int) -> tuple[Side, Temp]:
-    """A side that is a broadcast is given as what it repeats."""
+    """A side that is a broadcast is given as what it repeats.
+
+    A row that is computed from weights, as a batch norm's factors are, is prepared.
+    """
     (result,), (x,) = step.outputs, rewriter.current([step.inputs[operand]])
     view, (source, *indices) = view_in(rewriter, result, operand)
     runs = [run for axis in view.axes[:-1] for run in axis if run.stride]
@@ -106,4 +111,7 @@ def _side(rewriter: Rewriter, step: Step, operand: int) -> tuple[Side, Temp]:
         and (source.nelms, source.dtype._native) == (view.stored, view.dtype)
     ):
         x = source if view.dtype in _FLOATS else x
+    is_computed = rewriter.producer(x) and not rewriter.made_by(x, LITERAL, RESHAPE)
+    if is_computed and x.nelms == result.shape[-1] and is_fixed(rewriter, step.inputs[operand]):
+        (x,) = apply(rewriter, prepared, x)
     return Side(x.dtype._native, x.nelms > result.shape[-1], x.nelms > 1), x

@@ -15,6 +15,7 @@ from jax import Array
 
 from popxl.core.op import Shape
 from popxl.lowering.kernel import Kernel
+from popxl.lowering.preparation import is_fixed
 from popxl.ssa.ir import Step, Temp
 from popxl.ssa.rewrite import NoMatch, Rewriter
 from popxl.targets.cpu.epilogues import LAST_STEPS, Chain, chains
@@ -123,7 +124,12 @@ def _planned(rewriter: Rewriter, step: Step) -> tuple[Sequence[Temp], dict[str, 
         flipped = ()
     if narrowest(rewriter, w).dtype._native in READABLE:
         x, w = narrowest(rewriter, x), narrowest(rewriter, w)
-    like = {"shape": result.shape, "dtype": result.dtype._native}
+    are_fixed = [is_fixed(rewriter, t) for t in chain.product.inputs]
+    like = {
+        "shape": result.shape,
+        "dtype": result.dtype._native,
+        "is_prepared": are_fixed == [False, True],
+    }
     return [x, w, *sides], {"epilogue": epilogue, "flipped": flipped, **like, **chain.product.attrs}
 
 
@@ -135,6 +141,7 @@ def _native_convolution(
     flipped: Sequence[int],
     shape: Shape,
     dtype: np.dtype,
+    is_prepared: bool = False,
     **params: Any,
 ) -> Array:
     (batch, feature, *spatial), (outputs, inputs, *entries), order = params["dimension_numbers"]
@@ -175,7 +182,7 @@ def _native_convolution(
         starts, tap_starts = numbers * width.size * width.stride, _joined(taps).starts.tolist()
         matrices = Matrices(w, Floats(w.dtype), depth, width, starts, tap_starts=tap_starts)
         windows = Windows(_joined(taps[:-1]).met, taps[-1].met, numbers * depth.size)
-        return product(images, matrices, windows=windows, epilogue=epilogue, sides=sides)
+        return product(images, matrices, (0,), windows, epilogue, sides, is_prepared)
 
     results = [phase(*taps) for taps in itertools.product(*phases)]
     if epilogue.instructions:

@@ -16,6 +16,7 @@ from jax import Array
 
 from popxl.core.op import Shape
 from popxl.lowering.kernel import Kernel
+from popxl.lowering.preparation import is_fixed
 from popxl.ssa.ir import Step, Temp
 from popxl.ssa.rewrite import NoMatch, Rewriter
 from popxl.targets.cpu.native import isa
@@ -119,12 +120,16 @@ def _planned(rewriter: Rewriter, step: Step) -> tuple[Sequence[Temp], dict[str, 
         raise NoMatch("it is small")
     plan = _plan(step, side, view)
     plan = _exact(plan) if is_integer and plan.depth else plan
-    if not _is_faster(plan, rows.dtype):
+    operands = rewriter.original.producers[step.outputs[0]].inputs
+    is_prepared = is_fixed(rewriter, operands[side]) and not is_fixed(rewriter, operands[1 - side])
+    is_prepared &= not is_integer and math.prod(_sizes(plan.height)) >= TUNING.fewest_prepared_rows
+    if not _is_faster(plan, rows.dtype, is_prepared):
         raise NoMatch("XLA is as fast")
     return [step.inputs[1 - side], *arrays], {
         "plan": plan,
         "shape": step.outputs[0].shape,
         "dtype": result,
+        "is_prepared": is_prepared,
     }
 
 
@@ -134,7 +139,7 @@ def _turns_a_large_result(plan: _Plan) -> bool:
     return not plan.view.rows and height > max(TUNING.several_rows, depth / TUNING.lopsided)
 
 
-def _is_faster(plan: _Plan, rows: np.dtype) -> bool:
+def _is_faster(plan: _Plan, rows: np.dtype, is_prepared: bool) -> bool:
     height, depth, width = (
         math.prod(_sizes(parts)) for parts in (plan.height, plan.depth, plan.width)
     )
@@ -147,7 +152,7 @@ def _is_faster(plan: _Plan, rows: np.dtype) -> bool:
         return False
     if plan.view.dtype == np.int8:
         return height <= TUNING.few_rows
-    if plan.view.rows:
+    if plan.view.rows or (is_prepared and height <= TUNING.many_rows):
         return True
     if plan.view.dtype == rows == BFLOAT16:  # XLA's library is slow without the instruction.
         return height <= TUNING.several_rows or not multiplies_pairs()
@@ -156,7 +161,7 @@ def _is_faster(plan: _Plan, rows: np.dtype) -> bool:
 
 
 def _native_product(
-    rows: Array, *arrays: Array, plan: _Plan, shape: Shape, dtype: np.dtype
+    rows: Array, *arrays: Array, plan: _Plan, shape: Shape, dtype: np.dtype, is_prepared: bool
 ) -> Array:
     view, stack, height, depth, width = plan
     stacked = [part for part in stack if part.in_rows]
@@ -177,7 +182,8 @@ def _native_product(
         starts,
         records if view.rows else None,
     )
-    result = product(rows, matrices, np.broadcast_to(numbers, _sizes(stack)).ravel())
+    numbers = np.broadcast_to(numbers, _sizes(stack)).ravel()
+    result = product(rows, matrices, numbers, is_fixed=is_prepared)
 
     parts = stack + height + width
     result = result.reshape(_sizes(parts)).astype(np.int64 if view.dtype == np.int8 else FLOAT)

@@ -54,6 +54,10 @@ class Tuning:
     # Native kernels.
     # From this size on, a remote buffer or a mapped variable is given to a program by address.
     addressed_bytes: int = 1 << 17
+    # A product is faster with its matrix laid out beforehand, but that takes memory.
+    prepared_bytes: int = 1 << 29
+    # With fewer rows, it is bound by reading the matrix, and a wider copy would slow it down.
+    fewest_prepared_rows: int = 48
     # With smaller entries, the table that each run makes would cost more than it saves.
     addressed_entry_bytes: int = 1 << 12
     # A smaller task would cost more to hand to another thread: in bytes read, and in multiply-adds.

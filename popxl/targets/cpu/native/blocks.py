@@ -25,6 +25,7 @@ from popxl.targets.cpu.native.panels import (
     SUMS_STRIDE,
     TILE_ROWS,
     Panels,
+    PreparedPanels,
 )
 from popxl.targets.cpu.native.prefetches import CACHE_LINE, Prefetches, fetch
 from popxl.targets.cpu.native.stack import Kind, Operands, Sizes
@@ -115,6 +116,31 @@ def _row_addresses(sizes: Sizes, operands: Operands, first: Value, end: Value) -
     return addresses
 
 
+def _block_for(kind: Kind, sizes: Sizes, operands: Operands, width: int) -> Panels | PreparedPanels:
+    steps = MOST_DEPTH if kind.is_convolution else _STEPS
+    if kind.order == "panels":
+        return PreparedPanels(kind, sizes, operands.matrix, width, steps)
+    return Panels(kind, sizes, operands.matrix, width, steps, operands.tap_starts)
+
+
+def pack(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, vectors: int) -> None:
+    """Write one panel of a matrix, block by block, as `by_blocks` would decode it."""
+    (table, *stored, result), width = arrays, vectors * lanes()
+    panels = (sizes.width + width - 1) // width
+    position, left = task // panels, task % panels * width
+    unused = result  # In place of the rows and the windows.
+    operands = Operands(kind, sizes, position, [table, unused, *stored, unused, result])
+    block = _block_for(kind, sizes, operands, width)
+    length = sizes.depth * sizes.taps >> int(kind.is_paired)
+    written = Variable(task * length * width)
+    for top in loop(0, sizes.depth, block.most_channels):
+        channels = least(block.most_channels, sizes.depth - top)
+        block.decode(top, channels, left, least(width, sizes.width - left))
+        count = (channels * sizes.taps >> int(kind.is_paired)) * width
+        (result + written.value).copy_from(block.at(constant(0)), count)
+        written.value += count
+
+
 def by_blocks(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, vectors: int) -> None:
     """Write a rectangle of the result, which has at most `BLOCK_ROWS` rows."""
     strips, bands = (
@@ -125,8 +151,7 @@ def by_blocks(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, vectors: 
     first_column, first_row = task % strips * sizes.columns, task // strips % bands * sizes.rows
     end_column = least(first_column + sizes.columns, sizes.width)
     end_row, panel_width = least(first_row + sizes.rows, sizes.height), vectors * lanes()
-    most_steps, padding = MOST_DEPTH if kind.is_convolution else _STEPS, array(FLOAT, MOST_DEPTH)
-    block = Panels(kind, sizes, operands.matrix, panel_width, most_steps, operands.tap_starts)
+    block, padding = _block_for(kind, sizes, operands, panel_width), array(FLOAT, MOST_DEPTH)
     addresses = _row_addresses(sizes, operands, first_row, end_row)
     padding.clear(MOST_DEPTH)
     sums = array(FLOAT, (BLOCK_ROWS + TILE_ROWS) * SUMS_STRIDE)

@@ -13,6 +13,7 @@ from popxl.targets.cpu.native.builder import (
     Number,
     Pointer,
     Value,
+    Variable,
     array,
     constant,
     least,
@@ -172,3 +173,46 @@ class Panels:
             start += self._tap_start(line % self._taps)
             place = self._matrix.line(start, constant(1)).place(left)
         queue.add(place, length * self._kind.encoding.bits // 8)
+
+
+class PreparedPanels:
+    """Like `Panels`, for a matrix that `pack` has laid out. Each panel has all steps in a row."""
+
+    _LINE_STEPS = 4  # That one `prefetch` asks for.
+
+    def __init__(self, kind: Kind, sizes: Any, matrix: Matrix, width: int, steps: int) -> None:
+        self._data, self._width, self._depth = matrix.data.of(FLOAT), width, sizes.depth
+        self._taps, self._per_step = sizes.taps, 1 + kind.is_paired
+        self._top, self._left = Variable(constant(0)), Variable(constant(0))
+        self.most_channels = steps // self._taps * self._per_step
+
+    def steps(self, channels: Value) -> Value:
+        """Return how many those take."""
+        return channels // self._per_step * self._taps
+
+    def place(self, top: Value, left: Value) -> Pointer:
+        """Return where a panel goes on from a channel."""
+        return self._data + (left * self.steps(self._depth) + self.steps(top) * self._width)
+
+    def decode(self, top: Value, channels: Value, left: Value, columns: Value) -> None:
+        """See `Panels`."""
+        self._top.value, self._left.value = top, left
+
+    def at(self, column: Value) -> Pointer:
+        """See `Panels`. A panel must start there."""
+        return self.place(self._top.value, self._left.value + column)
+
+    def lines(self, channels: Value, columns: Value) -> Value:
+        """See `Panels`."""
+        return (columns + self._width - 1) // self._width * self._lines_in_a_panel(channels)
+
+    def _lines_in_a_panel(self, channels: Value) -> Value:
+        return (self.steps(channels) + self._LINE_STEPS - 1) // self._LINE_STEPS
+
+    def prefetch(
+        self, queue: Prefetches, top: Value, channels: Value, left: Value, line: Value
+    ) -> None:
+        """See `Panels`."""
+        count, length = self._lines_in_a_panel(channels), self._LINE_STEPS * self._width
+        place = self.place(top, left + line // count * self._width) + line % count * length
+        queue.add(place, length * FLOAT.itemsize)

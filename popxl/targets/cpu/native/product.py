@@ -21,8 +21,9 @@ import jax
 import numpy as np
 from jax import Array
 
+from popxl.lowering.preparation import prepared
 from popxl.targets.cpu.native import isa, tasks
-from popxl.targets.cpu.native.blocks import MOST_ADDRESSES, by_blocks
+from popxl.targets.cpu.native.blocks import MOST_ADDRESSES, by_blocks, pack
 from popxl.targets.cpu.native.builder import FLOAT
 from popxl.targets.cpu.native.epilogue import Epilogue
 from popxl.targets.cpu.native.library import Stage, launch, words
@@ -83,6 +84,7 @@ def product(
     windows: Windows | None = None,
     epilogue: Epilogue = Epilogue(),  # noqa: B008
     sides: Sequence[Array] = (),
+    is_fixed: bool = False,
 ) -> Array:
     """Return `(stack, height, width)`, in which each matrix multiplies one of `rows`' own stack.
 
@@ -93,6 +95,7 @@ def product(
         windows: For a convolution, whose result has a row for each image, line and place.
         epilogue: What becomes of the results.
         sides: Its operands.
+        is_fixed: Whether the matrices may be laid out before the run.
     """
     w, count, taps = matrices, len(matrices.starts), len(matrices.tap_starts)
     height = len(rows) * len(windows.across) * len(windows.along) if windows else rows.shape[1]
@@ -106,7 +109,12 @@ def product(
     is_by_address, is_paired = w.records is not None, not is_streamed and _can_pair(rows, w)
     kind = Kind(w.encoding, order, is_by_address, len(w.extras), bool(windows), is_paired, epilogue)
     sizes = Sizes(count, height, w.depth.size, w.width.size, w.depth.stride, w.width.stride, taps)
-    operands = [table, rows if is_paired else rows.astype(FLOAT), w.data, *w.extras]
+    stored = [w.data, *w.extras]
+    if is_fixed and not is_streamed:
+        stored = [_packed(kind, sizes, table, stored)]
+        table = words(row_starts, np.arange(count) * stored[0].nbytes // count)
+        kind = kind._replace(encoding=Floats(FLOAT), order="panels", extras=0)
+    operands = [table, rows if is_paired else rows.astype(FLOAT), *stored]
     if windows:
         (lines, _), (places, line_taps) = windows.across.shape, windows.along.shape
         sizes = sizes._replace(image=rows.shape[1], places=places, lines=lines, line_taps=line_taps)
@@ -165,9 +173,25 @@ def _along_width(kind: Kind, sizes: Sizes) -> tuple[list[Stage], Sizes]:
     ], sizes
 
 
+def _vectors(sizes: Sizes) -> int:
+    """Return how many make a panel."""
+    return min(isa.current().registers // 8, -(-sizes.width // isa.current().lanes))
+
+
+def _packed(kind: Kind, sizes: Sizes, table: Any, stored: Sequence[Array]) -> Array:
+    width, steps = _vectors(sizes) * isa.current().lanes, sizes.depth * sizes.taps >> kind.is_paired
+    panels = sizes.count * -(-sizes.width // width)
+    write = functools.partial(
+        pack, kind=kind._replace(epilogue=Epilogue()), vectors=_vectors(sizes)
+    )
+    like = jax.ShapeDtypeStruct((panels, steps, width), FLOAT)
+    # Without the rows, every product with these matrices has the same steps, and one copy.
+    return prepared(
+        launch([Stage(write, panels)], sizes._replace(height=0), [table, *stored], [like])[0]
+    )
+
+
 def _by_blocks(kind: Kind, sizes: Sizes) -> tuple[list[Stage], Sizes]:
-    target = isa.current()
-    vectors = min(target.registers // 8, -(-sizes.width // target.lanes))
     work = sizes.count * sizes.height * sizes.depth * sizes.taps * sizes.width
     wanted = tasks.wanted(work, TUNING.task_products) / sizes.count
     # Each part of the rows decodes the matrix again, so the columns are split first.
@@ -178,6 +202,6 @@ def _by_blocks(kind: Kind, sizes: Sizes) -> tuple[list[Stage], Sizes]:
     for_all_threads = tasks.threads() / (sizes.count * strips)
     bands = min(wanted / strips, max(sizes.height // TUNING.fewest_task_rows, for_all_threads))
     rows = min(rows, tasks.part(sizes.height, bands, TILE_ROWS))
-    write = functools.partial(by_blocks, kind=kind, vectors=vectors)
+    write = functools.partial(by_blocks, kind=kind, vectors=_vectors(sizes))
     count = sizes.count * strips * -(-sizes.height // rows)
     return [Stage(write, count)], sizes._replace(columns=columns, rows=rows)

@@ -16,6 +16,7 @@ class Kind(NamedTuple):
 
     Attributes:
         order: The axis along which the matrix is contiguous: `"depth"`, `"width"` or `"neither"`.
+            One that is laid out already is in `"panels"`.
         extras: How many further arrays its encoding takes.
         is_paired: Whether both operands are bfloat16, and are multiplied two terms at a time.
     """
