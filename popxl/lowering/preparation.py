@@ -29,6 +29,7 @@ from popxl.xla.primitives import (
 
 _prepared = core.Primitive(_PREPARED := "prepared")
 _prepared.def_abstract_eval(lambda x: x)
+_prepared.def_impl(lambda x: x)
 
 _PURE = {CONSTANT, LITERAL, *ELEMENTWISE, *VIEWS, *REDUCTIONS, BARRIER, BITCAST, DOT}
 _PURE.update(names("concatenate pad rev split"))

@@ -53,6 +53,7 @@ CPU = Target(
     kernels=(
         *attention.KERNELS,
         *native_convolutions.KERNELS,
+        *products.KERNELS,
         native_correlations.KERNEL,
         convolutions.KERNEL,
         in_place.KERNEL,
@@ -62,7 +63,6 @@ CPU = Target(
         *halves.KERNELS,
         *indexing.KERNELS,
         *packed.KERNELS,
-        products.KERNEL,
         *matmuls.KERNELS,
         *periodic.KERNELS,
         *reductions.KERNELS,

@@ -31,7 +31,8 @@ class Chain(NamedTuple):
     steps: Sequence[Step]
 
     def epilogue(self, rewriter: Rewriter) -> tuple[Epilogue, list[Temp]]:
-        """Return it, and its sides."""
+        """Return it, and its sides. The steps that are emitted next stand for the product."""
+        rewriter.node = self.product.node
         (first,), computed = self.product.outputs, [step.outputs[0] for step in self.steps]
         sides = {
             x: _side(rewriter, step, i)

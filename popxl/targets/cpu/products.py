@@ -19,8 +19,10 @@ from popxl.lowering.kernel import Kernel
 from popxl.lowering.preparation import is_fixed
 from popxl.ssa.ir import Step, Temp
 from popxl.ssa.rewrite import NoMatch, Rewriter
+from popxl.targets.cpu.epilogues import LAST_STEPS, chains
 from popxl.targets.cpu.native import isa
 from popxl.targets.cpu.native.builder import FLOAT
+from popxl.targets.cpu.native.epilogue import Epilogue
 from popxl.targets.cpu.native.product import Matrices, multiplies_pairs, product
 from popxl.targets.cpu.native.vectors import BFLOAT16, READABLE
 from popxl.targets.cpu.native.weights import Floats
@@ -125,12 +127,36 @@ def _planned(rewriter: Rewriter, step: Step) -> tuple[Sequence[Temp], dict[str, 
     is_prepared &= not is_integer and math.prod(_sizes(plan.height)) >= TUNING.fewest_prepared_rows
     if not _is_faster(plan, rows.dtype, is_prepared):
         raise NoMatch("XLA is as fast")
-    return [step.inputs[1 - side], *arrays], {
+    return [*rewriter.current([operands[1 - side]]), *arrays], {
         "plan": plan,
         "shape": step.outputs[0].shape,
         "dtype": result,
         "is_prepared": is_prepared,
     }
+
+
+def _with_epilogue(rewriter: Rewriter, step: Step) -> tuple[Sequence[Temp], dict[str, Any]]:
+    def takes_one(product: Step) -> bool:
+        """Whether it is prepared, and is one product whose result needs no transpose."""
+        if product.op != DOT or not is_fixed(rewriter, product.inputs[1]):
+            return False
+        try:
+            _, attrs = _planned(rewriter, product)
+        except NoMatch:
+            return False
+        plan = attrs["plan"]
+        order = [part.in_result for part in plan.height + plan.width]
+        is_plain = not plan.stack and order == sorted(order)
+        return attrs["is_prepared"] and is_plain and _sizes(plan.width) == [attrs["shape"][-1]]
+
+    if (key := (_with_epilogue, rewriter.original)) not in rewriter.memo:
+        rewriter.memo[key] = chains(rewriter.original, takes_one)
+    if not (chain := rewriter.memo[key].get(step.outputs[0])):
+        if step.op == DOT and not takes_one(step):
+            return _planned(rewriter, step)
+        raise NoMatch("it is not the last step of a native product")
+    (arrays, attrs), (epilogue, sides) = _planned(rewriter, chain.product), chain.epilogue(rewriter)
+    return [*arrays, *sides], attrs | {"epilogue": epilogue, "shape": step.outputs[0].shape}
 
 
 def _turns_a_large_result(plan: _Plan) -> bool:
@@ -161,8 +187,18 @@ def _is_faster(plan: _Plan, rows: np.dtype, is_prepared: bool) -> bool:
 
 
 def _native_product(
-    rows: Array, *arrays: Array, plan: _Plan, shape: Shape, dtype: np.dtype, is_prepared: bool
+    rows: Array,
+    *arrays: Array,
+    plan: _Plan,
+    shape: Shape,
+    dtype: np.dtype,
+    is_prepared: bool,
+    epilogue: Epilogue = Epilogue(),  # noqa: B008
 ) -> Array:
+    arrays, sides = (
+        arrays[: len(arrays) - len(epilogue.sides)],
+        arrays[len(arrays) - len(epilogue.sides) :],
+    )
     view, stack, height, depth, width = plan
     stacked = [part for part in stack if part.in_rows]
     stored = sorted(stacked + height + depth, key=lambda part: part.in_rows or ())
@@ -183,7 +219,9 @@ def _native_product(
         records if view.rows else None,
     )
     numbers = np.broadcast_to(numbers, _sizes(stack)).ravel()
-    result = product(rows, matrices, numbers, is_fixed=is_prepared)
+    result = product(rows, matrices, numbers, None, epilogue, sides, is_prepared)
+    if epilogue.instructions:
+        return result.reshape(shape)
 
     parts = stack + height + width
     result = result.reshape(_sizes(parts)).astype(np.int64 if view.dtype == np.int8 else FLOAT)
@@ -193,4 +231,7 @@ def _native_product(
     return result.astype(dtype).transpose([*map(kept.index, sorted(kept))]).reshape(shape)
 
 
-KERNEL = Kernel(DOT, _native_product, reads=_planned, is_vendor=True)
+KERNELS = [
+    Kernel(name, _native_product, reads=_with_epilogue, is_vendor=True)
+    for name in (DOT, *LAST_STEPS)
+]

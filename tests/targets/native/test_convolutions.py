@@ -92,9 +92,9 @@ def drawn_convolution(rng, dtype):
     return x, w, params
 
 
-def natively(x, w, params):
+def natively(x, w, params, is_prepared=False):
     like = {"shape": (), "dtype": np.float32, "flipped": (), "epilogue": Epilogue()}
-    return native_convolutions._native_convolution(x, w, **like, **params)
+    return native_convolutions._native_convolution(x, w, **like, is_prepared=is_prepared, **params)
 
 
 def in_torch(x, w, params):
@@ -117,7 +117,8 @@ def test_drawn_sizes_between_guard_pages(cpu, dtype, monkeypatch):
     with between_guards(cpu):
         for _ in range(8):
             drawn = drawn_convolution(rng, dtype)
-            np.testing.assert_array_equal(natively(*drawn), in_torch(*drawn))
+            for is_prepared in False, True:
+                np.testing.assert_array_equal(natively(*drawn, is_prepared), in_torch(*drawn))
 
 
 @pytest.mark.long
