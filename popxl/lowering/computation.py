@@ -18,7 +18,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
@@ -121,8 +120,9 @@ class Computation:
         shape = self.joined(self.block_axes(state) + temp.shape)
         return jax.ShapeDtypeStruct(shape, dtype._native, sharding=sharding)
 
-    def _stored(self, patched: dtypes.dtype) -> dtypes.dtype:
-        return BITS.get(patched, patched) if self.target.patches_bits else patched
+    def _stored(self, dtype: dtypes.dtype) -> dtypes.dtype:
+        """Return what an array that is patched is stored as."""
+        return BITS.get(dtype, dtype) if self.target.patches_bits else dtype
 
     def _is_on_host(self, state: State) -> bool:
         return self.target.buffer_memory == HOST_MEMORY and isinstance(state.location, Buffer)
@@ -153,35 +153,43 @@ class Computation:
     def trace_all(self, name: str) -> Traces:
         """Trace the program, and its preparation if it has one."""
         with tracing_settings(self.target):
-            (written, read, inputs), dumps = self.argument_types(), Dumps()
+            written, read, inputs = self.argument_types()
             if self.fixed is None:
                 return Traces(self.jitted(name).trace(written, read, inputs))
             # What the run takes is known only after all passes, so they cannot wait for the trace.
-            optimised = optimise(self.lowered, self.target, dumps, self.by_address)
-            pairs = zip(optimised.params, [*written, *read, *inputs], strict=True)
-            types = [temp_for(ShapedArray(array_shape(temp), x.dtype)) for temp, x in pairs]
-            expanded = self._expanded(optimised, types)
-            run, *others = refine(expanded, self.target, dumps, self.fixed)
-            extras = [y for each in others for y in each.results]
-            if sum(map(_bytes, extras)) > self.target.prepared_bytes:
-                (run,), others, extras = refine(expanded, self.target, dumps), [], []
-            sharding = self._sharding(PartitionSpec())
-            read += (
-                jax.ShapeDtypeStruct(y.shape, y.dtype._native, sharding=sharding) for y in extras
-            )
-            traced = self._jitted(name, optimised, lambda types: run).trace(written, read, inputs)
-            if not others:
-                return Traces(traced)
-            sources = [i for i, x in enumerate(others[0].params) if others[0].users[x]]
-            preparation = replace(others[0], params=[others[0].params[i] for i in sources])
+            optimised, run, preparation = self._split([*written, *read, *inputs])
+            jitted = self._jitted(name, optimised, lambda types: run)
+            if preparation is None:
+                return Traces(jitted.trace(written, read, inputs))
+            sources = [
+                i - len(written) for i, x in enumerate(preparation.params) if preparation.users[x]
+            ]
+            early = self._jitted_preparation(name, preparation).trace(*(read[i] for i in sources))
+            return Traces(jitted.trace(written, [*read, *early.out_info], inputs), early, sources)
 
-            def prepare(*arrays: Array) -> Arrays:
-                shapes = [x.shape for x in preparation.params]
-                return emit(preparation, *map(jnp.reshape, arrays, shapes))
+    def _split(
+        self, arguments: Sequence[jax.ShapeDtypeStruct]
+    ) -> tuple[Function, Function, Function | None]:
+        """Return the program in ops, and then in primitives as a run and perhaps a preparation."""
+        optimised = optimise(self.lowered, self.target, dumps := Dumps(), self.by_address)
+        pairs = zip(optimised.params, arguments, strict=True)
+        types = [temp_for(ShapedArray(array_shape(temp), x.dtype)) for temp, x in pairs]
+        expanded = self._expanded(optimised, types)
+        run, preparation = refine(expanded, self.target, dumps, self.fixed)
+        if preparation and sum(map(_bytes, preparation.results)) > self.target.prepared_bytes:
+            run, preparation = refine(expanded, self.target, dumps)
+        return optimised, run, preparation
 
-            prepare.__name__, sources = f"{name}_prepare", [i - len(written) for i in sources]
-            jitted = jax.jit(prepare, keep_unused=True, out_shardings=sharding)
-            return Traces(traced, jitted.trace(*(read[i] for i in sources)), sources)
+    def _jitted_preparation(self, name: str, preparation: Function) -> Any:
+        """It takes only the parameters that it reads."""
+        params = [x for x in preparation.params if preparation.users[x]]
+
+        def prepare(*arrays: Array) -> Arrays:
+            arguments = (x.reshape(temp.shape) for x, temp in zip(arrays, params, strict=True))
+            return emit(replace(preparation, params=params), *arguments)
+
+        prepare.__name__ = f"{name}_prepare"
+        return jax.jit(prepare, keep_unused=True, out_shardings=self._sharding(PartitionSpec()))
 
     def argument_types(self) -> tuple[list[jax.ShapeDtypeStruct], ...]:
         """Return the types of `written`, `read` and `inputs`."""

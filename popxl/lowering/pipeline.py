@@ -294,10 +294,10 @@ def refine(
     target: Target,
     dumps: Dumps | None = None,
     fixed: Collection[int] | None = None,
-) -> list[Function]:
+) -> tuple[Function, Function | None]:
     """Return the program after all passes over primitives. Run it under `tracing_settings`.
 
-    Given the positions of its `fixed` parameters, it may be followed by a preparation.
+    Given the positions of its `fixed` parameters, the second result may be its preparation.
     """
 
     def kernels(main: Function) -> Function:
@@ -310,13 +310,14 @@ def refine(
     dumps = dumps or Dumps()
     dumps.write("expand", expanded)
     ssa_verify.verify(expanded, "expand")
-    functions = [_run([*target.layouts, kernels], expanded, dumps)]
-    if fixed is not None and (halves := preparation.split(*functions))[1].results:
-        for function in (functions := [*halves]):
-            dumps.write("split", function)
-            ssa_verify.verify(function, "split")
-    passes = [required_kernels, *target.memory] + [add_fences] * target.is_fenced
-    return [_run(passes, function, dumps) for function in functions]
+    selected = _run([*target.layouts, kernels], expanded, dumps)
+    last = [required_kernels, *target.memory] + [add_fences] * target.is_fenced
+    if fixed is None or not (halves := preparation.split(selected))[1].results:
+        return _run(last, selected, dumps), None
+    for function in halves:
+        dumps.write("split", function)
+        ssa_verify.verify(function, "split")
+    return _run(last, halves[0], dumps), _run(last, halves[1], dumps)
 
 
 def _run(passes: Sequence[Pass], function: Function, dumps: Dumps) -> Function:

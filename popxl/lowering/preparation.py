@@ -50,23 +50,24 @@ def is_fixed(rewriter: Rewriter, x: Temp) -> bool:
 def fixed_temps(main: Function, positions: Collection[int]) -> Fixed:
     """Return those of each function, given the fixed parameters of `main`.
 
-    A parameter is fixed if it is so at every site. Nothing is below a branch, which may never run.
+    A parameter is fixed if it is so at every site. Nothing is fixed below a branch, which may
+    never run, or below an op's own loop.
     """
-    params: dict[Function, set[int] | None] = {main: set(positions)}
-    found: Fixed = {}
+    params, closed, found = {main: set(positions)}, set[Function](), Fixed()
     for function in reversed(callees_first(main)):
-        own = params[function]
-        fixed = found[function] = {function.params[i] for i in own or ()}
+        if function in closed:
+            closed.update(callee for step in function.steps for callee in step.functions)
+            continue
+        fixed = found[function] = {function.params[i] for i in params[function]}
         for step in function.steps:
-            if own is not None and step.op in _PURE and fixed.issuperset(step.inputs):
+            if step.op in _PURE and fixed.issuperset(step.inputs):
                 fixed.update(step.outputs)
-            for callee in step.functions:
-                carried, others = len(step.outputs) * (step.op is LOOP), params.get(callee, ...)
+            elif step.op in (CALL, LOOP):
+                (callee,), carried = step.functions, len(step.outputs) * (step.op is LOOP)
                 here = {i for i, x in enumerate(step.inputs) if i >= carried and x in fixed}
-                is_open = step.op in (CALL, LOOP) and own is not None and others is not None
-                params[callee] = (
-                    (here & others if isinstance(others, set) else here) if is_open else None
-                )
+                params[callee] = here & params.get(callee, here)
+            else:
+                closed.update(step.functions)
     return found
 
 

@@ -60,5 +60,5 @@ def scratch_bytes(ir, devices=1):
 def with_cpu_rules(function, *arrays, is_native=False):
     """Return `function`, for arrays like these, after the CPU's rewrites in JAX."""
     target = CPU if is_native else CPU.without_vendor_kernels()
-    (refined,) = refine(traced(function, temps_for(arrays)), target)
+    refined, _ = refine(traced(function, temps_for(arrays)), target)
     return functools.partial(emit, refined)
