@@ -1,5 +1,7 @@
 """What takes the place of XLA's slow code gives NumPy's values, on every version of JAX."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,7 +9,9 @@ from numpy.testing import assert_array_equal
 
 import popxl
 from popxl import ops
+from popxl.runtime.compile.compiler import obtain_executable
 from popxl.targets.cpu.tuning import TUNING
+from tests.lowering.helpers import computation
 from tests.programs import run
 from tests.values.helpers import long
 
@@ -79,3 +83,30 @@ def test_a_lone_step_keeps_every_number(dtype):
     padded, changed = run(lambda x, y: (ops.pad(x, widths), op(y)), x, x, float16_overflow="inf")
     assert_same_numbers(padded, np.pad(x, widths))
     assert_same_numbers(changed, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, long(np.float16), long(BFLOAT16)])
+@pytest.mark.parametrize("count", [1, long(3)])
+def test_a_convolutions_kernel_is_updated_as_a_flat_array_and_in_place(dtype, count):
+    rng, ir = np.random.default_rng(0), popxl.Ir()
+    w, velocity, grad = rng.integers(-4, 5, (3, 96, 64, 3, 3)).astype(dtype)
+    decay = rng.integers(0, 2, (96, 1, 1, 1)).astype(dtype)
+
+    def update(w: popxl.TensorByRef, velocity: popxl.TensorByRef, grad, decay):
+        with popxl.in_sequence():
+            ops.scaled_add_(velocity, grad * decay, a=0.5)
+            ops.scaled_add_(w, velocity, b=-2)
+
+    with ir.main_graph:
+        state = [popxl.variable(x.copy()) for x in (w, velocity, grad, decay)]
+        ops.repeat(ir.create_graph(update, *state), count, *state)
+    with popxl.Session(ir, "cpu") as session:
+        session.run()
+    for _ in range(count):
+        velocity = (velocity / 2 + grad * decay).astype(dtype)
+        w = (w - 2 * velocity).astype(dtype)
+    for variable, expected in zip(state, (w, velocity), strict=False):
+        assert_array_equal(session.get_tensor_data(variable), expected, strict=True)
+    hlo = obtain_executable(ir._program, computation(ir)).compiled.as_text()
+    assert len(re.findall(r"\[55296\]\S* fusion\(", hlo)) >= 2
+    assert not re.search(r"\[(96,64,3,3|55296)\]\S* copy\(", hlo)

@@ -20,6 +20,7 @@ from popxl.targets.cpu import (
     pooling,
     products,
     reductions,
+    short_axes,
     slow_paths,
     storing,
     views,
@@ -70,6 +71,7 @@ CPU = Target(
     ),
     memory=(
         in_place.read_before_patching,
+        short_axes.flatten_short_axes,
         storing.store_shared_results,
         slow_paths.avoid_slow_paths,
         store_after_reading,

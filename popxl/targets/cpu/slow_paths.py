@@ -58,7 +58,7 @@ def _rounded(x: Array) -> Array:
 @pattern(_PAD, *_SIMPLE, is_for_speed=True)
 def _lone_step(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
     (result,), neighbours = step.outputs, [*rewriter.original.users.get(step.outputs[0], ())]
-    if result.nelms < TUNING.lone_array or result.dtype._is_float8:
+    if result.nelms < TUNING.slow_array or result.dtype._is_float8:
         return None
     if result.dtype is dtypes.bfloat16 and TUNING.xla_emulates_bfloat16:
         return None

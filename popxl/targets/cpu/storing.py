@@ -30,7 +30,7 @@ FUSED = frozenset(
         *names("concatenate iota pad rev split"),
     )
 )
-_READ_STORED = (*PRODUCTS, *names("ffi_call"))
+READ_STORED = (*PRODUCTS, *names("ffi_call"))
 _DEAR = frozenset[object](range(1 + int(TUNING.most_recomputed / TUNING.primitive_cost)))
 
 
@@ -82,7 +82,7 @@ def store_shared_results(main: Function) -> Function:
 
 def _most_passes(function: Function, temp: Temp) -> float:
     """What a product or a native kernel reads is stored anyway. Redoing it keeps more alive."""
-    is_stored = any(user and user.op in _READ_STORED for user in function.users[temp])
+    is_stored = any(user and user.op in READ_STORED for user in function.users[temp])
     return TUNING.most_recomputed_operand if is_stored else TUNING.most_recomputed
 
 

@@ -31,10 +31,11 @@ class Tuning:
     sparsest_flat_block: int = 8
     # Whether XLA widens bfloat16 even to move it.
     xla_emulates_bfloat16: bool = _IS_OLD_XLA
-    # Whether it has these faults of `slow_paths.py`, and the size from which a lone step's matters.
+    # Whether it has these faults of `slow_paths.py`.
     xla_tiles_badly: bool = _IS_OLD_XLA
     xla_has_scalar_log1p: bool = _IS_OLD_XLA
-    lone_array: int = 1 << 16
+    # From this size on, a step that XLA compiles badly is worth more steps that avoid that.
+    slow_array: int = 1 << 15
 
     # Matmuls.
     # Up to this many rows, XLA's transpose of the matrix costs ten times the product.
