@@ -50,8 +50,8 @@ def is_fixed(rewriter: Rewriter, x: Temp) -> bool:
 def fixed_temps(main: Function, positions: Collection[int]) -> Fixed:
     """Return those of each function, given the fixed parameters of `main`.
 
-    A parameter is fixed if it is so at every site. Nothing is fixed below a branch, which may
-    never run, or below an op's own loop.
+    A parameter is fixed if it is so at every site. Only calls and loops take further operands
+    freely, so nothing is fixed below any other site.
     """
     params, closed, found = {main: set(positions)}, set[Function](), Fixed()
     for function in reversed(callees_first(main)):

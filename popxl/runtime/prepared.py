@@ -1,7 +1,7 @@
 """Keeping the results of a program's preparation, for as long as their variables stay the same."""
 
-import operator
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,19 +17,25 @@ class Prepared:
 
     def __init__(self, preparation: Preparation, run: Callable[..., Any]) -> None:
         self._preparation, self._run = preparation, run
-        self._sources: Sequence[Any] = ()
-        self._results: Sequence[Any] = ()
+        self._sources: list[weakref.ref[Any]] = []
+        self._results: list[Any] = []
 
     def __call__(self, written: list[Any], read: list[Any], inputs: list[Any]) -> Any:
         """Prepare if need be, and run."""
-        sources = [read[i] for i in self._preparation.sources]
-        if not (self._results and all(map(operator.is_, sources, self._sources))):
+        sources, kept = [read[i] for i in self._preparation.sources], self._results
+        if not (results := [*kept]) or any(
+            old() is not x for old, x in zip(self._sources, sources, strict=True)
+        ):
+            results.clear()
             self.release()
             with jax.enable_x64(True):
                 results = jax.block_until_ready(self._preparation.compiled(*sources))
-            self._sources, self._results = sources, results
-        return self._run(written, [*read, *self._results], inputs)
+            # An idle entry point must not keep replaced weights alive, nor what it made of them.
+            self._sources = [weakref.ref(x, lambda _: kept.clear()) for x in sources]
+            kept += results
+        return self._run(written, [*read, *results], inputs)
 
     def release(self) -> None:
         """Free the results."""
-        self._sources = self._results = ()
+        self._sources.clear()
+        self._results.clear()

@@ -130,8 +130,10 @@ def _product_with_one(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
 def _constant_exponent(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
     """It stays in sight, since XLA turns a small whole power into products."""
     base, exponent = step.inputs
-    widening = rewriter.made_by(exponent, CONVERT)
-    if not (source := rewriter.made_by(widening.inputs[0] if widening else exponent, CONSTANT)):
+    cast = rewriter.made_by(exponent, CONVERT)
+    is_widened = cast and cast.inputs[0].dtype in (dtypes.float16, dtypes.bfloat16)
+    given = cast.inputs[0] if cast and is_widened and exponent.dtype is dtypes.float32 else exponent
+    if not (source := rewriter.made_by(given, CONSTANT)):
         return None
     data = source.attrs["data"].astype(exponent.dtype._native)
     return rewriter.copy(step, [base, rewriter.emit(LITERAL, out=exponent, data=data)])

@@ -124,7 +124,8 @@ def _planned(rewriter: Rewriter, step: Step) -> tuple[Sequence[Temp], dict[str, 
     plan = _exact(plan) if is_integer and plan.depth else plan
     operands = rewriter.original.producers[step.outputs[0]].inputs
     is_prepared = is_fixed(rewriter, operands[side]) and not is_fixed(rewriter, operands[1 - side])
-    is_prepared &= not is_integer and math.prod(_sizes(plan.height)) >= TUNING.fewest_prepared_rows
+    height = math.prod(_sizes(plan.height))
+    is_prepared &= not is_integer and TUNING.fewest_prepared_rows <= height <= TUNING.many_rows
     if not _is_faster(plan, rows.dtype, is_prepared):
         raise NoMatch("XLA is as fast")
     return [*rewriter.current([operands[1 - side]]), *arrays], {
@@ -178,7 +179,7 @@ def _is_faster(plan: _Plan, rows: np.dtype, is_prepared: bool) -> bool:
         return False
     if plan.view.dtype == np.int8:
         return height <= TUNING.few_rows
-    if plan.view.rows or (is_prepared and height <= TUNING.many_rows):
+    if plan.view.rows or is_prepared:
         return True
     if plan.view.dtype == rows == BFLOAT16:  # XLA's library is slow without the instruction.
         return height <= TUNING.several_rows or not multiplies_pairs()

@@ -188,6 +188,17 @@ def test_a_detach_frees_the_copies():
     assert copy() is None
 
 
+def test_an_idle_entry_point_keeps_nothing_of_a_replaced_weight():
+    program = linear()
+    with popxl.Session(program.ir, "cpu") as session:
+        program.run(session)
+        prepared = session._Session__entry_points[None]._prepared
+        old = [*prepared._sources, weakref.ref(prepared._results[0])]
+        session.write_variable_data(program.w, OTHER)
+        gc.collect()
+        assert [each() for each in old] == [None, None]
+
+
 def test_a_cached_executable_has_its_preparation(tmp_path, monkeypatch):
     monkeypatch.setenv("POPXL_CACHE_DIR", str(tmp_path))
     hits = [linear().check(X @ W, copies=1).report().cache_hit for _ in range(2)]

@@ -84,7 +84,7 @@ def product(
     windows: Windows | None = None,
     epilogue: Epilogue = Epilogue(),  # noqa: B008
     sides: Sequence[Array] = (),
-    is_fixed: bool = False,
+    is_prepared: bool = False,
 ) -> Array:
     """Return `(stack, height, width)`, in which each matrix multiplies one of `rows`' own stack.
 
@@ -95,7 +95,7 @@ def product(
         windows: For a convolution, whose result has a row for each image, line and place.
         epilogue: What becomes of the results.
         sides: Its operands.
-        is_fixed: Whether the matrices may be laid out before the run.
+        is_prepared: Whether to lay the matrices out before the run. They must be fixed.
     """
     w, count, taps = matrices, len(matrices.starts), len(matrices.tap_starts)
     height = len(rows) * len(windows.across) * len(windows.along) if windows else rows.shape[1]
@@ -110,7 +110,7 @@ def product(
     kind = Kind(w.encoding, order, is_by_address, len(w.extras), bool(windows), is_paired, epilogue)
     sizes = Sizes(count, height, w.depth.size, w.width.size, w.depth.stride, w.width.stride, taps)
     stored = [w.data, *w.extras]
-    if is_fixed and not is_streamed:
+    if is_prepared and not is_streamed:
         stored = [_packed(kind, sizes, table, stored)]
         table = words(row_starts, np.arange(count) * stored[0].nbytes // count)
         kind = kind._replace(encoding=Floats(FLOAT), order="panels", extras=0)
