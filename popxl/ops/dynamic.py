@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from popxl._build.emit import emit, emit_inplace
-from popxl.core.gradient import STOP, by_vjp
+from popxl.core.gradient import STOP, by_hand, by_vjp
 from popxl.core.ir import Value
 from popxl.core.op import Shape, Spec, define_op
 from popxl.errors import PopartError
@@ -87,9 +87,15 @@ def _start_ranges(
         yield IndexRange(index, t.shape[axis] - size + 1, within, part=slice(i, None, len(axes)))
 
 
+def _into_zeros(grad: Array, t: Array, index: Array, *, axes: Shape, sizes: Shape) -> Array:
+    """No two elements of a window coincide, so there is nothing to add up."""
+    zeros = jnp.zeros(t.shape, grad.dtype)
+    return _window(t.shape, index, axes, sizes).write(zeros, grad, unique_indices=True)
+
+
 @takes_indices(_start_ranges)
 @linear_in((0,))
-@define_op(infer=_window_type, check=_check_index, grad=(by_vjp(1), STOP))
+@define_op(infer=_window_type, check=_check_index, grad=(by_hand(_into_zeros, 1), STOP))
 def _dynamic_slice(t: Array, index: Array, *, axes: Shape, sizes: Shape) -> Array:
     return _window(t.shape, index, axes, sizes).read(t)
 

@@ -3,7 +3,7 @@
 | Step | XLA's own code | Here |
 |---|---|---|
 | a `pad` that is fused with nothing | scalar | a choice after it, which makes it a fused loop |
-| a simple op like that, before jax 0.11 | tiles that suit only transposes | the same |
+| a few simple ops like that, before jax 0.11 | tiles that suit only transposes | the same |
 | rounding to bfloat16, before jax 0.11 | vectors of half the width | integer arithmetic |
 | `log1p`, before jax 0.11 | scalar | `log`, and a correction |
 """
@@ -57,18 +57,29 @@ def _rounded(x: Array) -> Array:
 
 @pattern(_PAD, *_SIMPLE, is_for_speed=True)
 def _lone_step(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
-    (result,), neighbours = step.outputs, [*rewriter.original.users.get(step.outputs[0], ())]
+    (result,) = step.outputs
     if result.nelms < TUNING.slow_array or result.dtype._is_float8:
         return None
     if result.dtype is dtypes.bfloat16 and TUNING.xla_emulates_bfloat16:
         return None
-    if step.op != _PAD:
-        if not TUNING.xla_tiles_badly:
-            return None
-        neighbours += map(rewriter.producer, step.inputs)
-    if any(each and (each.op in FUSED or each.op is CALL) for each in neighbours):
+    is_slow = step.op == _PAD or (TUNING.xla_tiles_badly and _is_simple(rewriter, step))
+    if not is_slow or any(map(_is_fused, rewriter.original.users.get(result, ()))):
         return None
     return apply(rewriter, _chosen, *rewriter.copy(step))
+
+
+def _is_fused(step: Step | None) -> bool:
+    return step is not None and (step.op in FUSED or step.op is CALL)
+
+
+def _is_simple(rewriter: Rewriter, step: Step, depth: int = 3) -> bool:
+    """Whether it leads back to stored arrays through a few simple steps alone."""
+    makers = (each for each in map(rewriter.producer, step.inputs) if each and _is_fused(each))
+    return (
+        bool(depth)
+        and step.op in _SIMPLE
+        and all(_is_simple(rewriter, each, depth - 1) for each in makers)
+    )
 
 
 def _chosen(x: Array) -> Array:
