@@ -27,6 +27,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import ShapedArray
 
 from popxl import dtypes
 from popxl.core.op import Shape
@@ -47,6 +48,7 @@ from popxl.xla.primitives import (
     names,
 )
 from popxl.xla.tracing import apply, inlined, traced
+from popxl.xla.types import reinterpreted, temp_for
 
 # The primitives whose results are hidden. XLA expands several into code that ends in a product.
 _HIDDEN = LOOSE + names(
@@ -161,12 +163,28 @@ def _hide_tables(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
 def _hidden_data(rewriter: Rewriter, step: Step) -> Temp:
     """Return a constant that XLA neither combines with others nor evaluates ops on."""
     data, (like,) = step.attrs["data"], step.outputs
-    literal = rewriter.emit(LITERAL, out=like, data=data)
     if data.size > _SMALL_CONSTANT:
+        literal = rewriter.emit(LITERAL, out=like, data=data)
         return apply(rewriter, lax.optimization_barrier, literal)[0]
-    # A sum would flush subnormal numbers to zero, and a choice between equals is folded.
-    other = rewriter.emit(LITERAL, out=like, data=np.asarray(data == 0).astype(data.dtype))
-    return apply(rewriter, lax.select, _from_zero(rewriter, _is_zero), literal, other)[0]
+    if data.dtype.kind == "c":
+        parts = (_hidden_bits(rewriter, np.array(part)) for part in (data.real, data.imag))
+        return apply(rewriter, lax.complex, *parts)[0]
+    return _hidden_bits(rewriter, np.asarray(data))
+
+
+def _hidden_bits(rewriter: Rewriter, data: np.ndarray) -> Temp:
+    """A sum would flush subnormal numbers to zero.
+
+    With a choice, LLVM would still work out what follows for this value, and `exp(nan)` wrongly.
+    """
+    bits = data if data.dtype.kind in "biu" else data.view(f"u{data.itemsize}")
+    literal = rewriter.emit(LITERAL, out=temp_for(ShapedArray(bits.shape, bits.dtype)), data=bits)
+    zero = _from_zero(rewriter, _converted, dtype=bits.dtype)
+    return apply(rewriter, _unchanged, literal, zero, dtype=data.dtype)[0]
+
+
+def _unchanged(bits: Array, zero: Array, *, dtype: np.dtype) -> Array:
+    return reinterpreted(lax.bitwise_xor(bits, zero), dtype)
 
 
 @pattern(DIV)
@@ -232,10 +250,6 @@ def _from_zero(rewriter: Rewriter, compute: Any, **attrs: Any) -> Temp:
     if key not in rewriter.memo:
         (rewriter.memo[key],) = apply(rewriter, compute, rewriter.original.params[-1], **attrs)
     return rewriter.memo[key]
-
-
-def _is_zero(zero: Array) -> Array:
-    return zero == 0
 
 
 def _converted(zero: Array, *, dtype: np.dtype) -> Array:

@@ -142,3 +142,14 @@ def test_a_zero_that_xla_can_work_out_keeps_its_sign(dtype):
     negative, *positive = run(zeros, np.ones(5000, np.uint8), np.full(5000, -0.0, dtype.as_numpy()))
     assert np.signbit(negative).all()
     assert_array_equal(np.signbit(positive).any(1), False)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.complex64])
+def test_exp_keeps_a_nan_that_comes_from_constants(dtype):
+    def build(x, mask):
+        nan, infinity = (popxl.constant(np.array(each, dtype)) for each in (np.nan, -np.inf))
+        hidden = ops.where(mask, x, infinity)
+        return [ops.exp(t) for t in (nan, ops.where(mask, x, nan), hidden - hidden)]
+
+    for found in run(build, np.ones(32, dtype), np.zeros(1, bool)):
+        assert np.isnan(found).all()

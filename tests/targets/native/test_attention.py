@@ -131,3 +131,14 @@ def test_a_key_whose_score_is_minus_infinity_is_not_hidden():
     k[:, 100], v[:, 100] = -np.inf, np.nan
     found = run(lambda q, k, v: ops.attention(q, k, v, is_causal=True), q, k, v)
     assert np.isnan(found[:, 100:]).all() and np.isfinite(found[:, :100]).all()
+
+
+@pytest.mark.parametrize("queries", [1, 700])
+def test_values_near_the_largest_float_are_averaged_without_overflow(queries):
+    rng = np.random.default_rng(0)
+    query, key = (rng.normal(size=(2, n, 16)).astype("f") / 9 for n in (queries, 777))
+    value = rng.uniform(1e38, 3e38, (2, 777, 16)).astype("f")
+    value[1] *= np.float32(1e-37)
+    wide = (torch.tensor(x).double() for x in (query, key, value))
+    expected = torch.nn.functional.scaled_dot_product_attention(*wide).numpy()
+    np.testing.assert_allclose(run(ops.attention, query, key, value), expected, 1e-5)

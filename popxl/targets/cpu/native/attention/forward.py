@@ -50,6 +50,7 @@ from popxl.targets.cpu.tuning import TUNING
 
 _BLOCK, _BAND = 256, 192  # Keys and rows.
 _STRIDE = _BLOCK + 16
+_SHRINK = 2.0**-24  # Times any number of weights, it is at most 1.
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -88,17 +89,29 @@ def attend(
 
 
 class _Softmax:
-    """The running state of a band's rows."""
+    """The running state of a band's rows.
+
+    Attributes:
+        scale: A factor on the weights in `mixed`, which is 1 unless that has overflowed.
+    """
 
     def __init__(self, kind: Kind, rows: int) -> None:
         self._kind, self.width = kind, whole_vectors(kind.value_depth, lanes())
         self.mixed, self.maxima, self.sums = (array(FLOAT, rows * n) for n in (self.width, 1, 1))
+        self.scale = Variable(constant(1, FLOAT))
 
     def start(self, rows: Value) -> None:
         """The maxima start finite, so that a block whose scores are all -inf adds zeros."""
         self.mixed.clear(rows * self.width)
         for i in loop(0, rows):
             self.maxima[i], self.sums[i] = _LOWEST, 0
+
+    def is_finite(self, rows: Value) -> Value:
+        """Whether all that they have mixed is."""
+        zero = Variable(zeros())
+        for k in loop(0, rows * self.width, lanes()):
+            zero.value += (self.mixed + k).load(lanes()) * 0
+        return total(zero.value) == 0
 
     def weigh(self, row: Row, i: Value, scores: Pointer, first: Value, count: Value) -> None:
         """Turn the products of row `i` with some keys into weights, and rescale what it has."""
@@ -118,7 +131,7 @@ class _Softmax:
         def power(key: Value, rest: Value | None) -> None:
             powers = exp((scores + key).load(lanes()) - maximum)
             added.value += powers
-            weights, _ = on_powers(powers, first + key, rest)
+            weights, _ = on_powers(powers * self.scale.value, first + key, rest)
             is_hidden = is_masked(on_scores, first + key, rest)
             (scores + key).store(select(is_hidden, ABSENT, weights) if kind.hides else weights)
 
@@ -208,7 +221,8 @@ def _attend(
                     kind.hides,
                 )
 
-    # If a hidden score turns out to count, all is done again with none skipped.
+    # If a hidden score turns out to count, all is done again with none skipped. If a sum may have
+    # overflowed, it is done again with smaller weights.
     skips, is_due = (
         Variable(constant(kind.hides or kind.bound is not None, BOOL)),
         Variable(constant(True, BOOL)),
@@ -220,13 +234,15 @@ def _attend(
         is_due.value = constant(False, BOOL)
         for i in loop(0, rows):
             is_due.value |= skips.value & ~row(i).may_skip(softmax.maxima[i])
-        skips.value = constant(False, BOOL)
+        skips.value &= ~is_due.value
+        with when((softmax.scale.value == 1) & ~softmax.is_finite(rows)):
+            softmax.scale.value, is_due.value = constant(_SHRINK, FLOAT), constant(True, BOOL)
 
     for i in loop(0, rows):
         at = (part * sizes.groups + group) * sizes.rows + top + i
         mixed, statistics = arrays[-2] + at * softmax.width, arrays[-1] + 2 * at
         statistics[0], statistics[1] = softmax.maxima[i], softmax.sums[i]
-        factor = constant(1, FLOAT) if streams else reciprocal(kind, softmax.sums[i])
+        factor = reciprocal(kind, softmax.sums[i]) / softmax.scale.value
         for k in loop(0, softmax.width, lanes()):
             (mixed + k).store((softmax.mixed + (i * softmax.width + k)).load(lanes()) * factor)
 
@@ -247,18 +263,18 @@ def _join_parts(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind) -> None
         highest, weight = Variable(constant(_LOWEST, FLOAT)), Variable(constant(0, FLOAT))
         for at in loop(row, sizes.parts * rows, rows):
             highest.value = greatest(statistics[2 * at], highest.value)
+
+        def weight_of(at: Value) -> Value:
+            return (
+                exp((statistics[2 * at] - highest.value).spread(lanes())) * statistics[2 * at + 1]
+            )
+
+        for at in loop(row, sizes.parts * rows, rows):
+            weight.value += weight_of(at)[0]
         (sums := result + row * width).clear(width)
         for at in loop(row, sizes.parts * rows, rows):
             with when(statistics[2 * at + 1] != 0):
-                decay = exp((statistics[2 * at] - highest.value).spread(lanes()))
-                weight.value += decay[0] * statistics[2 * at + 1]
+                share = weight_of(at) * reciprocal(kind, weight.value)
                 for k in loop(0, width, lanes()):
-                    (sums + k).store(
-                        fma(
-                            decay,
-                            (mixed + (at * width + k)).load(lanes()),
-                            (sums + k).load(lanes()),
-                        )
-                    )
-        for k in loop(0, width, lanes()):
-            (sums + k).store((sums + k).load(lanes()) * reciprocal(kind, weight.value))
+                    part = (mixed + (at * width + k)).load(lanes())
+                    (sums + k).store(fma(share, part, (sums + k).load(lanes())))
