@@ -179,7 +179,7 @@ def _hidden_bits(rewriter: Rewriter, data: np.ndarray) -> Temp:
     """
     bits = data if data.dtype.kind in "biu" else data.view(f"u{data.itemsize}")
     literal = rewriter.emit(LITERAL, out=temp_for(ShapedArray(bits.shape, bits.dtype)), data=bits)
-    zero = _from_zero(rewriter, _converted, dtype=bits.dtype)
+    zero = _from_zero(rewriter, _no_bits, dtype=bits.dtype)
     return apply(rewriter, _unchanged, literal, zero, dtype=data.dtype)[0]
 
 
@@ -250,6 +250,11 @@ def _from_zero(rewriter: Rewriter, compute: Any, **attrs: Any) -> Temp:
     if key not in rewriter.memo:
         (rewriter.memo[key],) = apply(rewriter, compute, rewriter.original.params[-1], **attrs)
     return rewriter.memo[key]
+
+
+def _no_bits(zero: Array, *, dtype: np.dtype) -> Array:
+    """Converting the float itself would take code that clamps it."""
+    return lax.convert_element_type(reinterpreted(zero, np.uint32), dtype)
 
 
 def _converted(zero: Array, *, dtype: np.dtype) -> Array:
