@@ -17,6 +17,8 @@ def libc() -> ctypes.CDLL:
     """Return the C library."""
     library = ctypes.CDLL(None, use_errno=True)
     library.malloc.argtypes, library.malloc.restype = [ctypes.c_size_t], ctypes.c_void_p
+    library.realloc.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    library.realloc.restype = ctypes.c_void_p
     library.free.argtypes, library.free.restype = [ctypes.c_void_p], None
     library.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     library.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]

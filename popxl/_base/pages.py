@@ -37,14 +37,15 @@ def copy_of(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-def aligned(array: np.ndarray) -> np.ndarray:
-    """Return `array`, or a copy of it, so that a CPU device can use it where it lies."""
-    if array.ctypes.data % _ALIGNMENT == 0:
-        return array
-    raw = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, raw, -raw.ctypes.data % _ALIGNMENT)
-    copy[...] = array
-    return copy
+def is_aligned(array: np.ndarray) -> bool:
+    """Whether a CPU device can use `array` where it lies."""
+    return array.ctypes.data % _ALIGNMENT == 0
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Return zeros that are aligned, however few they are."""
+    raw = zeros((math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT,), np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _ALIGNMENT)
 
 
 def prepare_to_fill(array: np.ndarray) -> None:

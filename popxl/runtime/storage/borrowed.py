@@ -61,7 +61,7 @@ class StopFlag(Storage):
     def upload(self, weights: Sequence[Weight]) -> None:
         """See `Storage.upload`."""
         if self.array is None:
-            self.bytes = pages.aligned(np.zeros(self._temp.shape, self._temp.dtype._native))
+            self.bytes = pages.aligned_zeros(self._temp.shape, self._temp.dtype._native)
             self.array = self._put(lambda replica: self.bytes)
 
     def _block(self, data: np.ndarray, target: Any) -> Array:
