@@ -149,11 +149,10 @@ def _in_vectors(depth: int) -> int:
 
 
 def _skips_hidden_keys(form: Form) -> bool:
-    return (
-        not form.is_one_op
-        and _causal(form) is not None
-        and form.shape[-1] >= TUNING.fewest_skipped_keys
-    )
+    """Whether that takes a bound. `ops.attention` needs none for a mask of -inf."""
+    if (causal := _causal(form)) is None or (form.is_one_op and causal.fill == -math.inf):
+        return False
+    return form.shape[-1] >= TUNING.fewest_skipped_keys
 
 
 def _fused_attention(*operands: Array, form: Form, has_gradient: bool) -> Sequence[Array]:

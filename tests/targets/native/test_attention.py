@@ -142,3 +142,46 @@ def test_values_near_the_largest_float_are_averaged_without_overflow(queries):
     wide = (torch.tensor(x).double() for x in (query, key, value))
     expected = torch.nn.functional.scaled_dot_product_attention(*wide).numpy()
     np.testing.assert_allclose(run(ops.attention, query, key, value), expected, 1e-5)
+
+
+@pytest.mark.parametrize("is_causal", [False, long(True)])
+@pytest.mark.parametrize(
+    ("tokens", "added", "spread"),
+    [(200, -2, 1), long(400, -2, 1), long(400, -300, 100), long(400, -1e4, 1)],
+)
+def test_a_finite_triangle_is_added_and_hides_nothing(tokens, added, spread, is_causal):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 2, tokens, 16), np.float32)
+    q, ones = q * np.float32(spread), np.ones((tokens, tokens), np.float32)
+    mask = added * np.triu(ones, 3)
+
+    def attend(q, k, v):
+        return ops.attention(q, k, v, popxl.constant(mask), is_causal=is_causal)
+
+    peers = [torch.tensor(x.astype(float), requires_grad=True) for x in (q, k, v)]
+    whole = np.where(np.triu(ones, 1) * is_causal, -np.inf, mask.astype(float))
+    y = torch.nn.functional.scaled_dot_product_attention(*peers, torch.tensor(whole))
+    expected = y.detach(), *torch.autograd.grad(y.sum(), peers)
+    found = run(lambda *xs: [attend(*xs), *gradients_of(attend, *xs)], q, k, v)
+    for actual, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=1e-4 * spread * float(abs(wanted).max()))
+
+
+@pytest.mark.parametrize("poisoned", [1, long(2)])
+def test_a_nan_behind_a_finite_mask_counts(poisoned):
+    operands = np.ones((3, 2, 256, 16), np.float32)
+    operands[poisoned, 0, -1] = np.nan
+    mask = np.triu(np.full((256, 256), -1e4, np.float32), 1)
+    found = run(lambda *xs: ops.attention(*xs, popxl.constant(mask)), *operands)
+    assert np.isnan(found[0]).all() and np.isfinite(found[1]).all()
+
+
+@pytest.mark.long
+def test_a_gradient_of_nan_reaches_the_keys_behind_a_finite_mask():
+    mask, factors = np.triu(np.full((600, 600), -1e4, np.float32), 1), np.ones((600, 1), np.float32)
+    factors[0] = np.nan
+
+    def scaled(*operands):
+        return ops.attention(*operands, popxl.constant(mask)) * popxl.constant(factors)
+
+    grads = run(lambda *xs: gradients_of(scaled, *xs), *np.ones((3, 1, 600, 16), np.float32))
+    assert np.isnan(grads[1]).all() and np.isnan(grads[2]).all()

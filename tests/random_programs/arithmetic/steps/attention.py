@@ -81,7 +81,7 @@ def _attend(draft, x, roles, sizes, is_written):
 
     selects = draft.chance(0.7)
     attrs = {"selects": selects, "scale": rng.choice([1, sizes.depth**-0.5, 0.3])}
-    hidden = rng.choice([-math.inf, -math.inf, -math.inf, -1e4])
+    hidden = rng.choice([-math.inf, -math.inf, -math.inf, -1e4, -2.0])
     dtype = "bool" if selects else x.dtype if is_written else rng.choice([x.dtype, "float32"])
     cleans = selects and draft.chance(0.6)
     has_empty_rows = draft.chance(0.6 if cleans or not is_written else 0.15)

@@ -184,7 +184,7 @@ def _attend_backward(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind) ->
             top, end = Variable(sizes.rows), Variable(constant(0))
             for i in loop(band, least(band + _BAND, sizes.rows)):
                 # A gradient that is not finite spreads behind a mask that does not hide.
-                is_finite = (means[i] - means[i] == 0) | kind.hides
+                is_finite = (means[i] - means[i] == 0) | (kind.hides and kind.bound is None)
                 with when(
                     (row(i).seen(first, count) > 0)
                     | ~(row(i).may_skip(statistics[2 * i]) & is_finite)

@@ -65,8 +65,8 @@ class Kind(NamedTuple):
         layouts: Those of the query, key, value and sides, and in a gradient last that of the
             result's.
         hides: Whether a score of -inf hides its key, as in `ops.attention`.
-        bound: Otherwise, the side that bounds the scores behind the causal mask, if they may be
-            skipped.
+        bound: The side that bounds the scores behind a causal mask that does not hide them, if
+            they may be skipped.
     """
 
     layouts: tuple[Layout, ...]
@@ -128,9 +128,10 @@ class Row:
     def seen(self, first: Value, count: Value) -> Value:
         """Return how many of `count` keys it takes to cover all that the masks leave of them."""
         end, kind = Variable(count), self._kind
-        for stage in (stage for stage in kind.on_scores if isinstance(stage, Causal)):
-            end.value = greatest(least(end.value, self._query + stage.offset + 1 - first), 0)
-            break
+        for stage in kind.on_scores:
+            if isinstance(stage, Causal) and (kind.bound is not None or stage.fill == -math.inf):
+                end.value = greatest(least(end.value, self._query + stage.offset + 1 - first), 0)
+                break
         for stage in kind.on_scores if kind.hides else ():
             if isinstance(stage, Select) and not kind.layouts[FIRST_SIDE + stage.side].is_broadcast:
                 _trim(end, self.own(FIRST_SIDE + stage.side) + first, hidden=not stage.keeps)
@@ -190,7 +191,7 @@ class Row:
                 is_seen = constant(range(lanes()), np.int32) <= (self._query + offset - key).to(
                     np.int32
                 )
-                if is_added and not self._kind.hides:
+                if is_added and not (self._kind.hides and fill == -math.inf):
                     return select(is_seen, x, x + fill), same
                 return chosen(is_seen, fill)
             case Round(dtype):
