@@ -1,4 +1,4 @@
-"""Models at their real widths, in any float type: transformer layers, BERT-base and ResNets.
+"""Models at their real widths, in any float type: transformer layers, BERT-base and conv nets.
 
 Each is written once, over a few functions that PopXL and PyTorch both supply.
 """
@@ -18,6 +18,8 @@ IMAGES, CLASSES = 4, 1000
 # The channels of each residual block, and its stride.
 BLOCKS = [(64, 1), (64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), (512, 1)]
 STAGES = [(64, 3), (128, 4), (256, 6), (512, 3)]  # Of ResNet-50: channels, and blocks.
+# Of MobileNetV2: channels, blocks, and the first one's stride.
+INVERTED = [(24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)]
 
 
 class _Layers:
@@ -42,8 +44,9 @@ class _Layers:
     def mlp(self, x):
         return self.dense(self.f.gelu(self.dense(x, 4 * WIDTH)), WIDTH)
 
-    def conv(self, x, channels, size, stride=1):
-        x = self.f.conv(x, self.weight(channels, x.shape[1], size, size), stride, size // 2)
+    def conv(self, x, channels, size, stride=1, groups=1):
+        kernel = self.weight(channels, x.shape[1] // groups, size, size)
+        x = self.f.conv(x, kernel, stride, size // 2, groups)
         return self.f.batch_norm(x, self.weight(channels, fill=1), self.weight(channels, fill=0))
 
 
@@ -85,12 +88,27 @@ def resnet50(f, x, weight):
     return layers.dense(f.mean(x, (2, 3)), CLASSES)
 
 
+def mobilenet(f, x, weight):
+    layers = _Layers(f, weight)
+
+    def separable(x, channels, stride):
+        return layers.conv(f.relu6(layers.conv(x, x.shape[1], 3, stride, x.shape[1])), channels, 1)
+
+    x = separable(f.relu6(layers.conv(x, 32, 3, 2)), 16, 1)
+    for channels, blocks, stride in INVERTED:
+        for block in range(blocks):
+            wide = f.relu6(layers.conv(x, 6 * x.shape[1], 1))
+            x = x + separable(wide, channels, 1) if block else separable(wide, channels, stride)
+    return layers.dense(f.mean(f.relu6(layers.conv(x, 1280, 1)), (2, 3)), CLASSES)
+
+
 # Each model, its default batch, and the shape of a sample.
 MODELS = {
     "transformer": (transformer, TOKENS, (WIDTH,)),
     "bert": (bert, 1, (128, WIDTH)),
     "resnet": (resnet, IMAGES, (3, 224, 224)),
     "resnet50": (resnet50, 1, (3, 224, 224)),
+    "mobilenet": (mobilenet, 1, (3, 224, 224)),
 }
 
 
@@ -123,7 +141,9 @@ def _popxl_functions(train):
     return types.SimpleNamespace(
         attention=attention,
         batch_norm=batch_norm,
-        conv=lambda x, w, stride, padding: ops.conv(x, w, (stride,) * 2, (padding,) * 4),
+        conv=lambda x, w, stride, padding, groups: ops.conv(
+            x, w, (stride,) * 2, (padding,) * 4, groups=groups
+        ),
         dense=lambda x, w, b: x @ w + b,
         gelu=ops.gelu,
         layer_norm=ops.layer_norm,
@@ -131,6 +151,7 @@ def _popxl_functions(train):
         mean=ops.mean,
         permute=ops.transpose,
         relu=ops.relu,
+        relu6=lambda x: ops.clip(x, 0, 6),
     )
 
 
@@ -184,7 +205,9 @@ def _torch_functions(train):
             q, k, v, is_causal=is_causal
         ),
         batch_norm=batch_norm,
-        conv=lambda x, w, stride, padding: functional.conv2d(x, w, None, stride, padding),
+        conv=lambda x, w, stride, padding, groups: functional.conv2d(
+            x, w, None, stride, padding, groups=groups
+        ),
         dense=lambda x, w, b: torch.addmm(b, x, w),
         gelu=lambda x: functional.gelu(x, approximate="tanh"),
         layer_norm=lambda x, w, b: functional.layer_norm(x, [WIDTH], w, b),
@@ -192,6 +215,7 @@ def _torch_functions(train):
         mean=torch.mean,
         permute=torch.permute,
         relu=torch.relu_,
+        relu6=lambda x: functional.relu6(x, inplace=True),
     )
 
 

@@ -26,6 +26,7 @@ from popxl.targets.cpu.native.panels import MOST_DEPTH
 from popxl.targets.cpu.native.product import Matrices, Windows, product
 from popxl.targets.cpu.native.vectors import READABLE
 from popxl.targets.cpu.native.weights import Floats
+from popxl.targets.cpu.native_depthwise import is_depthwise, native_depthwise
 from popxl.targets.cpu.strides import Run
 from popxl.targets.cpu.tuning import TUNING
 from popxl.targets.cpu.views import narrowest
@@ -83,16 +84,21 @@ def _is_native(step: Step) -> bool:
     (x, w), (result,), attrs = step.inputs, step.outputs, step.attrs
     (outputs, inputs, *_), axes = attrs["dimension_numbers"].rhs_spec, axes_of(x, w, attrs)
     channels, groups = w.shape[inputs], attrs["feature_group_count"] * attrs["batch_group_count"]
-    if not (axes and x.nelms and w.nelms and result.nelms) or is_a_correlation(axes):
+    is_readable = {t.dtype._native for t in (x, w, result)} <= set(READABLE)
+    if not (is_readable and axes and x.nelms and w.nelms and result.nelms):
+        return False
+    products = result.nelms * w.nelms // w.shape[outputs]
+    if is_depthwise(x, w, attrs):
+        return products >= TUNING.native_depthwise
+    if is_a_correlation(axes):
         return False
     if _has_short_taps(channels, axes) and _can_join_taps(axes, groups):
         channels, axes = channels * axes[-1].kernel_length, axes[:-1]
     return (
-        {t.dtype._native for t in (x, w, result)} <= set(READABLE)
-        and not _has_short_taps(channels, axes)
+        not _has_short_taps(channels, axes)
         and math.prod(axis.kernel_length for axis in axes) <= MOST_DEPTH // 2
         and w.shape[outputs] // groups >= TUNING.fewest_outputs
-        and result.nelms * w.nelms // w.shape[outputs] >= TUNING.native_convolution
+        and products >= TUNING.native_convolution
     )
 
 
@@ -102,7 +108,8 @@ def _takes_an_epilogue(step: Step) -> bool:
         return False
     attrs, last = step.attrs, len(step.outputs[0].shape) - 1
     counts = attrs["feature_group_count"], attrs["batch_group_count"], *attrs["lhs_dilation"]
-    return max(counts) == 1 and attrs["dimension_numbers"].out_spec == (0, last, *range(1, last))
+    is_one = max(counts) == 1 or (counts[1] == 1 and is_depthwise(*step.inputs, attrs))
+    return is_one and attrs["dimension_numbers"].out_spec == (0, last, *range(1, last))
 
 
 def _planned(rewriter: Rewriter, step: Step) -> tuple[Sequence[Temp], dict[str, Any]]:
@@ -201,7 +208,12 @@ def _interleaved(phases: Sequence[Array], counts: Sequence[int]) -> Array:
     return parts[0]
 
 
+def _convolution(lhs: Array, w: Array, *sides: Array, **params: Any) -> Array:
+    compute = native_depthwise if is_depthwise(lhs, w, params) else _native_convolution
+    return compute(lhs, w, *sides, **params)
+
+
 KERNELS: list[Kernel] = [
-    Kernel(name, _native_convolution, reads=_planned, is_vendor=True)
+    Kernel(name, _convolution, reads=_planned, is_vendor=True)
     for name in (CONVOLUTION, *LAST_STEPS)
 ]

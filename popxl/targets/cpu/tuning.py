@@ -90,6 +90,7 @@ class Tuning:
     # Convolutions, with `C` input and `O` output channels in a group.
     # The fewest multiply-adds that pay for compiling a native kernel, and the fewest `O` for one.
     native_convolution: int = 1 << 20
+    native_depthwise: int = 1 << 16
     fewest_outputs: int = 8
     # A kernel's gradient is summed in parts, for more tasks. Adding those up must cost little.
     fewest_part_pixels: int = 1024

@@ -64,9 +64,9 @@ class Worker:
             self._process = None
 
 
-def campaign(first_seed, minutes, focus=None):
+def campaign(first_seed, minutes, focus=None, check=check):
     """Try seeds for `minutes` of CPU time, shrinking included. Return whether all passed."""
-    worker, counts, failed = Worker(), collections.Counter(), []
+    worker, counts, failed = Worker(check), collections.Counter(), []
     for seed in itertools.count(first_seed):
         program = generate(seed, focus)
         verdict = worker.check(program)

@@ -65,6 +65,11 @@ def kernel_gradient(dtype):
     return gradients_of(lambda x, w: ops.conv(x, w, padding=(1, 1, 1, 1)), x, w)
 
 
+def depthwise(dtype):
+    x, w = given(dtype, 16, 144, 56, 56), given(dtype, 144, 1, 3, 3)
+    return gradients_of(lambda x, w: ops.conv(x, w, padding=(1, 1, 1, 1), groups=144), x, w)
+
+
 def decoding():
     keys, values = (entry(float16, 8, 4096, 128) for _ in range(2))
     return [ops.attention(given(float16, 32, 1, 128), keys, values, given(popxl.bool, 4096))]
@@ -103,6 +108,7 @@ KINDS = {
     "convolution in pairs": (lambda: convolution(bfloat16), "by_blocks"),
     "kernel's gradient": (lambda: kernel_gradient(float16), "correlate"),
     "kernel's gradient in pairs": (lambda: kernel_gradient(bfloat16), "correlate"),
+    "depthwise": (lambda: depthwise(bfloat16), "depthwise"),
     "decoding": (decoding, "join_parts"),
     "training": (training, "attend attend_backward"),
     "written out": (written_out_attention, "attend"),

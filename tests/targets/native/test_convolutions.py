@@ -161,10 +161,12 @@ def test_a_nan_spreads_no_further_than_its_window():
     assert dw[:, 0, 1, 1].all() and np.delete(dw, 1, 0).sum() == 199
 
 
-def kernel_gradient(rng, dtype):
+def kernel_gradient(rng, dtype, depthwise=0):
     """Return the operands and the parameters of a correlation, and what PyTorch makes of those."""
     rank, groups = rng.integers(1, 3), int(rng.integers(1, 3))
     channels, outputs = rng.choice([1, 3, 16, 21, 70]), rng.integers(2, 150)
+    if depthwise:
+        groups, channels, outputs = depthwise, 1, 1
     entries, (strides, dilations) = rng.integers(1, 5, rank), rng.integers(1, 3, (2, rank))
     images = whole_numbers(rng.integers(1, 5), groups * channels, *rng.integers(9, 50, rank))
     x, w = torch.tensor(images), torch.zeros(groups * outputs, channels, *entries)

@@ -35,10 +35,13 @@ def _geometry(draft):
     rng = draft.rng
     # A CPU has methods of its own for kernels of 2**18 elements.
     is_large = draft.replicas <= 2 and draft.chance(0.05)
+    is_depthwise = not is_large and draft.chance(0.15)
     while True:
         rank = 2 if is_large else rng.choice([1, 2, 2, 2, 3])
         groups = 1 if is_large else rng.choice([1, 1, 1, 2, 3, 8])
         inputs, outputs = rng.choices([176, 192] if is_large else [1, 1, 2, 3, 4, 8, 17, 64], k=2)
+        if is_depthwise:
+            groups, inputs, outputs = rng.choice([8, 17, 40, 70]), 1, 1
         kernel = (3, 3) if is_large else rng.choices([1, 2, 3, 3, 5], k=rank)
         lengths = rng.choices([3, 4, 7] if is_large else [1, 3, 4, 7, 8, 15, 32], k=rank)
         attrs = {
