@@ -106,9 +106,9 @@ def _takes_an_epilogue(step: Step) -> bool:
     """Whether it is one product, whose result is the convolution's as it stands."""
     if not _is_native(step):
         return False
-    attrs, last = step.attrs, len(step.outputs[0].shape) - 1
+    (x, w), attrs, last = step.inputs, step.attrs, len(step.outputs[0].shape) - 1
     counts = attrs["feature_group_count"], attrs["batch_group_count"], *attrs["lhs_dilation"]
-    is_one = max(counts) == 1 or (counts[1] == 1 and is_depthwise(*step.inputs, attrs))
+    is_one = max(counts) == 1 or (counts[1] == 1 and is_depthwise(x, w, attrs))
     return is_one and attrs["dimension_numbers"].out_spec == (0, last, *range(1, last))
 
 
