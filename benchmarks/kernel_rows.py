@@ -42,9 +42,9 @@ def model(name, title, target, **arguments):
     ]
 
 
-def resnet_training(dtype):
-    name, title = f"resnet-train-{dtype}", f"ResNet-18, training step, {dtype}"
-    return against_torch(name, title, "models.", 0.8, model="resnet", dtype=dtype, train=True)
+def training(model, title, dtype):
+    name, title = f"{model}-train-{dtype}", f"{title}, training step, {dtype}"
+    return against_torch(name, title, "models.", 0.8, model=model, dtype=dtype, train=True, batch=4)
 
 
 def against_engines(model, title, dtype, batch):
@@ -83,7 +83,7 @@ def growth(name, what, function, count):
 KERNEL_ROWS = [
     *(
         against_engines(*model, dtype, batch)
-        for model in (("resnet50", "ResNet-50"), ("bert", "BERT-base"))
+        for model in (("resnet50", "ResNet-50"), ("mobilenet", "MobileNetV2"), ("bert", "BERT-base"))
         for dtype in ("float32", "bfloat16")
         for batch in (1, 8)
     ),
@@ -118,8 +118,11 @@ KERNEL_ROWS = [
     saturation("transformer"),
     saturation("resnet"),
     against_torch("resnet", "ResNet-18, inference", "models.", 0.9, model="resnet"),
-    resnet_training("float32"),
-    resnet_training("bfloat16"),
+    *(
+        training(*model, dtype)
+        for model in (("resnet", "ResNet-18"), ("mobilenet", "MobileNetV2"))
+        for dtype in ("float32", "bfloat16")
+    ),
     *(
         selection(op, dtype)
         for op in ("topk", "median", "cumsum", "argmax")
