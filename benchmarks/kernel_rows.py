@@ -80,10 +80,11 @@ def growth(name, what, function, count):
     return pair(name, f"`Session(...)` for many {what}", large, small, 12)
 
 
+MOBILENET = "mobilenet", "MobileNetV2"
 KERNEL_ROWS = [
     *(
         against_engines(*model, dtype, batch)
-        for model in (("resnet50", "ResNet-50"), ("mobilenet", "MobileNetV2"), ("bert", "BERT-base"))
+        for model in (("resnet50", "ResNet-50"), MOBILENET, ("bert", "BERT-base"))
         for dtype in ("float32", "bfloat16")
         for batch in (1, 8)
     ),
@@ -120,7 +121,7 @@ KERNEL_ROWS = [
     against_torch("resnet", "ResNet-18, inference", "models.", 0.9, model="resnet"),
     *(
         training(*model, dtype)
-        for model in (("resnet", "ResNet-18"), ("mobilenet", "MobileNetV2"))
+        for model in (("resnet", "ResNet-18"), MOBILENET)
         for dtype in ("float32", "bfloat16")
     ),
     *(

@@ -18,6 +18,7 @@ from popxl.targets.cpu.native.builder import (
     select,
     when,
 )
+from popxl.targets.cpu.native.epilogue import sums_at
 from popxl.targets.cpu.native.panels import (
     BLOCK_COLUMNS,
     BLOCK_ROWS,
@@ -33,7 +34,6 @@ from popxl.targets.cpu.native.vectors import (
     UNROLLED,
     fma,
     fma_pairs,
-    for_each_vector,
     lanes,
     tile_products,
     zeros,
@@ -207,16 +207,5 @@ def by_blocks(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, vectors: 
                         is_paired=kind.is_paired,
                     )
                 with when(is_last):
-                    _finish(operands, own, row, least(row + TILE_ROWS, end_row), left, columns)
-
-
-def _finish(
-    operands: Operands, sums: Pointer, first: Value, end: Value, left: Value, columns: Value
-) -> None:
-    for row in loop(first, end):
-
-        def finish(column: Value, count: Value | None) -> None:
-            at = sums + ((row - first) * SUMS_STRIDE + column)
-            operands.finish(at.load(lanes()), row, left + column, count)
-
-        for_each_vector(columns, finish)
+                    height = least(TILE_ROWS, end_row - row)
+                    operands.finish(sums_at(own, SUMS_STRIDE), row, height, (left, columns))

@@ -5,8 +5,9 @@ of the kernel is the same thing with a kernel for each image: the gradient of th
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,9 +26,9 @@ from popxl.targets.cpu.native.builder import (
     select,
     when,
 )
-from popxl.targets.cpu.native.epilogue import Epilogue
+from popxl.targets.cpu.native.epilogue import Epilogue, sums_at
 from popxl.targets.cpu.native.library import Stage, launch
-from popxl.targets.cpu.native.panels import TILE_ROWS
+from popxl.targets.cpu.native.panels import BLOCK_COLUMNS, SUMS_STRIDE, TILE_ROWS
 from popxl.targets.cpu.native.vectors import fma, for_each_vector, lanes, read, zeros
 from popxl.targets.cpu.tuning import TUNING
 
@@ -102,78 +103,73 @@ def depthwise(
 
 def _depthwise(task: Value, sizes: _Sizes, *arrays: Pointer, kind: _Kind) -> None:
     strips, width = (sizes.channels + sizes.strip - 1) // sizes.strip, kind.vectors * lanes()
-    left, first = task % strips * sizes.strip, task // strips * sizes.band
-    right = least(left + sizes.strip, sizes.channels)
+    start, first = task % strips * sizes.strip, task // strips * sizes.band
+    end = least(start + sizes.strip, sizes.channels)
     tiles = (sizes.places + kind.places - 1) // kind.places
-    padding = array(arrays[1].dtype, width)
-    padding.clear(width)
     for number in loop(first, least(first + sizes.band, sizes.height * tiles)):
-        tile = _Tile(kind, sizes, arrays, number // tiles, number % tiles * kind.places, padding)
-        for channel in loop(left, rest := right - (right - left) % width, width):
-            tile.write(channel, kind.vectors, None)
-        for_each_vector(right - rest, functools.partial(tile.write_one, rest))
+        line, place = number // tiles, number % tiles * kind.places
+        tile = _Tile(kind, sizes, arrays, line, place)
+        rows = line * sizes.places + place, least(kind.places, sizes.places - place)
+        for left in loop(start, end, BLOCK_COLUMNS):
+            columns = least(BLOCK_COLUMNS, end - left)
+            for column in loop(0, whole := columns - columns % width, width):
+                tile.sum(left, column, kind.vectors)
+            for_each_vector(columns - whole, lambda j, count: tile.sum(left, whole + j, 1, count))
+            sums = sums_at(tile.sums, SUMS_STRIDE)
+            kind.epilogue.store(sums, arrays[3:], sizes.channels, rows, (left, columns))
 
 
 class _Tile:
     """Some places of one line. Beyond the line's end, its last place is repeated."""
 
     def __init__(
-        self,
-        kind: _Kind,
-        sizes: _Sizes,
-        arrays: Sequence[Pointer],
-        line: Value,
-        place: Value,
-        padding: Pointer,
+        self, kind: _Kind, sizes: _Sizes, arrays: Sequence[Pointer], line: Value, place: Value
     ) -> None:
-        offsets, images, kernels, *self._finishing = arrays
-        self._kind, self._sizes, self._padding = kind, sizes, padding
-        image = line // sizes.lines
+        (offsets, images, kernels, *_), image = arrays, line // sizes.lines
+        self._kind, self._sizes, self.sums = kind, sizes, array(FLOAT, kind.places * SUMS_STRIDE)
         self._image, self._kernel = images + image * sizes.image, kernels + image * sizes.kernel
         self._across = offsets + (
             sizes.places * sizes.line_taps + line % sizes.lines * sizes.taps_across
         )
         places = (least(place + i, sizes.places - 1) for i in range(kind.places))
         self._along = [offsets + each * sizes.line_taps for each in places]
-        self._row, self._rows = (
-            line * sizes.places + place,
-            least(kind.places, sizes.places - place),
-        )
+        self._padding = array(images.dtype, kind.vectors * lanes())
+        self._padding.clear(kind.vectors * lanes())
 
-    def write_one(self, first: Value, channel: Value, count: Value | None) -> None:
-        """Write a vector of channels, or a part of one."""
-        self.write(first + channel, 1, count)
+    def sum(self, left: Value, column: Value, vectors: int, count: Value | None = None) -> None:
+        """Fill `vectors` of `sums` from `column` on. Its first column is the channel `left`."""
+        sizes, channel = self._sizes, left + column
+        places = itertools.product(range(self._kind.places), range(vectors))
+        slots = [self.sums + (column + i * SUMS_STRIDE + v * lanes()) for i, v in places]
+        held = [Variable(zeros()) for _ in slots]
 
-    def write(self, channel: Value, vectors: int, count: Value | None) -> None:
-        """Write the results for `vectors` of channels."""
-        sizes, is_long = self._sizes, self._kind.is_long
-        held = [Variable(zeros()) for _ in range(self._kind.places * vectors)]
-        sums = array(FLOAT, len(held) * lanes())
-        slots = [sums + i * lanes() for i in range(len(held))]
-        if is_long:
-            sums.clear(len(held) * lanes())
-        for j in loop(0, sizes.taps_across):
+        def store() -> None:
+            for slot, each in zip(slots, held, strict=True):
+                slot.store(each.value)
+
+        def add_taps(j: Value, first: Value | int, end: Value) -> None:
             line = self._image + (self._across[j] + channel)
             kernel = self._kernel + (j * sizes.line_taps * sizes.channels + channel)
+            for k in loop(first, end):
+                self._add_tap(held, line, k, kernel + k * sizes.channels, count)
+
+        if not self._kind.is_long:
+            for j in self._lines_met():
+                add_taps(j, 0, sizes.line_taps)
+            store()
+            return
+        store()
+        for j in self._lines_met():
+            for first in loop(0, sizes.line_taps, _MOST_TERMS):
+                add_taps(j, first, least(first + _MOST_TERMS, sizes.line_taps))
+                for slot, each in zip(slots, held, strict=True):
+                    slot.store(slot.load(lanes()) + each.value)
+                    each.value = zeros()
+
+    def _lines_met(self) -> Iterator[Value]:
+        for j in loop(0, self._sizes.taps_across):
             with when(self._across[j] >= 0):
-                for top in loop(0, sizes.line_taps, _MOST_TERMS) if is_long else [0]:
-                    end = least(top + _MOST_TERMS, sizes.line_taps) if is_long else sizes.line_taps
-                    for k in loop(top, end):
-                        self._add_tap(held, line, k, kernel + k * sizes.channels, count)
-                    for slot, each in zip(slots, held, strict=True) if is_long else ():
-                        slot.store(slot.load(lanes()) + each.value)
-                        each.value = zeros()
-        for slot, each in () if is_long else zip(slots, held, strict=True):
-            slot.store(each.value)
-        for i in loop(0, self._rows):
-            for v in loop(0, vectors):
-                x, column = (
-                    (sums + (i * vectors + v) * lanes()).load(lanes()),
-                    channel + v * lanes(),
-                )
-                self._kind.epilogue.store(
-                    x, self._finishing, self._row + i, column, sizes.channels, count
-                )
+                yield j
 
     def _add_tap(
         self, held: list[Variable], line: Pointer, tap: Value, kernel: Pointer, count: Value | None

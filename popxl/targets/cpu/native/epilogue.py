@@ -6,9 +6,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from popxl.targets.cpu.native.builder import BOOL, FLOAT, Pointer, Value, greatest, select
-from popxl.targets.cpu.native.vectors import lanes, narrowed, read, widened
+from popxl.targets.cpu.native.builder import (
+    BOOL,
+    FLOAT,
+    Pointer,
+    Value,
+    greatest,
+    least,
+    loop,
+    select,
+)
+from popxl.targets.cpu.native.vectors import for_each_vector, lanes, narrowed, read, widened
 from popxl.xla.primitives import names
+
+Span = tuple[Value, Value]  # A start and a length.
+# From a row and a column within a rectangle, and a `count` as in `Pointer.load`, to a vector.
+Sums = Callable[[Value, Value, Value | None], Value]
 
 
 def _greater(a: Value, b: Value) -> Value:
@@ -18,7 +31,8 @@ def _greater(a: Value, b: Value) -> Value:
 
 
 def _lesser(a: Value, b: Value) -> Value:
-    return -_greater(-a, -b)
+    """The bits of both orders together are -0.0 if either is, and NaN if either is."""
+    return (least(a, b).view(np.int32) | least(b, a).view(np.int32)).view(FLOAT)
 
 
 _OPERATORS = "add sub mul neg eq ne lt le gt ge"
@@ -35,6 +49,11 @@ FORMULAS: dict[str, Callable[..., Value]] = {
 }
 # These keep the magnitude of an operand, so their results need no rounding.
 _EXACT = names("max min clamp select_n neg")
+
+
+def sums_at(first: Pointer, stride: int) -> Sums:
+    """Return the `Sums` that lie there, in rows that have room for whole vectors."""
+    return lambda row, column, count: (first + (row * stride + column)).load(lanes())
 
 
 class Side(NamedTuple):
@@ -65,32 +84,30 @@ class Epilogue(NamedTuple):
         return self.instructions[-1].dtype if self.instructions else FLOAT
 
     def store(
-        self,
-        product: Value,
-        arrays: Sequence[Pointer],
-        row: Value,
-        column: Value,
-        width: Value,
-        count: Value | None,
+        self, sums: Sums, arrays: Sequence[Pointer], width: Value, rows: Span, columns: Span
     ) -> None:
-        """Finish a vector of a row, given the arrays of the sides and then that of the result."""
-        values = [product]
-        for side, data in zip(self.sides, arrays, strict=False):
-            if side.varies_by_column:
-                values.append(
-                    read(
-                        data + (row * width if side.varies_by_row else 0) + column,
-                        side.dtype,
-                        count,
-                    )
-                )
-            else:
-                values.append(
-                    widened(data[row if side.varies_by_row else 0].spread(lanes()), side.dtype)
-                )
+        """Finish a rectangle, given the arrays of the sides and then that of the result."""
+        (top, height), (left, length), positions = rows, columns, range(len(self.sides))
+
+        def finish(j: Value, count: Value | None) -> None:
+            def side(position: int, row: Value | int) -> Value:
+                (dtype, _, varies_by_column), data = self.sides[position], arrays[position]
+                if varies_by_column:
+                    return read(data + (row * width + left + j), dtype, count)
+                return widened(data[row].spread(lanes()), dtype)
+
+            # LLVM could not tell that the stores leave these alone.
+            shared = {k: side(k, 0) for k in positions if not self.sides[k].varies_by_row}
+            for i in loop(0, height):
+                sides = (shared[k] if k in shared else side(k, top + i) for k in positions)
+                result = self._applied([sums(i, j, count), *sides])
+                (arrays[-1] + ((top + i) * width + left + j)).store(result, count)
+
+        for_each_vector(length, finish)
+
+    def _applied(self, values: list[Value]) -> Value:
         for name, operands, dtype in self.instructions:
             x = FORMULAS[name](*(values[i] for i in operands))
             is_exact = dtype in (BOOL, FLOAT) or name in _EXACT
             values.append(x if is_exact else widened(narrowed(x, dtype), dtype))
-        result = narrowed(values[-1] if self.instructions else product, self.dtype, is_exact=True)
-        (arrays[-1] + (row * width + column)).store(result, count)
+        return narrowed(values[-1 if self.instructions else 0], self.dtype, is_exact=True)

@@ -175,7 +175,10 @@ def _along_width(kind: Kind, sizes: Sizes) -> tuple[list[Stage], Sizes]:
 
 def _vectors(sizes: Sizes) -> int:
     """Return how many make a panel."""
-    return min(isa.current().registers // 8, -(-sizes.width // isa.current().lanes))
+    most, needed = isa.current().registers // 8, -(-sizes.width // isa.current().lanes)
+    # With one fewer a tile is a little slower, which pays if that leaves a tenth less unused.
+    is_narrower = most > 2 and 1.1 * (needed + -needed % (most - 1)) < needed + -needed % most
+    return min(most - is_narrower, needed)
 
 
 def _packed(kind: Kind, sizes: Sizes, table: Any, stored: Sequence[Array]) -> Array:
@@ -197,7 +200,9 @@ def _by_blocks(kind: Kind, sizes: Sizes) -> tuple[list[Stage], Sizes]:
     # Each part of the rows decodes the matrix again, so the columns are split first.
     most_rows = min(BLOCK_ROWS, MOST_ADDRESSES // sizes.taps // TILE_ROWS * TILE_ROWS)
     rows = tasks.part(sizes.height, sizes.height / most_rows, TILE_ROWS)
-    columns = tasks.part(sizes.width, wanted / -(-sizes.height // rows), BLOCK_COLUMNS // 2)
+    panel = _vectors(sizes) * isa.current().lanes
+    multiple = BLOCK_COLUMNS // 2 // panel * panel
+    columns = tasks.part(sizes.width, wanted / -(-sizes.height // rows), multiple)
     strips = -(-sizes.width // columns)
     for_all_threads = tasks.threads() / (sizes.count * strips)
     bands = min(wanted / strips, max(sizes.height // TUNING.fewest_task_rows, for_all_threads))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from popxl.targets.cpu.native.builder import Pointer, Value
 from popxl.targets.cpu.native.entries import origin
-from popxl.targets.cpu.native.epilogue import Epilogue
+from popxl.targets.cpu.native.epilogue import Epilogue, Span, Sums
 from popxl.targets.cpu.native.prefetches import Prefetches
 from popxl.targets.cpu.native.weights import Encoding, Matrix
 
@@ -78,10 +78,10 @@ class Operands:
             sizes.width,
         )
 
-    def finish(self, sums: Value, row: Value, column: Value, count: Value | None) -> None:
-        """Write a vector of the result."""
-        row = self._first_row + row
-        self._epilogue.store(sums, self._finishing, row, column, self._width, count)
+    def finish(self, sums: Sums, top: Value | int, height: Value, columns: Span) -> None:
+        """Write a rectangle of the result."""
+        rows = self._first_row + top, height
+        self._epilogue.store(sums, self._finishing, self._width, rows, columns)
 
     def prefetch(self, queue: Prefetches, row: Value, column: Value, columns: int) -> None:
         """Ask for what `finish` is going to read and write there."""

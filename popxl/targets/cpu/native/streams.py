@@ -15,9 +15,10 @@ from popxl.targets.cpu.native.builder import (
     module,
     select,
 )
+from popxl.targets.cpu.native.epilogue import sums_at
 from popxl.targets.cpu.native.prefetches import CACHE_LINE
 from popxl.targets.cpu.native.stack import Kind, Operands, Sizes
-from popxl.targets.cpu.native.vectors import fma, for_each_vector, lanes, total, zeros
+from popxl.targets.cpu.native.vectors import fma, lanes, total, zeros
 from popxl.targets.cpu.tuning import TUNING
 
 MOST_ROWS, MOST_COLUMNS = 4, 1536  # In the registers at once, and in one task of `along_depth`.
@@ -69,13 +70,7 @@ def along_depth(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, height:
             for column, line_sums in zip(own, sums, strict=True):
                 for number, each in zip(numbers, line_sums, strict=True):
                     results[number * MOST_COLUMNS + column] = total(each.value)
-    for row in loop(0, sizes.height):
-
-        def finish(column: Value, count: Value | None) -> None:
-            sums = (results + row * MOST_COLUMNS + column).load(lanes())
-            operands.finish(sums, row, first + column, count)
-
-        for_each_vector(columns, finish)
+    operands.finish(sums_at(results, MOST_COLUMNS), 0, sizes.height, (first, columns))
 
 
 def along_width(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, height: int) -> None:
@@ -126,14 +121,12 @@ def along_width(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, height:
 def sum_parts(task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind) -> None:
     """Write some columns of the result, from what `along_width` has left."""
     position, first, columns = _strip(task, sizes)
-    operands = Operands(kind, sizes, position, arrays)
-    for row in loop(0, sizes.height):
 
-        def finish(column: Value, count: Value | None) -> None:
-            sums = Variable(zeros())
-            for part in loop(position * sizes.parts, (position + 1) * sizes.parts):
-                start = (part * sizes.height + row) * sizes.width + first + column
-                sums.value += (arrays[-1] + start).load(lanes(), count)
-            operands.finish(sums.value, row, first + column, count)
+    def summed(row: Value, column: Value, count: Value | None) -> Value:
+        sums = Variable(zeros())
+        for part in loop(position * sizes.parts, (position + 1) * sizes.parts):
+            start = (part * sizes.height + row) * sizes.width + first + column
+            sums.value += (arrays[-1] + start).load(lanes(), count)
+        return sums.value
 
-        for_each_vector(columns, finish)
+    Operands(kind, sizes, position, arrays).finish(summed, 0, sizes.height, (first, columns))

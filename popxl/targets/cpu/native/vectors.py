@@ -115,6 +115,8 @@ def narrowed(x: Value, dtype: np.dtype, is_exact: bool = False) -> Value:
     """Return float32 rounded to one of the half types or left alone, as an array of it holds it."""
     if dtype != BFLOAT16:
         return x.to(dtype)
+    if not is_exact and x.lanes == 16 and module().isa.multiplies_bfloat16:
+        return call("llvm.x86.avx512bf16.cvtneps2bf16.512", constant(0, np.uint16, 16), x)
     bits = x.view(np.uint32)
     if not is_exact:
         bits = select(x != x, 0x7FC00000, bits + 0x7FFF + ((bits >> 16) & 1))
