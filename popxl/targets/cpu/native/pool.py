@@ -3,6 +3,9 @@
 The calling thread puts a *job* on offer, and works through its tasks. Helpers from the pool take
 tasks too, so the job never waits for one that is slow to start. Waking a thread costs more than a
 small product, so a helper looks out for further jobs for a moment before it goes back to the pool.
+
+The tasks are cut into *shares*, and a thread starts with the same one in each job. So it tends to
+read the rows that it wrote in the job before, which are in its own cache.
 """
 
 import time
@@ -21,6 +24,7 @@ from popxl.targets.cpu.native.builder import (
     call,
     call_address,
     constant,
+    greatest,
     least,
     loop,
     module,
@@ -36,7 +40,10 @@ _OFFERS = 8
 # Meanwhile XLA's own kernels lack that thread, so it only bridges the small ops between two jobs.
 _SPINS, _LINGER_NANOSECONDS = 200, 50_000
 _WORDS_IN_A_LINE = 8
-_FUNCTION, _FRAME, _NEXT, _END = range(4)  # The words of a job.
+# A job's first cache line has these words. Each further one has a share's next task and its end.
+_FUNCTION, _FRAME, _SHARES = range(3)
+_NEXT, _END = range(2)
+_MOST_SHARES = 16  # Each thread looks into all of them.
 
 
 class _Word:
@@ -68,7 +75,7 @@ class _Board:
 
     def __init__(self) -> None:
         code = module()
-        typed = code.ir.ArrayType(code.type_of(INDEX), _WORDS_IN_A_LINE * (2 + 2 * _OFFERS))
+        typed = code.ir.ArrayType(code.type_of(INDEX), _WORDS_IN_A_LINE * (3 + 2 * _OFFERS))
         self._words = code.ir.GlobalVariable(code.llvm, typed, "board")
         self._words.initializer, self._words.align, self._words.linkage = (
             typed(None),
@@ -89,13 +96,18 @@ class _Board:
         """How many there have ever been."""
         return self._word(1)
 
+    @property
+    def tickets(self) -> _Word:
+        """How many helpers have ever started."""
+        return self._word(2)
+
     def offer(self, number: Value) -> _Word:
         """The address of a job, or 0."""
-        return self._word(2 + 2 * number)
+        return self._word(3 + 2 * number)
 
     def visitors(self, number: Value) -> _Word:
         """How many helpers may be looking at that job."""
-        return self._word(3 + 2 * number)
+        return self._word(4 + 2 * number)
 
 
 def share(frame: Pointer, function: Pointer, first: Value, tasks: Value) -> None:
@@ -115,29 +127,35 @@ def write_pool() -> None:
         _share(board, Pointer(frame), Pointer(task), *numbers, address_of(helper))
 
 
-def _work(job: Pointer) -> None:
-    task = Variable(_Word(job + _NEXT).add(1))
-    with repeat_while(lambda: task.value < job[_END]):
-        call_address(job[_FUNCTION], (job + _FRAME).pointer(), task.value)
-        task.value = _Word(job + _NEXT).add(1)
+def _work(job: Pointer, home: Value | int) -> None:
+    for number in loop(home, job[_SHARES] + home):
+        part = job + (1 + number % job[_SHARES]) * _WORDS_IN_A_LINE
+        with repeat_while(lambda: _Word(part + _NEXT).read() < part[_END]):
+            task = _Word(part + _NEXT).add(1)
+            with when(task < part[_END]):
+                call_address(job[_FUNCTION], (job + _FRAME).pointer(), task)
 
 
 def _share(
     board: _Board, frame: Pointer, function: Pointer, first: Value, tasks: Value, helper: Pointer
 ) -> None:
-    job, taken = array(INDEX, 4), Variable(constant(-1))
-    job[_FUNCTION], job[_FRAME] = function.address, frame.address
-    job[_NEXT], job[_END] = first, first + tasks
+    job, taken = array(INDEX, (1 + _MOST_SHARES) * _WORDS_IN_A_LINE), Variable(constant(-1))
+    threads = least(ffi.pool_size(frame), tasks)
+    shares = greatest(least(threads, _MOST_SHARES), 1)
+    job[_FUNCTION], job[_FRAME], job[_SHARES] = function.address, frame.address, shares
+    for number in loop(0, shares):
+        part = job + (1 + number) * _WORDS_IN_A_LINE
+        part[_NEXT], part[_END] = (first + tasks * n // shares for n in (number, number + 1))
     with when(tasks > 1):
         for number in loop(0, _OFFERS):
             with when(taken.value < 0), when(board.offer(number).replace(constant(0), job.address)):
                 taken.value = number
     with when(taken.value >= 0):
         board.jobs.add(1)
-        for _ in loop(board.helpers.read(), least(ffi.pool_size(frame), tasks) - 1):
+        for _ in loop(board.helpers.read(), threads - 1):
             board.helpers.add(1)
             ffi.schedule(frame, helper)
-    _work(job)
+    _work(job, 0)
     with when(taken.value >= 0):
         # Until its visitors have left, the place stays taken by an address that is no job's.
         board.offer(taken.value).replace(job.address, constant(1))
@@ -148,14 +166,15 @@ def _share(
 
 
 def _help(board: _Board) -> None:
-    seen = Variable(constant(-1))
+    seen, ticket = Variable(constant(-1)), board.tickets.add(1)
     with repeat_while(lambda: board.jobs.read() != seen.value):
         seen.value = board.jobs.read()
         for number in loop(0, _OFFERS):
             with when(board.offer(number).read() > 1):
                 board.visitors(number).add(1)
-                with when((job := board.offer(number).read()) > 1):
-                    _work(Pointer.at(job, INDEX))
+                with when((address := board.offer(number).read()) > 1):
+                    job = Pointer.at(address, INDEX)
+                    _work(job, 1 + ticket % greatest(job[_SHARES] - 1, 1))
                 board.visitors(number).add(-1)
         spins, deadline = Variable(constant(0)), _now() + _LINGER_NANOSECONDS
         with repeat_while(lambda: (board.jobs.read() == seen.value) & (_now() < deadline)):

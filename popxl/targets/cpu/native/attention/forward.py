@@ -148,8 +148,9 @@ def _attend(
     task: Value, sizes: Sizes, *arrays: Pointer, kind: Kind, height: int, streams: bool
 ) -> None:
     # The last rows come first, since a causal mask leaves them the most to do.
-    group, number = task % sizes.groups, task // sizes.groups
-    part, band = (number, 0) if streams else (constant(0), (sizes.rows - 1) // sizes.band - number)
+    count = sizes.parts if streams else (sizes.rows + sizes.band - 1) // sizes.band
+    group, number = task // count, task % count
+    part, band = (number, 0) if streams else (constant(0), count - 1 - number)
     top = sizes.band * band
     rows, most_rows = (
         least(sizes.band, sizes.rows - top),
