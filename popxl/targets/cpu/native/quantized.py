@@ -228,8 +228,6 @@ def _multiply(
     )
     height, width = tile
     panel_bytes = sizes.blocks * (_BLOCK * PANEL * bits // 8)
-    # While several tiles pass over the same panels, the next ones are on their way.
-    ahead = select(sizes.rows > height, panel_bytes * width, _AHEAD_BYTES)
     for first in loop(left * sizes.strip, end, width):
         # Beyond the last panel or row, that one is computed again.
         panels = [least(first + j, end - 1) for j in range(width)]
@@ -241,12 +239,21 @@ def _multiply(
                 [rounded + i * sizes.blocks * _BLOCK_BYTES for i in rows],
                 [codes + j * panel_bytes for j in panels],
                 [scales.of(np.uint16) + j * PANEL for j in panels],
-                ahead,
             )
             for i, vectors in zip(rows, sums, strict=True):
                 for v, x in enumerate(vectors):
                     panel, column = divmod(v * x.lanes, PANEL)
                     (result + ((i * sizes.panels + panels[panel]) * PANEL + column)).store(x)
+
+
+def _ahead(sizes: _Sizes, block: Value, block_bytes: int, rows: int, panels: int) -> Value:
+    """Return how many bytes beyond a block of a panel lie the codes that are to be fetched now."""
+    panel_bytes = sizes.blocks * block_bytes
+    # After a panel's end comes the start of the next tile's, and not that of its neighbour.
+    is_near_the_end = block * block_bytes + _AHEAD_BYTES >= panel_bytes
+    streamed = _AHEAD_BYTES + select(is_near_the_end, panel_bytes * (panels - 1), 0)
+    # While several tiles pass over the same panels, the next ones are on their way.
+    return select(sizes.rows > rows, panel_bytes * panels, streamed)
 
 
 def _tile(
@@ -255,7 +262,6 @@ def _tile(
     rows: Sequence[Pointer],
     panels: Sequence[Pointer],
     scales: Sequence[Pointer],
-    ahead: Value,
 ) -> list[list[Value]]:
     """Return the products of some rounded rows with some panels, a list of vectors for each row."""
     lanes, lines = arithmetic.lanes, _BLOCK * arithmetic.bits // (8 * RUN)
@@ -266,6 +272,7 @@ def _tile(
         blocks = [row + number * _BLOCK_BYTES for row in rows]
         corrections = [(block + _CORRECTION).of(np.int32).load() for block in blocks]
         sums = [[arithmetic.start(x)] * len(held[0]) for x in corrections]
+        ahead = _ahead(sizes, number, lines * CACHE_LINE, len(rows), len(panels))
         for line in range(lines):
             places = [panel + (number * lines + line) * CACHE_LINE for panel in panels]
             for place in places:
@@ -278,7 +285,8 @@ def _tile(
                     own[:] = [arithmetic.added(y, w, x) for y, w in zip(own, weights, strict=True)]
                     keep_order()
         places = [first + group.value * sizes.panels * PANEL for first in scales]
-        (places[-1] + CACHE_LINE // 2).prefetch()
+        for place in places[:: CACHE_LINE // (BFLOAT16.itemsize * PANEL)]:
+            (place + 2 * len(panels) * PANEL).prefetch()  # For the tile after the next.
         factors = [widened((place + c).load(lanes), BFLOAT16) for place in places for c in columns]
         for block, correction, own, totals in zip(blocks, corrections, sums, held, strict=True):
             scale = (block + _SCALE).of(FLOAT).load()
