@@ -85,6 +85,26 @@ def test_a_lone_step_keeps_every_number(dtype):
     assert_same_numbers(changed, expected)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, long(BFLOAT16), long(np.int32)])
+def test_a_concatenation_with_a_repeated_number(dtype):
+    def build(x, number):
+        filler = ops.broadcast_to(number, (256, 256))
+        return ops.concat([x, filler], 1), ops.concat([filler, x], 0)
+
+    x, filler = (EVERY_HALF.reshape(256, 256) % 251).astype(dtype), np.full((256, 256), -7, dtype)
+    after, before = run(build, x, np.array(-7, dtype))
+    assert_same_numbers(after, np.hstack([x, filler]))
+    assert_same_numbers(before, np.vstack([filler, x]))
+
+
+def test_a_reciprocal_root_with_two_readers():
+    x = np.float32([0, np.inf, np.nan, *np.random.default_rng(0).uniform(0.1, 9, 40_000)])
+    root, twice = run(lambda x: (y := ops.rsqrt(x), y + y), x)
+    with np.errstate(divide="ignore"):
+        np.testing.assert_allclose(root, 1 / np.sqrt(np.float64(x)), 3e-7)
+    assert_array_equal(twice, 2 * root)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, long(np.float16), long(BFLOAT16)])
 @pytest.mark.parametrize("count", [1, long(3)])
 def test_a_convolutions_kernel_is_updated_as_a_flat_array_and_in_place(dtype, count):

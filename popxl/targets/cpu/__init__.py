@@ -47,6 +47,7 @@ CPU = Target(
     layouts=(
         read_in_place,
         indexing.flatten_indexing,
+        slow_paths.expose_pads,
         bits.hold_as_bits,
         views.sink_views,
         layouts.simplify_layouts,

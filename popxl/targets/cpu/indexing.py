@@ -131,7 +131,8 @@ def _with_borders(t: Array, *, widths: Sequence[Shape], mode: str, **_: Any) -> 
                 )
                 border = lax.optimization_barrier(jnp.pad(border, later, mode))
                 padded = lax.dynamic_update_slice(padded, border, corner)
-    return padded.view(dtype)
+    # With the view inside it, the last patch would copy the whole.
+    return lax.optimization_barrier(padded).view(dtype)
 
 
 KERNELS = [

@@ -4,6 +4,8 @@
 |---|---|---|
 | a `pad` that is fused with nothing | scalar | a choice after it, which makes it a fused loop |
 | a few simple ops like that, before jax 0.11 | tiles that suit only transposes | the same |
+| a concatenation with a repeated number | makes such a `pad` of it | a `pad` from the start |
+| `rsqrt` with several readers, before jax 0.11 | scalar | a choice, and a barrier |
 | rounding to bfloat16, before jax 0.11 | vectors of half the width | integer arithmetic |
 | `log1p`, before jax 0.11 | scalar | `log`, and a correction |
 """
@@ -13,7 +15,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from popxl import dtypes
 from popxl.lowering.kernel import Kernel
@@ -25,11 +27,29 @@ from popxl.targets.cpu.storing import FUSED
 from popxl.targets.cpu.tuning import TUNING
 from popxl.xla.control_flow import is_own_site
 from popxl.xla.fences import simplify_numbers
-from popxl.xla.primitives import CONVERT, names
+from popxl.xla.primitives import BROADCAST, CONVERT, names
 from popxl.xla.tracing import apply
 
-_PAD, _LOG1P = names("pad log1p")
+_PAD, _CONCATENATE, _RSQRT, _LOG1P = names("pad concatenate rsqrt log1p")
 _SIMPLE = CONVERT, *names("abs add add_any and ceil floor max min neg not or sub")
+
+
+def expose_pads(main: Function) -> Function:
+    """Run it before kernels are chosen."""
+    return rewrite(main, _as_a_pad, skips=is_own_site)
+
+
+@pattern(_CONCATENATE, is_for_speed=True)
+def _as_a_pad(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
+    (result,), axis = step.outputs, step.attrs["dimension"]
+    if len(step.inputs) != 2 or result.nelms < TUNING.slow_array:
+        return None
+    for x, filler in step.inputs, step.inputs[::-1]:
+        if (maker := rewriter.made_by(filler, BROADCAST)) and not maker.inputs[0].shape:
+            widths, length = [(0, 0, 0)] * len(x.shape), filler.shape[axis]
+            widths[axis] = (0, length, 0) if x is step.inputs[0] else (length, 0, 0)
+            return apply(rewriter, lax.pad, x, *maker.inputs, padding_config=tuple(widths))
+    return None
 
 
 def avoid_slow_paths(main: Function) -> Function:
@@ -39,7 +59,8 @@ def avoid_slow_paths(main: Function) -> Function:
     if TUNING.xla_tiles_badly:
         main = simplify_numbers(main)  # That may leave a step alone.
     # What a callee reads and returns may be fused with anything.
-    return rewrite(main, _lone_step, skips=lambda site: site.op is CALL or is_own_site(site))
+    patterns = _lone_step, _shared_root
+    return rewrite(main, *patterns, skips=lambda site: site.op is CALL or is_own_site(site))
 
 
 @pattern(CONVERT, is_for_speed=True)
@@ -66,6 +87,17 @@ def _lone_step(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
     if not is_slow or any(map(_is_fused, rewriter.original.users.get(result, ()))):
         return None
     return apply(rewriter, _chosen, *rewriter.copy(step))
+
+
+@pattern(_RSQRT, is_for_speed=True)
+def _shared_root(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
+    """XLA stores it, and would move the choice into each reader."""
+    (result,) = step.outputs
+    is_shared = len(rewriter.original.users.get(result, ())) > 1
+    if not (TUNING.xla_tiles_badly and is_shared and result.nelms >= TUNING.slow_array):
+        return None
+    chosen = apply(rewriter, _chosen, *rewriter.copy(step))
+    return apply(rewriter, lax.optimization_barrier, *chosen)
 
 
 def _is_fused(step: Step | None) -> bool:
