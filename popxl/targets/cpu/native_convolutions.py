@@ -18,13 +18,14 @@ from popxl.lowering.kernel import Kernel
 from popxl.lowering.preparation import is_fixed
 from popxl.ssa.ir import Step, Temp
 from popxl.ssa.rewrite import NoMatch, Rewriter
+from popxl.targets.cpu.bits import as_bits
 from popxl.targets.cpu.epilogues import LAST_STEPS, Chain, chains
 from popxl.targets.cpu.native import isa
 from popxl.targets.cpu.native.builder import FLOAT
 from popxl.targets.cpu.native.epilogue import Epilogue
 from popxl.targets.cpu.native.panels import MOST_DEPTH
-from popxl.targets.cpu.native.product import Matrices, Windows, product
-from popxl.targets.cpu.native.vectors import READABLE
+from popxl.targets.cpu.native.product import Matrices, Windows, multiplies_pairs, product
+from popxl.targets.cpu.native.vectors import BFLOAT16, READABLE
 from popxl.targets.cpu.native.weights import Floats
 from popxl.targets.cpu.native_depthwise import is_depthwise, native_depthwise
 from popxl.targets.cpu.strides import Run
@@ -160,8 +161,13 @@ def _native_convolution(
     if _has_short_taps(w.shape[inputs], axes):
         # The pixels that a line of the kernel meets lie side by side, and so make one long tap.
         unpadded = [axis._replace(padding=(0, 0), input_dilation=1) for axis in axes[:-1]]
-        x = padded(x, [*unpadded, axes[-1]])
         w = jnp.flip(w, flipped).transpose(*entries, inputs, outputs)
+        # With a channel of zeros, an odd number of terms can be multiplied in pairs too.
+        is_paired = x.dtype == w.dtype == BFLOAT16 and multiplies_pairs()
+        extra = 0, is_paired * w.shape[-2] * w.shape[-3] % 2
+        x = jnp.pad(as_bits(x), [(0, 0)] * (x.ndim - 1) + [extra])
+        w = jnp.pad(w, [(0, 0)] * (w.ndim - 2) + [extra, (0, 0)])
+        x = padded(x, [*unpadded, axes[-1]]).view(lhs.dtype)
         w = w.reshape(*w.shape[:-3], 1, -1, w.shape[-1])
         starts = x.shape[-2] - axes[-1].kernel_length + 1
         axes[-1] = axes[-1]._replace(padding=(0, 0), input_length=starts, kernel_length=1)

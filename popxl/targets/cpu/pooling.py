@@ -34,9 +34,10 @@ def _applies(x: Array, **params: Any) -> bool:
 def _max_pool(x: Array, **params: Any) -> Array:
     *axes, _ = _axes(x, params)
     numbers = pixels_met(x[None], axes, [axis.for_each_kernel_entry() for axis in axes])[0]
-    shifts = [gathered(x, each, -math.inf) for each in jnp.unstack(numbers, axis=-1)]
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    shifts = [gathered(x, each, -math.inf, wide) for each in jnp.unstack(numbers, axis=-1)]
     # XLA would otherwise compute the maximum again in each of its readers.
-    return lax.optimization_barrier(functools.reduce(lax.max, shifts))
+    return lax.optimization_barrier(functools.reduce(lax.max, shifts).astype(x.dtype))
 
 
 KERNEL = Kernel(names("reduce_window_max")[0], _max_pool, _applies)

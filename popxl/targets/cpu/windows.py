@@ -117,9 +117,9 @@ def pixels_met(x: Array, axes: Sequence[Axis], slices: Sequence[list[slice]]) ->
     return lax.optimization_barrier(jnp.stack(shifts, -1))
 
 
-def gathered(x: Array, numbers: Array, padding: float = 0) -> Array:
-    """Return the pixels of `x` that have these numbers, and `padding` for those below 0."""
+def gathered(x: Array, numbers: Array, padding: float, dtype: Any) -> Array:
+    """Return as `dtype` the pixels of `x` with these numbers, and `padding` for those below 0."""
     # XLA would otherwise compute a pixel again each time that it is gathered.
     pixels = lax.optimization_barrier(x).reshape(-1, x.shape[-1])
     found = pixels.at[numbers].get(mode="clip", wrap_negative_indices=False)
-    return jnp.where(numbers[..., None] < 0, padding, found)
+    return jnp.where(numbers[..., None] < 0, padding, found.astype(dtype))

@@ -121,6 +121,15 @@ def test_drawn_sizes_between_guard_pages(cpu, dtype, monkeypatch):
                 np.testing.assert_array_equal(natively(*drawn, is_prepared), in_torch(*drawn))
 
 
+def test_few_channels_of_bfloat16_are_made_even(monkeypatch):
+    for module in product, native_convolutions:
+        monkeypatch.setattr(module, "multiplies_pairs", lambda: True)
+    x, w = whole_numbers(1, 3, 40, 40, dtype=BFLOAT16), whole_numbers(32, 3, 7, 7, dtype=BFLOAT16)
+    x[0, 0, 20, 20] = np.nan
+    function = convolution((2, 2), "SAME", preferred_element_type=np.float32)
+    assert "ffi_call" in primitives_of_equal_results(lambda x, w: [function(x, w)], x, w)
+
+
 @pytest.mark.long
 def test_a_cpu_that_multiplies_pairs_gets_that_instruction(monkeypatch):
     features = frozenset(["avx512f", "avx512bw", "avx512vl", "avx512bf16"])
