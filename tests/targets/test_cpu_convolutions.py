@@ -184,3 +184,33 @@ def test_a_group_norm_and_its_gradient_run_with_the_channels_last():
     shapes = {e.invars[0].aval.shape for e in steps}
     assert (2, 5, 6, 8) in shapes
     assert (2, 8, 5, 6) not in shapes
+
+
+def _pooled(y):
+    sums = lax.reduce_window(jnp.moveaxis(y, 1, -1), 0.0, lax.add, (1, 2, 2, 1), (1,) * 4, "VALID")
+    return jnp.maximum(jnp.moveaxis(sums, -1, 1), 0)
+
+
+BETWEEN_CONVOLUTIONS = {
+    "joined by channels": lambda y: jnp.concatenate([y, -y], 1),
+    "joined by lines": lambda y: jnp.concatenate([y, y * 2], 2),
+    "split": lambda y: jnp.subtract(*jnp.split(y, 2, 1)),
+    "sliced": lambda y: lax.slice(y, (0, 1, 0, 1), (2, 7, 5, 6), (1, 2, 1, 2)),
+    "padded": lambda y: lax.pad(y, 2.0, [(0, 0, 0), (1, 0, 0), (0, 2, 0), (-1, 1, 1)]),
+    "upsampled": lambda y: y.repeat(2, 3).repeat(3, 2),
+    "flattened and back": lambda y: (y.reshape(2, 8, 30) * 2).reshape(2, 8, 6, 5),
+    "pooled": _pooled,
+}
+
+
+@pytest.mark.parametrize("between", BETWEEN_CONVOLUTIONS.values(), ids=BETWEEN_CONVOLUTIONS)
+def test_an_image_keeps_its_channels_last_between_convolutions(between):
+    def layers(x, w):
+        y = between(lax.conv(x, w, (1, 1), "SAME"))
+        return lax.conv(y, whole_numbers(9, y.shape[1], 2, 2), (1, 1), "SAME")
+
+    arrays = whole_numbers(2, 4, 5, 6), whole_numbers(8, 4, 2, 2)
+    assert_unchanged(with_gradients(layers), *arrays)
+    steps = jax.make_jaxpr(with_cpu_rules(layers, *arrays))(*arrays).eqns
+    orders = [step.params.get("permutation") for step in steps]
+    assert (orders.count((0, 2, 3, 1)), orders.count((0, 3, 1, 2))) == (1, 1)

@@ -7,6 +7,7 @@ opposite one:
     relu(transpose(y) + bias)   becomes   transpose(relu(y + transpose(bias)))
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -18,23 +19,27 @@ from popxl.ssa.rewrite import Rewriter, pattern, rewrite
 from popxl.targets.cpu.windows import axes_of, is_a_correlation
 from popxl.xla.control_flow import is_own_site
 from popxl.xla.primitives import (
+    BROADCAST,
     CONVOLUTION,
     DOT,
     ELEMENTWISE,
     REDUCTIONS,
     RESHAPE,
+    SLICE,
     SQUEEZE,
     TRANSPOSE,
+    names,
 )
 from popxl.xla.tracing import apply
 
 Order = tuple[int, ...]
+_CONCATENATE, _SPLIT, _PAD = names("concatenate split pad")
 
 
 def simplify_layouts(main: Function) -> Function:
     """Leave at most one transpose between any two steps, and none between convolutions."""
-    patterns = _transpose, _squeeze, _convolution, _elementwise, _reduction, _reshape
-    return rewrite(main, *patterns, skips=is_own_site)
+    on_images = _elementwise, _reduction, _part, _reshape, _broadcast
+    return rewrite(main, _transpose, _squeeze, _convolution, *on_images, skips=is_own_site)
 
 
 class Transposed(NamedTuple):
@@ -93,9 +98,13 @@ def _like(x: Temp, order: Iterable[int]) -> Temp:
 
 @pattern(TRANSPOSE, is_for_speed=True)
 def _transpose(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
-    if not rewriter.made_by(step.inputs[0], TRANSPOSE, DOT):
+    (x,), order = step.inputs, step.attrs["permutation"]
+    # Pooling and resizing end so: the last axis goes in front of two or more spatial ones.
+    *others, last = range(len(order))
+    is_image = any(order == (*others[:i], last, *others[i:]) for i in range(1, last - 1))
+    if not (is_image or rewriter.made_by(x, TRANSPOSE, DOT)):
         return None
-    return [_transposed(rewriter, step.inputs[0], step.attrs["permutation"])]
+    return [_transposed(rewriter, x, order, is_image)]
 
 
 @pattern(SQUEEZE, is_for_speed=True)
@@ -142,6 +151,29 @@ def _elementwise(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
     return [_transposed(rewriter, y, order, as_image=True)]
 
 
+# For each primitive, its attributes that name an axis, and those that have an entry for each.
+_PARTS = {
+    _CONCATENATE: (["dimension"], []),
+    _SPLIT: (["axis"], []),
+    SLICE: ([], ["start_indices", "limit_indices", "strides"]),
+    _PAD: ([], ["padding_config"]),
+}
+
+
+@pattern(*_PARTS, is_for_speed=True)
+def _part(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
+    """Images are joined and cut in their own layout, as for a skip connection."""
+    if not (images := [x for x in step.inputs if x in _images(rewriter)]):
+        return None
+    order, (axes, lists) = Transposed.of(rewriter, images[0]).order, _PARTS[str(step.op)]
+    inverse, attrs = [order.index(axis) for axis in range(len(order))], dict(step.attrs)
+    attrs |= {name: order[attrs[name]] for name in axes}
+    attrs |= {name: tuple(attrs[name][i] for i in inverse) for name in lists if attrs[name]}
+    sources = [_transposed(rewriter, x, inverse) if x.shape else x for x in step.inputs]
+    results = rewriter.emit_all(step.op, sources, [_like(y, inverse) for y in step.outputs], attrs)
+    return [_transposed(rewriter, y, order, as_image=True) for y in results]
+
+
 @pattern(*REDUCTIONS, is_for_speed=True)
 def _reduction(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
     (x,), axes = step.inputs, step.attrs["axes"]
@@ -151,22 +183,50 @@ def _reduction(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
     reduced = tuple(sorted(view.order[axis] for axis in axes))
     like = _like(view.source, [axis for axis in range(len(x.shape)) if axis not in reduced])
     y = rewriter.emit(step.op, view.source, out=like, **step.attrs | {"axes": reduced})
-    return [_transposed(rewriter, y, view.without(axes))]
+    return [
+        _transposed(rewriter, y, view.without(axes), view.order.index(len(x.shape) - 1) not in axes)
+    ]
+
+
+def _channel_axis(rewriter: Rewriter, x: Temp) -> int | None:
+    """Return where the channels are, if `x` is an image whose other axes are in their order."""
+    order, last = Transposed.of(rewriter, x).order, len(x.shape) - 1
+    is_plain = x in _images(rewriter) and [axis for axis in order if axis != last] == [*range(last)]
+    return order.index(last) if is_plain else None
+
+
+def _channels_at(rewriter: Rewriter, y: Temp, axis: int) -> Temp:
+    last = len(y.shape) - 1
+    return _transposed(rewriter, y, (*range(axis), last, *range(axis, last)), as_image=True)
+
+
+def _channels_last(shape: Sequence[int], axis: int) -> tuple[int, ...]:
+    return *shape[:axis], *shape[axis + 1 :], shape[axis]
 
 
 @pattern(RESHAPE, is_for_speed=True)
 def _reshape(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
-    """It changes only the batch axes, as when folded replicas pass a convolution."""
+    """It leaves the channels alone, as when folded replicas pass a convolution."""
     (x,), sizes = step.inputs, step.outputs[0].shape
-    if x not in _images(rewriter) or step.attrs["dimensions"] is not None:
+    if (old := _channel_axis(rewriter, x)) is None or step.attrs["dimensions"] is not None:
         return None
-    (source, order), last = Transposed.of(rewriter, x), len(x.shape) - 1
-    if [axis for axis in order if axis != last] != list(range(last)):
+    wanted = math.prod(x.shape[:old]), x.shape[old]
+    places = (i for i in range(1, len(sizes)) if (math.prod(sizes[:i]), sizes[i]) == wanted)
+    if (axis := max(places, default=None)) is None:
         return None
-    channels, *spatial = x.shape[order.index(last) :]
-    axis = len(sizes) - len(spatial) - 1
-    if axis < 1 or sizes[axis:] != (channels, *spatial):
+    source = Transposed.of(rewriter, x).source
+    (y,) = apply(rewriter, lax.reshape, source, new_sizes=_channels_last(sizes, axis))
+    return [_channels_at(rewriter, y, axis)]
+
+
+@pattern(BROADCAST, is_for_speed=True)
+def _broadcast(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
+    """It repeats pixels, as in upsampling."""
+    (x,), sizes, kept = step.inputs, step.outputs[0].shape, step.attrs["broadcast_dimensions"]
+    if (old := _channel_axis(rewriter, x)) is None:
         return None
-    (y,) = apply(rewriter, lax.reshape, source, new_sizes=(*sizes[:axis], *spatial, channels))
-    last = len(sizes) - 1
-    return [_transposed(rewriter, y, (*range(axis), last, *range(axis, last)), as_image=True)]
+    axis, source = kept[old], Transposed.of(rewriter, x).source
+    places = *(i - (i > axis) for i in kept if i != axis), len(sizes) - 1
+    shape = _channels_last(sizes, axis)
+    (y,) = apply(rewriter, lax.broadcast_in_dim, source, shape=shape, broadcast_dimensions=places)
+    return [_channels_at(rewriter, y, axis)]

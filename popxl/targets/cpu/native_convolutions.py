@@ -34,6 +34,7 @@ from popxl.targets.cpu.views import narrowest
 from popxl.targets.cpu.windows import (
     Axis,
     axes_of,
+    for_a_kernel,
     groups_last,
     is_a_correlation,
     joined_offsets,
@@ -172,7 +173,7 @@ def _native_convolution(
         starts = x.shape[-2] - axes[-1].kernel_length + 1
         axes[-1] = axes[-1]._replace(padding=(0, 0), input_length=starts, kernel_length=1)
         (*entries, inputs, outputs), flipped = range(w.ndim), ()
-    images = x.reshape(len(x), -1)
+    images = for_a_kernel(x)
 
     strides = [math.prod(w.shape[axis + 1 :]) for axis in range(w.ndim)]
     depth, width = (

@@ -23,6 +23,7 @@ from popxl.targets.cpu.views import narrowest
 from popxl.targets.cpu.windows import (
     Axis,
     axes_of,
+    for_a_kernel,
     groups_last,
     is_a_correlation,
     is_better_commuted,
@@ -96,7 +97,7 @@ def _correlated(
         for i, axis in enumerate([*others, last])
     )
     windows = Windows(joined_offsets(across), along, np.arange(groups) * channels)
-    images, matrix = x.reshape(len(x), -1), grads.reshape(-1, grads.shape[-1])
+    images, matrix = for_a_kernel(x), grads.reshape(-1, grads.shape[-1])
     if not joins_taps:
         return correlation(images, matrix, windows, channels, dtype).reshape(-1, channels, *taps)
     y = correlation(images, matrix, windows, taps[-1] * channels, dtype)

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from popxl.targets.cpu.tuning import TUNING
+
 _PADDING = -(2**56)  # Any few offsets leave it below 0.
 
 
@@ -91,6 +93,14 @@ def groups_last(x: Array, groups: int) -> Array:
         return x
     x = jnp.moveaxis(x.reshape(groups, -1, *x.shape[1:]), 0, -2)
     return lax.collapse(x, x.ndim - 2)
+
+
+def for_a_kernel(x: Array) -> Array:
+    """Return images in the shape in which XLA computes them fastest. A kernel sees no difference.
+
+    XLA loops over the last axis. If that is not the channels, it divides to find each one's factor.
+    """
+    return x if x.shape[-1] >= TUNING.lanes else x.reshape(len(x), -1)
 
 
 def _slices(count: int, distance: int, length: int, step: int) -> list[slice]:

@@ -86,7 +86,7 @@ def correlation(
     """Return `(groups * outputs, channels, taps)`.
 
     Args:
-        images: `(images, elements)`.
+        images: `(images, ...)`.
         grads: A row for each image, line and place, with the outputs of all groups.
         windows: Where the taps meet an image.
         channels: How many a tap reads there.
@@ -103,7 +103,7 @@ def correlation(
     multiple = target.lanes if most >= target.lanes else 1
     bands = max(channels / (most - most % multiple), tasks.threads() // others)
     band = tasks.part(channels, bands, multiple)
-    geometry = images.shape[1], places, lines, line_taps, grads.shape[1]
+    geometry = images[0].size, places, lines, line_taps, grads.shape[1]
     sizes = _Sizes(groups, channels, outputs, len(grads) // parts, taps, *geometry, band, strip)
 
     is_paired = images.dtype == grads.dtype == BFLOAT16 and sizes.pixels % 2 == 0

@@ -78,7 +78,7 @@ def depthwise(
     """Return a row of channels for each image, line and place.
 
     Args:
-        images: `(images, elements)`.
+        images: `(images, ...)`.
         kernels: `(images or 1, taps, channels)`.
         across, along: As in a product's `Windows`.
         epilogue, sides: As for a product.
@@ -90,7 +90,7 @@ def depthwise(
     band = tasks.part(height * tiles, wanted, 1)
     bands = -(-height * tiles // band)
     strip = tasks.part(channels, max(wanted // bands, 1), vectors * target.lanes)
-    geometry = images.shape[1], places, lines, line_taps, taps_across
+    geometry = images[0].size, places, lines, line_taps, taps_across
     sizes = _Sizes(height, channels, *geometry, taps * channels * (count > 1), band, strip)
     kind = _Kind(
         images.dtype, kernels.dtype, -(-places // tiles), vectors, taps > _MOST_TERMS, epilogue

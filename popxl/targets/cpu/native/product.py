@@ -89,7 +89,7 @@ def product(
     """Return `(stack, height, width)`, in which each matrix multiplies one of `rows`' own stack.
 
     Args:
-        rows: `(stack, height, depth)`. For a convolution, `(images, elements)`.
+        rows: `(stack, height, depth)`. For a convolution, `(images, ...)`.
         matrices: No size may be 0.
         row_numbers: For each matrix, the position of its rows in their stack.
         windows: For a convolution, whose result has a row for each image, line and place.
@@ -117,7 +117,7 @@ def product(
     operands = [table, rows if is_paired else rows.astype(FLOAT), *stored]
     if windows:
         (lines, _), (places, line_taps) = windows.across.shape, windows.along.shape
-        sizes = sizes._replace(image=rows.shape[1], places=places, lines=lines, line_taps=line_taps)
+        sizes = sizes._replace(image=rows[0].size, places=places, lines=lines, line_taps=line_taps)
         operands.append(np.append(windows.along, windows.across))
     results = [jax.ShapeDtypeStruct((count, height, sizes.width), epilogue.dtype)]
     if is_streamed and order == "depth":
