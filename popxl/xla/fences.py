@@ -173,10 +173,7 @@ def _hidden_data(rewriter: Rewriter, step: Step) -> Temp:
 
 
 def _hidden_bits(rewriter: Rewriter, data: np.ndarray) -> Temp:
-    """A sum would flush subnormal numbers to zero.
-
-    With a choice, LLVM would still work out what follows for this value, and `exp(nan)` wrongly.
-    """
+    """A sum would flush subnormal numbers to zero, and LLVM would see through a choice."""
     bits = data if data.dtype.kind in "biu" else data.view(f"u{data.itemsize}")
     literal = rewriter.emit(LITERAL, out=temp_for(ShapedArray(bits.shape, bits.dtype)), data=bits)
     zero = _from_zero(rewriter, _no_bits, dtype=bits.dtype)

@@ -153,3 +153,12 @@ def test_exp_keeps_a_nan_that_comes_from_constants(dtype):
 
     for found in run(build, np.ones(32, dtype), np.zeros(1, bool)):
         assert np.isnan(found).all()
+
+
+@pytest.mark.parametrize("op", [ops.exp, ops.sigmoid, lambda t: ops.softmax(t, 1)])
+def test_exp_keeps_a_nan_that_is_looked_up_in_a_constant(op):
+    def build():
+        table = popxl.constant(np.full((1, 1), np.nan, np.float32))
+        return op(ops.gather(table, popxl.constant([0]), 1))
+
+    assert np.isnan(run(build)).all()
