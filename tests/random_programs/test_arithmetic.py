@@ -8,7 +8,7 @@ import pytest
 
 from tests.random_programs.arithmetic import bounds
 from tests.random_programs.arithmetic.campaign import Worker
-from tests.random_programs.arithmetic.checking import Verdict, check
+from tests.random_programs.arithmetic.checking import Verdict, check, check_with_low_thresholds
 from tests.random_programs.arithmetic.faults import FAULTS
 from tests.random_programs.arithmetic.generator import every_formula, generate, one_step
 from tests.random_programs.arithmetic.operations import OPERATIONS
@@ -17,7 +17,7 @@ from tests.random_programs.arithmetic.shrinking import report
 from tests.values.helpers import long
 
 
-def assert_passes(seed, program):
+def assert_passes(seed, program, check=check):
     if check(program).failure:
         pytest.fail(report(seed, program, check), pytrace=False)
 
@@ -31,6 +31,14 @@ def test_a_session_gives_what_the_ops_give_one_at_a_time(seed):
 @pytest.mark.parametrize("family", ["attention", "convolutions", "conditionals", "updates", "sums"])
 def test_one_step_gives_what_its_ops_give(family, seed):
     assert_passes(seed, one_step(seed, family))
+
+
+@pytest.mark.long
+@pytest.mark.on_a_cpu
+@pytest.mark.parametrize("seed", range(8, 14))
+@pytest.mark.parametrize("family", ["attention", "convolutions"])
+def test_the_kernels_for_large_arrays_give_the_same(family, seed):
+    assert_passes(seed, one_step(seed, family), check_with_low_thresholds)
 
 
 @pytest.mark.long

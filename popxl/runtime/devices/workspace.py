@@ -50,7 +50,7 @@ class Workspace:
 
         self._usage = functools.partial(resource.getrusage, resource.RUSAGE_SELF)
         self._size, self._libc = size, heap.libc()
-        # Its addresses. A block in use starts where it stops, and keeps it from being freed.
+        # The free addresses. The block in use that keeps glibc from returning them is at `stop`.
         self._gap = range(0)
         self._copies: dict[int, np.ndarray] = {}
         self._faults_before: int | None = None
@@ -62,7 +62,8 @@ class Workspace:
         JAX would copy an unaligned input in another thread and then start the run there, out
         of the gap's reach. So that copy is made here.
         """
-        if self._gap and self._size > _SLACK_BYTES:  # Or it fits beside any split.
+        # Smaller temporaries fit into the slack, however the rest of the gap is split.
+        if self._gap and self._size > _SLACK_BYTES:
             _merge_scraps(self._gap)
         is_resting = time.monotonic() < self._rests_until
         self._faults_before = None if is_resting else self._usage().ru_minflt

@@ -2,10 +2,10 @@
 
 An op expands to one primitive, so that its kernel can later see where the operands lie.
 
-The keys behind a causal mask that is written out are skipped, but only if that changes nothing. A
-mask of -1e4 does not hide a score of 2e4, nor one in a row that another mask pushes just as low,
-and 0 times NaN is NaN. So each run bounds the hidden scores, and visits them after all if they
-count.
+The keys behind a causal mask that is finite or written out are skipped, but only if that changes
+nothing. A mask of -1e4 does not hide a score of 2e4, nor one in a row that another mask pushes just
+as low, and 0 times NaN is NaN. So each run bounds the hidden scores, and visits them after all if
+they count.
 """
 
 import math
@@ -148,8 +148,8 @@ def _in_vectors(depth: int) -> int:
     return whole_vectors(depth, isa.current().lanes)
 
 
-def _skips_hidden_keys(form: Form) -> bool:
-    """Whether that takes a bound. `ops.attention` needs none for a mask of -inf."""
+def _needs_a_bound(form: Form) -> bool:
+    """Whether keys are skipped subject to one. `ops.attention` needs none for a mask of -inf."""
     if (causal := _causal(form)) is None or (form.is_one_op and causal.fill == -math.inf):
         return False
     return form.shape[-1] >= TUNING.fewest_skipped_keys
@@ -159,7 +159,7 @@ def _fused_attention(*operands: Array, form: Form, has_gradient: bool) -> Sequen
     """Return the result, and then the residuals: the kernel's own two results, and the bound."""
     query, key, value = operands[:3]
     bound = None
-    if _skips_hidden_keys(form):
+    if _needs_a_bound(form):
         wide = [x.astype(np.float32) for x in (query, key, value)]
         bound = _highest_hidden_score(form, wide[0], wide[1], wide[2], operands[3:])
     (arrays, kind), heads = _prepared(form, operands, bound), _Heads.of(form.shape[:-2], key, value)
@@ -174,14 +174,14 @@ def _fused_attention(*operands: Array, form: Form, has_gradient: bool) -> Sequen
 def _residuals(query: Any, key: Any, value: Any, *sides: Any, form: Form) -> list[Spec]:
     heads = _Heads.of(form.shape[:-2], key, value)
     rows = *heads.groups, form.shape[-2] * math.prod(heads.members)
-    shapes = [(*rows, _in_vectors(value.shape[-1])), (*rows, 2), *[()] * _skips_hidden_keys(form)]
+    shapes = [(*rows, _in_vectors(value.shape[-1])), (*rows, 2), *[()] * _needs_a_bound(form)]
     return [Spec(shape, dtypes.float32) for shape in shapes]
 
 
 def _fused_attention_grad(
     grad: Array, result: Array, statistics: Array, *operands: Array, form: Form
 ) -> Sequence[Array]:
-    bound, operands = (operands[0], operands[1:]) if _skips_hidden_keys(form) else (None, operands)
+    bound, operands = (operands[0], operands[1:]) if _needs_a_bound(form) else (None, operands)
     (arrays, kind), heads = (
         _prepared(form, operands, bound),
         _Heads.of(form.shape[:-2], *operands[1:3]),

@@ -33,9 +33,10 @@ from popxl.targets.cpu.tuning import TUNING
 from popxl.targets.cpu.views import narrowest
 from popxl.targets.cpu.windows import (
     Axis,
+    as_an_operand,
     axes_of,
-    for_a_kernel,
     groups_last,
+    has_few_offsets,
     is_a_correlation,
     joined_offsets,
     padded,
@@ -91,13 +92,16 @@ def _is_native(step: Step) -> bool:
         return False
     products = result.nelms * w.nelms // w.shape[outputs]
     if is_depthwise(x, w, attrs):
-        return products >= TUNING.native_depthwise
+        return products >= TUNING.native_depthwise and has_few_offsets(axes, x.nelms)
     if is_a_correlation(axes):
         return False
     if _has_short_taps(channels, axes) and _can_join_taps(axes, groups):
-        channels, axes = channels * axes[-1].kernel_length, axes[:-1]
+        *others, last = axes
+        joined = last._replace(kernel_length=1)
+        channels, axes = channels * last.kernel_length, [*others, joined]
     return (
         not _has_short_taps(channels, axes)
+        and has_few_offsets(axes, x.nelms)
         and math.prod(axis.kernel_length for axis in axes) <= MOST_DEPTH // 2
         and w.shape[outputs] // groups >= TUNING.fewest_outputs
         and products >= TUNING.native_convolution
@@ -173,7 +177,7 @@ def _native_convolution(
         starts = x.shape[-2] - axes[-1].kernel_length + 1
         axes[-1] = axes[-1]._replace(padding=(0, 0), input_length=starts, kernel_length=1)
         (*entries, inputs, outputs), flipped = range(w.ndim), ()
-    images = for_a_kernel(x)
+    images = as_an_operand(x)
 
     strides = [math.prod(w.shape[axis + 1 :]) for axis in range(w.ndim)]
     depth, width = (

@@ -22,9 +22,10 @@ from popxl.targets.cpu.tuning import TUNING
 from popxl.targets.cpu.views import narrowest
 from popxl.targets.cpu.windows import (
     Axis,
+    as_an_operand,
     axes_of,
-    for_a_kernel,
     groups_last,
+    has_few_offsets,
     is_a_correlation,
     is_better_commuted,
     joined_offsets,
@@ -50,6 +51,7 @@ def _planned(rewriter: Rewriter, step: Step) -> tuple[Sequence[Temp], dict[str, 
     if not (
         {t.dtype._native for t in (x, grads, result)} <= set(READABLE)
         and math.prod(axis.result_length for axis in axes) <= MOST_TAPS
+        and has_few_offsets(axes, max(x.nelms, grads.nelms))
         and width >= TUNING.fewest_outputs
         and result.nelms * grads.nelms // grads.shape[outputs] >= TUNING.native_convolution
     ):
@@ -97,7 +99,7 @@ def _correlated(
         for i, axis in enumerate([*others, last])
     )
     windows = Windows(joined_offsets(across), along, np.arange(groups) * channels)
-    images, matrix = for_a_kernel(x), grads.reshape(-1, grads.shape[-1])
+    images, matrix = as_an_operand(x), grads.reshape(-1, grads.shape[-1])
     if not joins_taps:
         return correlation(images, matrix, windows, channels, dtype).reshape(-1, channels, *taps)
     y = correlation(images, matrix, windows, taps[-1] * channels, dtype)

@@ -16,7 +16,7 @@ from popxl.lowering.preparation import prepared
 from popxl.targets.cpu.native.depthwise import depthwise
 from popxl.targets.cpu.native.epilogue import Epilogue
 from popxl.targets.cpu.tuning import TUNING
-from popxl.targets.cpu.windows import axes_of, for_a_kernel, joined_offsets
+from popxl.targets.cpu.windows import as_an_operand, axes_of, joined_offsets
 
 
 def is_depthwise(lhs: Any, rhs: Any, params: Mapping[str, Any]) -> bool:
@@ -50,7 +50,7 @@ def native_depthwise(
         for i, axis in enumerate(axes)
     )
     w = prepared(w) if is_prepared and not is_summed else w
-    y = depthwise(for_a_kernel(x), w, joined_offsets(across), along, epilogue, sides)
+    y = depthwise(as_an_operand(x), w, joined_offsets(across), along, epilogue, sides)
     if epilogue.instructions:
         return y.reshape(shape)
     y = y.reshape(len(x), *(axis.result_length for axis in axes), -1)

@@ -88,10 +88,13 @@ class Tuning:
     long_running_sum: int = 257
 
     # Convolutions, with `C` input and `O` output channels in a group.
-    # The fewest multiply-adds that pay for compiling a native kernel, and the fewest `O` for one.
+    # The fewest multiply-adds that pay for compiling a native kernel.
     native_convolution: int = 1 << 20
     native_depthwise: int = 1 << 16
+    # The fewest results that share its vectors: `O`, or the groups of a depthwise convolution.
     fewest_outputs: int = 8
+    # It looks up where each tap meets each place. A long kernel would make that table huge.
+    most_offsets: int = 1 << 20
     # A kernel's gradient is summed in parts, for more tasks. Adding those up must cost little.
     fewest_part_pixels: int = 1024
     most_partial_sums: int = 1 << 21

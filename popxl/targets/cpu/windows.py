@@ -82,6 +82,12 @@ def joined_offsets(axes: Sequence[np.ndarray]) -> np.ndarray:
     return met
 
 
+def has_few_offsets(axes: Sequence[Axis], elements: int) -> bool:
+    """Whether a table of where all places and taps meet is small, or no larger than the images."""
+    *across, along = (axis.result_length * axis.kernel_length for axis in axes)
+    return math.prod(across) + along <= max(elements, TUNING.most_offsets)
+
+
 def is_better_commuted(axes: Sequence[Axis]) -> bool:
     """The gaps in a correlation's kernel are skipped, but those in its input are multiplied."""
     return math.prod(a.input_dilation for a in axes) > math.prod(a.dilation for a in axes)
@@ -95,8 +101,8 @@ def groups_last(x: Array, groups: int) -> Array:
     return lax.collapse(x, x.ndim - 2)
 
 
-def for_a_kernel(x: Array) -> Array:
-    """Return images in the shape in which XLA computes them fastest. A kernel sees no difference.
+def as_an_operand(x: Array) -> Array:
+    """Return images in the shape in which XLA computes them fastest. Native code takes any.
 
     XLA loops over the last axis. If that is not the channels, it divides to find each one's factor.
     """

@@ -264,3 +264,20 @@ def test_an_epilogue_tells_the_two_zeros_apart(at_any_size):
 
     arrays = whole_numbers(2, 5, 6, 7), whole_numbers(7, 5, 3, 3)
     assert "max" not in primitives_of_equal_results(extremes, *arrays)
+
+
+@pytest.mark.parametrize(
+    ("images", "kernel", "groups"),
+    [((1, 8, 4096), (8, 1, 4096), 8), ((1, 16, 100_000), (16, 16, 35), 1)],
+)
+def test_a_long_kernel_on_a_long_signal_makes_no_huge_table(images, kernel, groups):
+    function = convolution((1,), [(kernel[-1] - 1, 0)], feature_group_count=groups)
+
+    def all_three(x, w):
+        y, pull_back = jax.vjp(function, x, w)
+        return y, *pull_back(y)
+
+    arrays = np.ones(images, "f"), np.ones(kernel, "f")
+    with jax.enable_x64(True):
+        traced = jax.make_jaxpr(with_cpu_rules(all_three, *arrays, is_native=True))(*arrays)
+    assert max(map(np.size, traced.consts), default=0) <= max(1 << 20, arrays[0].size)

@@ -139,8 +139,8 @@ class _Tile:
     def sum(self, left: Value, column: Value, vectors: int, count: Value | None = None) -> None:
         """Fill `vectors` of `sums` from `column` on. Its first column is the channel `left`."""
         sizes, channel = self._sizes, left + column
-        places = itertools.product(range(self._kind.places), range(vectors))
-        slots = [self.sums + (column + i * SUMS_STRIDE + v * lanes()) for i, v in places]
+        positions = itertools.product(range(self._kind.places), range(vectors))
+        slots = [self.sums + (column + i * SUMS_STRIDE + v * lanes()) for i, v in positions]
         held = [Variable(zeros()) for _ in slots]
 
         def store() -> None:

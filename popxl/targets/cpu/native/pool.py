@@ -4,7 +4,7 @@ The calling thread puts a *job* on offer, and works through its tasks. Helpers f
 tasks too, so the job never waits for one that is slow to start. Waking a thread costs more than a
 small product, so a helper looks out for further jobs for a moment before it goes back to the pool.
 
-The tasks are cut into *shares*, and a thread starts with the same one in each job. So it tends to
+The tasks are cut into *portions*, and a thread starts with the same one in each job. So it tends to
 read the rows that it wrote in the job before, which are in its own cache.
 """
 
@@ -40,10 +40,10 @@ _OFFERS = 8
 # Meanwhile XLA's own kernels lack that thread, so it only bridges the small ops between two jobs.
 _SPINS, _LINGER_NANOSECONDS = 200, 50_000
 _WORDS_IN_A_LINE = 8
-# A job's first cache line has these words. Each further one has a share's next task and its end.
-_FUNCTION, _FRAME, _SHARES = range(3)
+# A job's first cache line has these words. Each further one has a portion's next task and its end.
+_FUNCTION, _FRAME, _PORTIONS = range(3)
 _NEXT, _END = range(2)
-_MOST_SHARES = 16  # Each thread looks into all of them.
+_MOST_PORTIONS = 16  # Each thread looks into all of them.
 
 
 class _Word:
@@ -128,24 +128,26 @@ def write_pool() -> None:
 
 
 def _work(job: Pointer, home: Value | int) -> None:
-    for number in loop(home, job[_SHARES] + home):
-        part = job + (1 + number % job[_SHARES]) * _WORDS_IN_A_LINE
-        with repeat_while(lambda: _Word(part + _NEXT).read() < part[_END]):
-            task = _Word(part + _NEXT).add(1)
-            with when(task < part[_END]):
+    for number in loop(home, job[_PORTIONS] + home):
+        portion = job + (1 + number % job[_PORTIONS]) * _WORDS_IN_A_LINE
+        with repeat_while(lambda: _Word(portion + _NEXT).read() < portion[_END]):
+            task = _Word(portion + _NEXT).add(1)
+            with when(task < portion[_END]):
                 call_address(job[_FUNCTION], (job + _FRAME).pointer(), task)
 
 
 def _share(
     board: _Board, frame: Pointer, function: Pointer, first: Value, tasks: Value, helper: Pointer
 ) -> None:
-    job, taken = array(INDEX, (1 + _MOST_SHARES) * _WORDS_IN_A_LINE), Variable(constant(-1))
+    job, taken = array(INDEX, (1 + _MOST_PORTIONS) * _WORDS_IN_A_LINE), Variable(constant(-1))
     threads = least(ffi.pool_size(frame), tasks)
-    shares = greatest(least(threads, _MOST_SHARES), 1)
-    job[_FUNCTION], job[_FRAME], job[_SHARES] = function.address, frame.address, shares
-    for number in loop(0, shares):
-        part = job + (1 + number) * _WORDS_IN_A_LINE
-        part[_NEXT], part[_END] = (first + tasks * n // shares for n in (number, number + 1))
+    portions = greatest(least(threads, _MOST_PORTIONS), 1)
+    job[_FUNCTION], job[_FRAME], job[_PORTIONS] = function.address, frame.address, portions
+    for number in loop(0, portions):
+        portion = job + (1 + number) * _WORDS_IN_A_LINE
+        portion[_NEXT], portion[_END] = (
+            first + tasks * n // portions for n in (number, number + 1)
+        )
     with when(tasks > 1):
         for number in loop(0, _OFFERS):
             with when(taken.value < 0), when(board.offer(number).replace(constant(0), job.address)):
@@ -174,7 +176,7 @@ def _help(board: _Board) -> None:
                 board.visitors(number).add(1)
                 with when((address := board.offer(number).read()) > 1):
                     job = Pointer.at(address, INDEX)
-                    _work(job, 1 + ticket % greatest(job[_SHARES] - 1, 1))
+                    _work(job, 1 + ticket % greatest(job[_PORTIONS] - 1, 1))
                 board.visitors(number).add(-1)
         spins, deadline = Variable(constant(0)), _now() + _LINGER_NANOSECONDS
         with repeat_while(lambda: (board.jobs.read() == seen.value) & (_now() < deadline)):
