@@ -57,7 +57,7 @@ CPU = Target(
         *attention.KERNELS,
         *native_convolutions.KERNELS,
         *products.KERNELS,
-        native_correlations.KERNEL,
+        *native_correlations.KERNELS,
         convolutions.KERNEL,
         in_place.KERNEL,
         pooling.KERNEL,

@@ -1,7 +1,8 @@
 """Giving the gradients of convolutions' kernels, or *correlations*, to their native kernel.
 
 In such a primitive the kernel is the gradient of a layer's result, and the result has a place for
-each of that layer's taps.
+each of that layer's taps. A dense layer's `x.T @ grads` is the case of one tap. It is taken in
+bfloat16, where XLA's transpose of `x` costs as much as the product.
 """
 
 import math
@@ -14,10 +15,12 @@ from jax import Array
 from popxl.lowering.kernel import Kernel
 from popxl.ssa.ir import Step, Temp
 from popxl.ssa.rewrite import NoMatch, Rewriter
+from popxl.targets.cpu.layouts import Transposed
 from popxl.targets.cpu.native import isa
+from popxl.targets.cpu.native.builder import FLOAT
 from popxl.targets.cpu.native.correlation import MOST_TAPS, correlation
-from popxl.targets.cpu.native.product import Windows
-from popxl.targets.cpu.native.vectors import READABLE
+from popxl.targets.cpu.native.product import Windows, multiplies_pairs
+from popxl.targets.cpu.native.vectors import BFLOAT16, READABLE
 from popxl.targets.cpu.tuning import TUNING
 from popxl.targets.cpu.views import narrowest
 from popxl.targets.cpu.windows import (
@@ -31,7 +34,7 @@ from popxl.targets.cpu.windows import (
     joined_offsets,
     padded,
 )
-from popxl.xla.primitives import CONVOLUTION
+from popxl.xla.primitives import CONVOLUTION, DOT
 
 
 def _planned(rewriter: Rewriter, step: Step) -> tuple[Sequence[Temp], dict[str, Any]]:
@@ -106,4 +109,29 @@ def _correlated(
     return y.reshape(-1, taps[-1], channels, *taps[:-1]).transpose(0, *range(2, x.ndim), 1)
 
 
-KERNEL: Kernel = Kernel(CONVOLUTION, _native_correlation, reads=_planned, is_vendor=True)
+def _over_rows(rewriter: Rewriter, step: Step) -> tuple[Sequence[Temp], dict[str, Any]]:
+    (contracted, batch), (result,) = step.attrs["dimension_numbers"], step.outputs
+    if batch[0] or len(result.shape) != 2 or min(result.shape) < TUNING.several_rows:
+        raise NoMatch("its result is no large matrix")
+    views = [Transposed.of(rewriter, narrowest(rewriter, x)) for x in step.inputs]
+    for (x, order), axes in zip(views, contracted, strict=True):
+        if x.dtype._native != BFLOAT16 or [order[a] for a in axes] != [*range(len(x.shape) - 1)]:
+            raise NoMatch("it does not sum over the rows of two arrays of bfloat16")
+    rows, dtype = step.inputs[0].nelms // result.shape[0], result.dtype._native
+    is_paired = multiplies_pairs() and rows % 2 == 0
+    if not (is_paired and rows > TUNING.several_rows and dtype in (BFLOAT16, FLOAT)):
+        raise NoMatch("XLA is as fast")
+    return [view.source for view in views], {"dtype": dtype}
+
+
+def _native_weight_gradient(x: Array, grads: Array, *, dtype: np.dtype) -> Array:
+    """Each row is an image of one pixel."""
+    x, grads = (each.reshape(-1, each.shape[-1]) for each in (x, grads))
+    at_0 = np.zeros((1, 1), np.int64)
+    return correlation(grads, x, Windows(at_0, at_0, at_0[0]), grads.shape[1], dtype)[..., 0]
+
+
+KERNELS: list[Kernel] = [
+    Kernel(CONVOLUTION, _native_correlation, reads=_planned, is_vendor=True),
+    Kernel(DOT, _native_weight_gradient, reads=_over_rows, is_vendor=True),
+]

@@ -10,7 +10,7 @@ import torch
 from jax import lax
 
 from popxl import ops
-from popxl.targets.cpu import native_convolutions, native_correlations
+from popxl.targets.cpu import native_convolutions, native_correlations, products
 from popxl.targets.cpu.native import correlation, isa, library, product
 from popxl.targets.cpu.native.epilogue import Epilogue
 from popxl.targets.cpu.native.vectors import BFLOAT16
@@ -207,6 +207,26 @@ def test_a_kernels_gradient_at_drawn_sizes_between_guard_pages(cpu, dtype, monke
             x, grads, params, expected = kernel_gradient(rng, dtype)
             found = native_correlations._native_correlation(x, grads, dtype=result, **params)
             np.testing.assert_array_equal(found, expected.astype(result), strict=True)
+
+
+@pytest.mark.parametrize("result", [BFLOAT16, long(np.float32)])
+@pytest.mark.parametrize("equation", ["rm,rn->mn", long("abm,abn->nm"), long("abm,ban->mn")])
+def test_the_gradient_of_a_dense_layer_in_bfloat16(equation, result, monkeypatch):
+    for module in correlation, native_correlations, products:
+        monkeypatch.setattr(module, "multiplies_pairs", lambda: True)
+    sizes = {"r": 2200, "a": 18, "b": 18, "m": 150, "n": 401}
+    terms = equation.partition("->")[0].split(",")
+    arrays = [whole_numbers(*map(sizes.get, term), dtype=BFLOAT16) for term in terms]
+
+    def multiply(x, grads):
+        return jnp.einsum(equation, x, grads, preferred_element_type=result)
+
+    with jax.enable_x64(True):
+        traced = jax.jit(with_cpu_rules(multiply, *arrays, is_native=True)).trace(*arrays)
+        (found,) = traced.lower().compile()(*arrays)
+    expected = np.einsum(equation, *map(np.float32, arrays)).astype(result)
+    np.testing.assert_array_equal(np.float32(found), np.float32(expected))
+    assert ("popxl_correlate" in str(traced.jaxpr)) == ("ban" not in equation)
 
 
 SAME = convolution((1, 1), "SAME")
