@@ -1,6 +1,8 @@
 """The convolutions that are left to XLA, in the forms that it runs fast on a CPU.
 
-Those are the small ones, those with few outputs in a group, and all if native kernels are off.
+Those are the ones that the native kernels decline, as too small, too narrow or too long, and all if
+native kernels are off.
+
 XLA has one fast convolution there: float32, ungrouped, and with the channels last. In a loop it
 does not even transpose into that layout. So each convolution is transposed here, and computed in
 the way that suits its proportions. The gradient of a kernel is a convolution whose own kernel is

@@ -91,7 +91,7 @@ def _lone_step(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
 
 @pattern(_RSQRT, is_for_speed=True)
 def _shared_root(rewriter: Rewriter, step: Step) -> Sequence[Temp] | None:
-    """XLA stores it, and would move the choice into each reader."""
+    """Without the barrier, XLA would store the bare root and copy the choice into each reader."""
     (result,) = step.outputs
     is_shared = len(rewriter.original.users.get(result, ())) > 1
     if not (TUNING.xla_tiles_badly and is_shared and result.nelms >= TUNING.slow_array):

@@ -176,7 +176,7 @@ def _along_width(kind: Kind, sizes: Sizes) -> tuple[list[Stage], Sizes]:
 def _vectors(sizes: Sizes) -> int:
     """Return how many make a panel."""
     most, needed = isa.current().registers // 8, -(-sizes.width // isa.current().lanes)
-    # With one fewer a tile is a little slower, which pays if that leaves a tenth less unused.
+    # A narrower tile is a little slower, so it must save a tenth of the padded width.
     is_narrower = most > 2 and 1.1 * (needed + -needed % (most - 1)) < needed + -needed % most
     return min(most - is_narrower, needed)
 

@@ -116,6 +116,7 @@ def narrowed(x: Value, dtype: np.dtype, is_exact: bool = False) -> Value:
     if dtype != BFLOAT16:
         return x.to(dtype)
     if not is_exact and x.lanes == 16 and module().isa.multiplies_bfloat16:
+        # It takes subnormals as 0, as XLA's arithmetic does.
         return call("llvm.x86.avx512bf16.cvtneps2bf16.512", constant(0, np.uint16, 16), x)
     bits = x.view(np.uint32)
     if not is_exact:
